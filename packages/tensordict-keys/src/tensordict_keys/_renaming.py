@@ -1,0 +1,129 @@
+"""The checks behind renaming several keys at once. Planning reads a tree and never changes it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+from tensordict_keys._key import NestedKey, key_path, shortest_key
+from tensordict_keys._tree import find_overlap
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping
+
+    from tensordict_keys._key import KeyPath
+
+# A Mapping is invariant in its keys: without this, a dict[str, str] would not be accepted.
+Source = TypeVar("Source", bound=NestedKey)
+
+
+def plan_renames(
+    mapping: Mapping[Source, NestedKey],
+    exists: Callable[[KeyPath], bool],
+    is_leaf: Callable[[KeyPath], bool],
+    *,
+    strict: bool = True,
+    children: Callable[[KeyPath], Iterable[str]] | None = None,
+) -> list[tuple[KeyPath, KeyPath]]:
+    """Check a simultaneous renaming against a tree, and return its moves.
+
+    To carry the plan out, take every source out of the tree, then put each at its destination.
+    Swaps and chains need no special care in that order.
+
+    Args:
+        mapping: The new key of each entry, by its present key.
+        exists: Tells whether the tree has an entry at a path. A path through a leaf has none.
+        is_leaf: Tells whether the entry at a path is a leaf. Only asked about existing paths.
+        strict: Whether a missing source is an error. If not, its move is left out.
+        children: Lists the names in the level at a path. With it, a level that the moves leave
+            empty is a free destination. Without it, any level that is not moved whole is taken.
+
+    Returns:
+        The ``(source, destination)`` paths, in the order of ``mapping``.
+
+    Raises:
+        KeyError: If either side is not a key, or if ``strict`` and a source is missing.
+        TypeError: If ``mapping`` is not a mapping.
+        ValueError: If two sources or two destinations are equal or one inside the other, or if a
+            destination is taken by, or lies under a leaf of, what stays in place.
+
+    Examples:
+        >>> from tensordict_keys import plan_renames
+        >>> leaves = {("a",), ("b",)}
+        >>> plan_renames({"a": "b", "b": ("old", "b")}, leaves.__contains__, leaves.__contains__)
+        [(('a',), ('b',)), (('b',), ('old', 'b'))]
+    """
+    if type(mapping) is not dict and not hasattr(mapping, "values"):
+        raise TypeError(f"Expected a mapping from old to new keys, got {type(mapping).__name__}.")
+    sources = [key_path(key) for key in mapping]
+    destinations = [key_path(key) for key in mapping.values()]
+    if len(sources) > 1:
+        _check_apart(sources, "source")
+        _check_apart(destinations, "destination")
+    moves = []
+    vacated = set()
+    for position, source in enumerate(sources):
+        if exists(source):
+            moves.append((source, destinations[position]))
+            vacated.add(source)
+        elif strict:
+            raise KeyError(
+                f'key "{shortest_key(source)}" not found, so it cannot be renamed. '
+                "Pass strict=False to skip missing keys."
+            )
+    for source, destination in moves:
+        obstacle = _obstacle(destination, vacated, exists, is_leaf)
+        if obstacle and not _is_emptied(obstacle, vacated, is_leaf, children):
+            raise _taken(source, destination, obstacle)
+    return moves
+
+
+def _check_apart(paths: list[KeyPath], role: str) -> None:
+    overlap = find_overlap(paths)
+    if overlap is None:
+        return
+    outer, inner = shortest_key(overlap[0]), shortest_key(overlap[1])
+    if outer == inner:
+        raise ValueError(f"Cannot rename: {outer!r} is a {role} more than once.")
+    raise ValueError(f"Cannot rename: the {role} {inner!r} lies inside the {role} {outer!r}.")
+
+
+def _obstacle(
+    destination: KeyPath,
+    vacated: set[KeyPath],
+    exists: Callable[[KeyPath], bool],
+    is_leaf: Callable[[KeyPath], bool],
+) -> KeyPath:
+    """Return the path of the unmoved entry at ``destination`` or leaf above it, else ``()``."""
+    for depth in range(1, len(destination) + 1):
+        prefix = destination[:depth]
+        if prefix in vacated or not exists(prefix):
+            return ()
+        if is_leaf(prefix):
+            return prefix
+    return destination
+
+
+def _is_emptied(
+    path: KeyPath,
+    vacated: set[KeyPath],
+    is_leaf: Callable[[KeyPath], bool],
+    children: Callable[[KeyPath], Iterable[str]] | None,
+) -> bool:
+    if path in vacated:
+        return True
+    if children is None or is_leaf(path):
+        return False
+    gone = [_is_emptied((*path, name), vacated, is_leaf, children) for name in children(path)]
+    return len(gone) > 0 and all(gone)
+
+
+def _taken(source: KeyPath, destination: KeyPath, obstacle: KeyPath) -> ValueError:
+    cause = (
+        "the destination is already present"
+        if obstacle == destination
+        else f"{shortest_key(obstacle)!r} is a leaf"
+    )
+    return ValueError(
+        f"Cannot rename {shortest_key(source)!r} to {shortest_key(destination)!r}: "
+        f"{cause} and is not renamed away."
+    )
