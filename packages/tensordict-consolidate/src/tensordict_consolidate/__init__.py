@@ -1,0 +1,1 @@
+"""Tensordicts as bytes: one block of memory, files, stores and messages."""

@@ -1,0 +1,1 @@
+"""What every format shares: errors, limits, dtypes, values, checksums and safe writes."""

@@ -1,0 +1,68 @@
+"""The dtypes that can be stored, and the bytes of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tensordict_consolidate.common.errors import UnstorableError, show_key
+
+CHUNK_BYTES = 16 << 20
+
+# A quantized tensor keeps its scale outside its elements, so its bytes do not describe it.
+DTYPES: dict[str, torch.dtype] = {
+    str(dtype): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+}
+
+
+def check_storable(tensor: Tensor, path: Sequence[str | int]) -> None:
+    """Refuse a tensor whose values are not a plain array of bytes.
+
+    Raises:
+        UnstorableError: If it is sparse, quantized or on the meta device.
+    """
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        kind = "quantized" if tensor.is_quantized else f"of layout {tensor.layout}"
+        raise UnstorableError(f"Cannot store {show_key(path)}: the tensor is {kind}.")
+    if tensor.is_meta:
+        raise UnstorableError(f"Cannot store {show_key(path)}: a meta tensor has no data.")
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return the row-major bytes of a tensor as a flat ``uint8`` tensor on the same device.
+
+    This is a view wherever the tensor already lies in memory that way.
+    """
+    if not tensor.numel():
+        return torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    plain = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg().contiguous()
+    # A dimension of size 1 may have any stride, which ``view(dtype)`` refuses.
+    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
+
+
+def byte_view(tensor: Tensor) -> memoryview:
+    """Return the row-major bytes of a tensor, with no copy if it is contiguous on the CPU."""
+    return as_bytes(tensor).cpu().numpy().data
+
+
+def byte_chunks(tensor: Tensor, limit: int = CHUNK_BYTES) -> Iterator[memoryview]:
+    """Yield the row-major bytes of any tensor in pieces, never copying more than ``limit``."""
+    size = tensor.numel() * tensor.element_size()
+    if size <= limit or not tensor.ndim:
+        yield byte_view(tensor)
+        return
+    rows = limit // (size // len(tensor))
+    for start in range(0, len(tensor), max(rows, 1)):
+        yield from byte_chunks(tensor[start : start + rows] if rows else tensor[start], limit)
+
+
+def from_buffer(data: bytes | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a new tensor with a copy of ``data``, whose length the caller has checked."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    if tensor.numel():
+        byte_view(tensor)[:] = data
+    return tensor

@@ -1,0 +1,238 @@
+"""Python values as strict JSON, with their exact types and without pickle.
+
+What JSON holds as it is stays as it is. Anything else becomes ``{"$": tag, "v": payload}``.
+Only exact types are recognised: a subclass would not come back as itself.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import datetime
+import math
+import pathlib
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensordict_consolidate.common.checks import (
+    MAX_DEPTH,
+    MAX_DIMS,
+    KeyPath,
+    malformed,
+    read_shape,
+)
+from tensordict_consolidate.common.dtypes import DTYPES, byte_view, check_storable, from_buffer
+from tensordict_consolidate.common.errors import (
+    FormatError,
+    LimitError,
+    PickleRefusedError,
+    UnstorableError,
+    brief,
+    show_key,
+)
+
+_ATOMS = frozenset({str, bool, type(None)})
+# Past this, Python refuses to convert between an integer and its decimal digits.
+_MAX_INT_BITS = 2000
+_ARRAY_KINDS = "biufcSUmM"
+
+
+def _text(data: Any) -> str:
+    return base64.b64encode(data).decode("ascii")
+
+
+def _data(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _array_parts(array: Any) -> list[Any]:
+    if array.dtype.kind not in _ARRAY_KINDS:
+        raise LookupError
+    return [array.dtype.str, list(array.shape), _text(array.tobytes())]
+
+
+def _array(parts: list[Any]) -> Any:
+    name, shape, text = parts
+    if name[1] not in _ARRAY_KINDS or "," in name or len(shape) > MAX_DIMS or -1 in shape:
+        raise ValueError("not a plain array")
+    return np.frombuffer(_data(text), np.dtype(name)).reshape(shape).copy()
+
+
+def _tensor_parts(tensor: torch.Tensor) -> list[Any]:
+    check_storable(tensor, ())
+    return [str(tensor.dtype), list(tensor.shape), _text(byte_view(tensor))]
+
+
+def _tensor(parts: list[Any]) -> torch.Tensor:
+    dtype, shape, data = DTYPES[parts[0]], read_shape(parts[1], "", ()), _data(parts[2])
+    if len(data) != shape.numel() * dtype.itemsize:
+        raise ValueError("the length does not fit the shape")
+    return from_buffer(data, dtype, shape)
+
+
+def _pairs(mapping: Any) -> list[Any]:
+    return [item for pair in mapping.items() for item in pair]
+
+
+def _unpaired(items: list[Any]) -> Any:
+    return zip(items[::2], items[1::2], strict=True)
+
+
+def _iso(moment: Any) -> str:
+    if not isinstance(getattr(moment, "tzinfo", None), datetime.timezone | None):
+        raise LookupError  # Its text would keep the offset and lose the zone.
+    return str(moment.isoformat())
+
+
+# tag: (type, to its payload, from its payload). A payload is encoded in its turn.
+_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "int": (int, hex, lambda text: int(text, 16)),
+    "float": (float, repr, float),
+    "complex": (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    "bytes": (bytes, _text, _data),
+    "bytearray": (bytearray, _text, lambda text: bytearray(_data(text))),
+    "tuple": (tuple, list, tuple),
+    "set": (set, list, set),
+    "frozenset": (frozenset, list, frozenset),
+    "dict": (dict, _pairs, lambda items: dict(_unpaired(items))),
+    "ordered_dict": (
+        collections.OrderedDict,
+        _pairs,
+        lambda items: collections.OrderedDict(_unpaired(items)),
+    ),
+    "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    "slice": (slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
+    "path": (type(pathlib.Path()), str, pathlib.Path),
+    "date": (datetime.date, _iso, datetime.date.fromisoformat),
+    "datetime": (datetime.datetime, _iso, datetime.datetime.fromisoformat),
+    "size": (torch.Size, list, torch.Size),
+    "dtype": (torch.dtype, str, DTYPES.__getitem__),
+    "device": (torch.device, str, lambda name: torch.device(str(name))),
+    "tensor": (torch.Tensor, _tensor_parts, _tensor),
+    "array": (np.ndarray, _array_parts, _array),
+    "scalar": (np.generic, _array_parts, lambda parts: _array(parts)[()]),
+}
+_TAG_OF = {kind: tag for tag, (kind, _, _) in _TAGGED.items()}
+
+
+def is_plain_json(value: Any, depth: int = 0) -> bool:
+    """Tell whether Python's ``json`` gives a value back unchanged. It writes ``NaN`` bare."""
+    kind = type(value)
+    if kind in _ATOMS or kind is float:
+        return True
+    if kind is int:
+        return bool(value.bit_length() <= _MAX_INT_BITS)
+    if depth >= MAX_DEPTH:
+        return False
+    if kind is dict:
+        return all(type(k) is str and is_plain_json(v, depth + 1) for k, v in value.items())
+    return kind is list and all(is_plain_json(item, depth + 1) for item in value)
+
+
+def encode_value(value: Any, path: KeyPath = (), *, allow_pickle: bool = False) -> Any:
+    """Return a value in a form that ``json.dumps`` takes and ``decode_value`` undoes.
+
+    Args:
+        value: Any Python value.
+        path: The entry that holds it, for messages.
+        allow_pickle: Pickle the parts that have no other encoding.
+
+    Raises:
+        UnstorableError: If a part of it cannot be encoded.
+    """
+    return _encode(value, path, allow_pickle, 0)
+
+
+def encode_values(
+    values: Sequence[Any], path: KeyPath = (), *, allow_pickle: bool = False
+) -> list[Any]:
+    """Encode each value of a column. A column of strings costs one pass."""
+    if _ATOMS.issuperset(map(type, values)):
+        return list(values)
+    return [_encode(value, path, allow_pickle, 0) for value in values]
+
+
+def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
+    kind = type(value)
+    if (
+        kind in _ATOMS
+        or (kind is int and value.bit_length() <= _MAX_INT_BITS)
+        or (kind is float and math.isfinite(value))
+    ):
+        return value
+    if depth >= MAX_DEPTH:
+        raise UnstorableError(
+            f"Cannot store {show_key(path)}: its value is nested more than {MAX_DEPTH} levels "
+            "deep, or contains itself."
+        )
+    if kind is list:
+        return [_encode(item, path, allow_pickle, depth + 1) for item in value]
+    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+        return {key: _encode(item, path, allow_pickle, depth + 1) for key, item in value.items()}
+    try:
+        tag = "scalar" if isinstance(value, np.generic) else _TAG_OF[kind]
+        payload = _TAGGED[tag][1](value)
+    except (LookupError, UnstorableError):
+        return {"$": "pickle", "v": _text(_pickled(value, path, allow_pickle))}
+    return {"$": tag, "v": _encode(payload, path, allow_pickle, depth)}
+
+
+def _pickled(value: Any, path: KeyPath, allow_pickle: bool) -> bytes:
+    what = f"Cannot store {show_key(path)}: a value of type {type(value).__qualname__}"
+    if not allow_pickle:
+        raise UnstorableError(f"{what} has no encoding without pickle.")
+    try:
+        return pickle.dumps(value, 5)
+    except Exception as error:
+        raise UnstorableError(f"{what} cannot be pickled ({error}).") from error
+
+
+def decode_value(
+    encoded: Any, source: object, path: KeyPath = (), *, allow_pickle: bool = False
+) -> Any:
+    """Undo ``encode_value``.
+
+    Raises:
+        FormatError: If the encoding is malformed, or holds a pickle that is not allowed.
+    """
+    return _decode(encoded, source, path, allow_pickle, 0)
+
+
+def decode_values(
+    encoded: list[Any], source: object, path: KeyPath = (), *, allow_pickle: bool = False
+) -> list[Any]:
+    """Undo ``encode_values``."""
+    if {list, dict}.isdisjoint(map(type, encoded)):
+        return encoded
+    return [_decode(item, source, path, allow_pickle, 0) for item in encoded]
+
+
+def _decode(encoded: Any, source: object, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
+    kind = type(encoded)
+    if kind is not list and kind is not dict:
+        return encoded
+    if depth >= MAX_DEPTH:
+        raise LimitError(source, f"{show_key(path)} is nested more than {MAX_DEPTH} levels deep")
+    if kind is list:
+        return [_decode(item, source, path, allow_pickle, depth + 1) for item in encoded]
+    if "$" not in encoded:
+        return {k: _decode(v, source, path, allow_pickle, depth + 1) for k, v in encoded.items()}
+    tag, payload = encoded["$"], encoded.get("v")
+    if type(tag) is not str or type(payload) not in (str, list):
+        raise malformed(source, path, f"{brief(encoded)} is not an encoded value")
+    if tag == "pickle" and not allow_pickle:
+        raise PickleRefusedError(
+            source,
+            f"{show_key(path)} holds a pickle, and loading one can run any code. "
+            "Only a reader that is given allow_pickle=True does that",
+        )
+    payload = _decode(payload, source, path, allow_pickle, depth)
+    try:
+        return pickle.loads(_data(payload)) if tag == "pickle" else _TAGGED[tag][2](payload)
+    except Exception as error:  # Each constructor has errors of its own for a bad payload.
+        cause = error.cause if isinstance(error, FormatError) else brief(error)
+        raise malformed(source, path, f"bad {brief(tag)} value: {cause}") from error
