@@ -22,10 +22,16 @@ else:
         def __instancecheck__(cls, obj):
             return is_key(obj)
 
+        def __subclasscheck__(cls, subclass):
+            # torch.compile answers isinstance from the type alone, by asking this.
+            return subclass is cls or issubclass(subclass, (str, tuple))
+
     class NestedKey(metaclass=_KeyCheck):
         """The type of a key: a string, or a non-empty tuple of keys.
 
         Use it in annotations and in ``isinstance``. It has no instances of its own.
+        ``torch.compile`` lets ``isinstance`` see only the type, so there any tuple passes.
+        :func:`is_key` is exact everywhere.
 
         Examples:
             >>> from tensordict_keys import NestedKey
