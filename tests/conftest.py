@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from support import pypi_release as release
 
+pytest_plugins = ["support.redis_server"]
+
 # Set before torch is imported, and inherited by child processes: test workers share few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
