@@ -1,0 +1,81 @@
+"""The tensordict container: a tree of tensors that acts as one tensor."""
+
+import tensordict_core._interop.collate  # noqa: F401 (teaches torch's default_collate)
+from tensordict_core._base import TensorCollection, TensorDictBase
+from tensordict_core._containers.dense import TensorDict
+from tensordict_core._containers.lazy import LazyStackedTensorDict
+from tensordict_core._containers.non_tensor import (
+    MetaData,
+    NonTensorData,
+    NonTensorDataBase,
+    NonTensorStack,
+)
+from tensordict_core._containers.objects import LinkedList
+from tensordict_core._containers.params import TensorDictParams
+from tensordict_core._containers.view import IndexView
+from tensordict_core._functions import is_bool, is_floating, is_inexact, is_integer
+from tensordict_core._interop.module_functions import from_module, from_modules
+from tensordict_core._interop.torch_functions import (
+    cat,
+    dense_stack_tds,
+    lazy_stack,
+    maybe_dense_stack,
+    stack,
+)
+from tensordict_core._kinds import (
+    default_is_leaf,
+    is_leaf_nontensor,
+    is_non_tensor,
+    is_tensor_collection,
+    is_tensorclass,
+)
+from tensordict_core._options import (
+    capture_non_tensor_stack,
+    get_defaults_to_none,
+    lazy_legacy,
+    list_to_stack,
+    set_capture_non_tensor_stack,
+    set_get_defaults_to_none,
+    set_lazy_legacy,
+    set_list_to_stack,
+)
+from tensordict_core._unbatched import UnbatchedTensor
+
+__all__ = [
+    "IndexView",
+    "LazyStackedTensorDict",
+    "LinkedList",
+    "MetaData",
+    "NonTensorData",
+    "NonTensorDataBase",
+    "NonTensorStack",
+    "TensorCollection",
+    "TensorDict",
+    "TensorDictBase",
+    "TensorDictParams",
+    "UnbatchedTensor",
+    "capture_non_tensor_stack",
+    "cat",
+    "default_is_leaf",
+    "dense_stack_tds",
+    "from_module",
+    "from_modules",
+    "get_defaults_to_none",
+    "is_bool",
+    "is_floating",
+    "is_inexact",
+    "is_integer",
+    "is_leaf_nontensor",
+    "is_non_tensor",
+    "is_tensor_collection",
+    "is_tensorclass",
+    "lazy_legacy",
+    "lazy_stack",
+    "list_to_stack",
+    "maybe_dense_stack",
+    "set_capture_non_tensor_stack",
+    "set_get_defaults_to_none",
+    "set_lazy_legacy",
+    "set_list_to_stack",
+    "stack",
+]

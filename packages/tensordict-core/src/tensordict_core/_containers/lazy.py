@@ -1,0 +1,415 @@
+"""A stack that keeps its members apart, so that they can differ in keys and shapes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import (
+    NO_DEFAULT,
+    DeviceLike,
+    SizeLike,
+    as_device,
+    as_names,
+    as_size,
+)
+from tensordict_core._base import TensorDictBase
+from tensordict_core._containers import lazy_rows
+from tensordict_core._errors import batch_error, blame
+from tensordict_core._index import Index
+from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._jagged import common_shape, leaf_shape
+from tensordict_core._kinds import class_of
+from tensordict_core._move import Move, Names, batch_dim, names_or_none
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry, Parts, Stub
+from tensordict_core._ops.writes import Plan
+from tensordict_core._registry import containers
+from tensordict_core._transfer import BLOCKING, Transfer
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_keys import NestedKey
+
+
+class _PerMember(list[Entry]):
+    """An admitted value that is already cut into one entry for each member."""
+
+
+class LazyStackedTensorDict(TensorDictBase):
+    """Several tensordicts seen as one, with one more batch dimension. Nothing is copied.
+
+    Its keys are those that all members have. Reading a leaf stacks it into a new tensor, so writing
+    into that tensor reaches no member; ``set_``, ``set_at_`` and the in-place methods do.
+
+    Args:
+        *tensordicts: The members. Where their batch sizes differ, that of the stack has a -1.
+        stack_dim: The place of the new dimension.
+        batch_size: The batch size of the members that an empty stack will get.
+        device: The device of an empty stack.
+        names: The names of all the batch dimensions.
+        stack_dim_name: The name of the new dimension.
+        strict_shape: Refuse members whose batch sizes differ.
+
+    Raises:
+        RuntimeError: If the members differ in device or in their number of batch dimensions.
+        TypeError: If a member is not a tensordict.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict, lazy_stack
+        >>> rows = lazy_stack([TensorDict(ids=torch.ones(2)), TensorDict(ids=torch.ones(1))])
+        >>> rows.get("ids", as_padded_tensor=True)
+        tensor([[1., 1.],
+                [1., 0.]])
+    """
+
+    _stack_dim: int
+    _finds_nested_keys = True
+    _checks_leaf_membership = True
+    # An empty stack has no member to keep its lock.
+    _locked_itself = False
+
+    def __init__(
+        self,
+        *tensordicts: Any,
+        stack_dim: int = 0,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        names: Sequence[str | None] | None = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+    ) -> None:
+        members = list(tensordicts)
+        _check_members(members, strict_shape)
+        inner = members[0]._batch_size if members else as_size(batch_size)
+        self._stack_dim = dim = batch_dim(stack_dim, len(inner) + 1)
+        self._stack_dim_name = stack_dim_name
+        self._batch_size = Size((*inner[:dim], 0, *inner[dim:]))
+        self._device = None if members else as_device(device)
+        self._hold(members)
+        if (
+            members
+            and batch_size is not None
+            and as_size(batch_size) not in (inner, self._batch_size)
+        ):
+            raise RuntimeError(
+                f"batch_size={batch_size} is not that of the members, {list(inner)}."
+            )
+        if members and device is not None and as_device(device) != self._device:
+            raise RuntimeError(f"device={device} is not that of the members, {self._device}.")
+        if names is not None:
+            self._set_names(as_names(names, len(self._batch_size)))
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls)
+
+    @classmethod
+    def _of(cls, members: list[Any], dim: int, name: str | None) -> Self:
+        """Build one around members that are known to fit. There is at least one."""
+        stack = object.__new__(cls)
+        stack._stack_dim, stack._stack_dim_name = dim, name
+        stack._hold(members)
+        return stack
+
+    def _hold(self, members: list[Any]) -> None:
+        """Take ``members``, and the batch size and the device that follow from them."""
+        self._stacked_members = members
+        dim = self._stack_dim
+        if members:
+            inner: Sequence[int] = members[0]._batch_size
+            if not all([member._batch_size == inner for member in members]):
+                inner = common_shape([member._batch_size for member in members])
+            self._device = members[0]._device
+        else:
+            inner = (*self._batch_size[:dim], *self._batch_size[dim + 1 :])
+        self._batch_size = Size((*inner[:dim], len(members), *inner[dim:]))
+
+    @property
+    def tensordicts(self) -> list[Any]:
+        """The members. Change their number through ``append``, ``insert`` and ``extend``."""
+        return self._stacked_members
+
+    @property
+    def stack_dim(self) -> int:
+        """The batch dimension that counts the members."""
+        return self._stack_dim
+
+    @property
+    def stack_dim_name(self) -> str | None:
+        """The name of that dimension."""
+        return self._stack_dim_name
+
+    def insert(self, index: int, tensordict: Any) -> None:
+        """Add a member before position ``index``.
+
+        Raises:
+            RuntimeError: If the stack is locked.
+            TypeError: If it is not a tensordict.
+            ValueError: If its batch size or its device is not that of the others.
+        """
+        self._add_members(index, [tensordict])
+
+    def append(self, tensordict: Any) -> None:
+        """Add a member at the end. The errors are those of ``insert``."""
+        self._add_members(len(self._stacked_members), [tensordict])
+
+    def extend(self, tensordict: Iterable[Any] | TensorDictBase) -> None:
+        """Add members at the end: a list of them, or a tensordict's rows along ``stack_dim``."""
+        new = tensordict._unbind(self._stack_dim) if is_branch(tensordict) else list(tensordict)
+        self._add_members(len(self._stacked_members), new)
+
+    def _add_members(self, position: int, new: list[Any]) -> None:
+        self._check_unlocked()
+        members, dim, size = self._stacked_members, self._stack_dim, self._batch_size
+        _check_members(new, False)
+        inner = (*size[:dim], *size[dim + 1 :])
+        for member in new:
+            self._refuse_cycle(str(position), member)
+            sizes = member._batch_size
+            fits = len(sizes) == len(inner) and all(
+                b in (-1, a) for a, b in zip(sizes, inner, strict=True)
+            )
+            if (members or inner) and not fits:
+                raise ValueError(
+                    f"Batch sizes in tensordicts differ: {list(inner)} and {list(sizes)}."
+                )
+            if members and member._device != self._device:
+                raise ValueError(f"Devices differ: {self._device} and {member._device}.")
+        count = len(members)
+        members[position:position] = new
+        self._packed = None
+        if count:
+            self._batch_size = Size((*size[:dim], len(members), *size[dim + 1 :]))
+        else:
+            self._hold(members)
+
+    def get_nestedtensor(
+        self, key: NestedKey, default: Any = NO_DEFAULT, *, layout: torch.layout | None = None
+    ) -> Any:
+        """Return a leaf as a nested tensor with one row per member, strided unless ``layout``.
+
+        Raises:
+            KeyError: If the key is missing and there is no default.
+            RuntimeError: If the stack dimension is not the first.
+        """
+        if self._stack_dim:
+            raise RuntimeError("A nested tensor needs the stack dimension to be the first.")
+        return self.get(key, default, as_nested_tensor=True, layout=layout or torch.strided)
+
+    # Names and locks live in the members
+
+    @property
+    def _names(self) -> Names | None:
+        members, dim = self._stacked_members, self._stack_dim
+        inner = members[0]._names if members else None
+        if inner is None and self._stack_dim_name is None:
+            return None
+        inner = inner or (None,) * (len(self._batch_size) - 1)
+        return (*inner[:dim], self._stack_dim_name, *inner[dim:])
+
+    @_names.setter
+    def _names(self, names: Names | None) -> None:
+        dim = self._stack_dim
+        self._stack_dim_name = None if names is None else names[dim]
+        for member in self._stacked_members:
+            member._set_names(names and names_or_none(names[:dim] + names[dim + 1 :]))
+
+    @property
+    def _locked(self) -> bool:
+        members = self._stacked_members
+        return all(member._locked for member in members) if members else self._locked_itself
+
+    @_locked.setter
+    def _locked(self, value: bool) -> None:
+        self._locked_itself = value
+
+    def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
+        if super()._is_held(apart_from):
+            return True
+        # A stack that only shows the locked members of another has no lock of its own to lift.
+        members = self._stacked_members
+        return not self._locked_itself and self._locked and any(m._is_held() for m in members)
+
+    def _unlock(self) -> None:
+        if not self._locked_itself and not self._is_held():
+            for member in self._stacked_members:
+                if not member._is_held():
+                    member._unlock()
+        super()._unlock()
+
+    # The storage protocol
+
+    def _keys(self) -> Collection[str]:
+        if not self._stacked_members:
+            return ()
+        first, *others = [member._keys() for member in self._stacked_members]
+        return [key for key in first if all([key in keys for keys in others])]
+
+    def _get(self, key: str) -> Entry | None:
+        values = [member._get(key) for member in self._stacked_members]
+        if not values or type(values[0]) is not Tensor:
+            return self._joined(key, values)
+        try:
+            return torch.stack(values, self._stack_dim)
+        except (RuntimeError, TypeError):
+            return self._joined(key, values)
+
+    def _joined(self, key: str, values: list[Any]) -> Entry | None:
+        kinds = {type(value) for value in values}
+        if not values or type(None) in kinds:
+            return None
+        first, dim = values[0], self._stack_dim
+        if len(kinds) == 1 and is_branch(first) and first._unwrapped() is first:
+            return LazyStackedTensorDict._of(values, dim, self._stack_dim_name)
+        if all(is_branch(value) for value in values):
+            return first._stack_lazily(values, dim, self._stack_dim_name)
+        if all(isinstance(value, Node) and value._is_objects for value in values):
+            if all(value._batch_size == first._batch_size for value in values):
+                return first._stack(values, dim)
+        elif all(isinstance(value, UnbatchedTensor) for value in values):
+            rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]
+            return for_batch(rows[0]._stack(rows, 0)._get(key), self._batch_size)
+        elif all(isinstance(value, Tensor) for value in values):  # noqa: SIM102
+            if all(leaf_shape(value) == leaf_shape(first) for value in values):
+                return torch.stack(values, dim)
+        raise RuntimeError(
+            f"Failed to stack tensors within a tensordict under the key {key!r}: the members hold "
+            f"{list(dict.fromkeys([_summary(value) for value in values]))}. Read them with "
+            "get(key, as_list=True), as_padded_tensor=True or as_nested_tensor=True."
+        )
+
+    def _describe(self, key: str) -> Entry | Stub | None:
+        values = []
+        for member in self._stacked_members:
+            value = member._describe(key)
+            if value is None:
+                return None
+            values.append(value)
+        if not values:
+            return None
+        first, dim = values[0], self._stack_dim
+        if is_branch(first) and all([is_branch(value) for value in values]):
+            return self._joined(key, values)
+        if isinstance(first, UnbatchedTensor):
+            return first
+        inner = common_shape([_shape(value) for value in values])
+        shape = Size((*inner[:dim], len(values), *inner[dim:]))
+        if isinstance(first, Node) or first.dtype is None:
+            return Stub(containers.object_column, shape, None, self._device)
+        return Stub(Tensor, shape, first.dtype, first.device)
+
+    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+        members = self._stacked_members
+        if isinstance(value, Tensor) and value.is_nested and self._stack_dim == 0:
+            value = list(value.unbind(0))
+        if isinstance(value, list) and value and all(isinstance(v, (Tensor, Node)) for v in value):
+            if self._stack_dim == 0 and len(value) == len(members):
+                pairs = zip(members, value, strict=True)
+                return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
+        return super()._admit(key, value, transfer)
+
+    def _put(self, key: str, value: Entry) -> None:
+        members, dim = self._stacked_members, self._stack_dim
+        if not members:
+            raise RuntimeError(f"Cannot store {key!r} in a lazy stack that has no member.")
+        if isinstance(value, _PerMember):
+            rows: Sequence[Entry] = value
+        elif isinstance(value, UnbatchedTensor):
+            rows = [value] * len(members)
+        elif isinstance(value, Tensor):
+            # Unlike the results of ``unbind``, these may be changed in place under autograd.
+            rows = [value.select(dim, at) for at in range(len(members))]
+        else:
+            rows = value._unbind(dim)
+        for member in members:
+            member._check_unlocked()
+            member._refuse_cycle(key, value)
+        entries = [member._admit(key, row) for member, row in zip(members, rows, strict=True)]
+        for member, entry in zip(members, entries, strict=True):
+            member._put(key, entry)
+
+    def _drop(self, key: str) -> None:
+        for member in self._stacked_members:
+            if key in member._keys():
+                member._drop(key)
+
+    def _parts(self) -> Parts:
+        return dict(enumerate(self._stacked_members))
+
+    def _members(self) -> list[Any]:
+        return list(self._stacked_members)
+
+    def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
+        if parts:
+            return self._of(list(parts.values()), self._stack_dim, self._stack_dim_name)
+        dim, size = self._stack_dim, self._batch_size
+        inner = (*size[:dim], *size[dim + 1 :])
+        return type(self)(
+            stack_dim=dim, batch_size=inner, device=device, stack_dim_name=self._stack_dim_name
+        )
+
+    # The kernels that would otherwise stack the leaves
+
+    def _rebatch(self, move: Move) -> Any:
+        if move.mixes and not move.keeps(self._stack_dim):
+            return self._stacked()._rebatch(move)
+        return lazy_rows.rebatch(self, move)
+
+    def _read(self, index: Index) -> Any:
+        return lazy_rows.read(self, index.over(self._batch_size))
+
+    def _unbind(self, dim: int) -> list[Any]:
+        return self._members() if dim == self._stack_dim else super()._unbind(dim)
+
+    def _plan(self, index: Index, source: Any, plan: Plan) -> None:
+        for position, rows, part in lazy_rows.route(self, index, source):
+            try:
+                self._stacked_members[position]._plan(rows, part, plan)
+            except Exception as error:
+                blame(error, position)
+                raise
+
+    def _plan_entry(self, key: str, index: Index, value: Any, plan: Plan, aligned: bool) -> None:
+        for position, rows, part in lazy_rows.route(self, index, value):
+            member = self._stacked_members[position]
+            member._plan_entry(key, rows, part, plan, aligned)
+
+    def _resize(self, source: Any) -> None:
+        dim, members = self._stack_dim, self._stacked_members
+        if len(source._batch_size) <= dim:
+            raise batch_error("the update", self._batch_size, source._batch_size)
+        rows = [row.clone() for row in source._unbind(dim)]
+        pairs = zip(members, rows, strict=False)
+        grows = len(rows) > len(members) and all(a._batch_size == b._batch_size for a, b in pairs)
+        self._hold([*members, *rows[len(members) :]] if grows else rows)
+
+
+def _check_members(members: list[Any], strict_shape: bool) -> None:
+    for member in members:
+        if not is_branch(member):
+            raise TypeError(f"A lazy stack holds tensordicts, not {type(member).__name__}.")
+        size, first = member._batch_size, members[0]
+        if size != first._batch_size and (strict_shape or len(size) != len(first._batch_size)):
+            raise RuntimeError(
+                f"Batch sizes in tensordicts differ: {list(first._batch_size)} and {list(size)}."
+            )
+        if member._device != first._device:
+            raise RuntimeError(f"devices differ, got {first._device} and {member._device}")
+
+
+def _shape(value: Any) -> Size:
+    if isinstance(value, Node):
+        return value._batch_size
+    return leaf_shape(value) if isinstance(value, Tensor) else Size(value.shape)
+
+
+def _summary(value: Any) -> str:
+    return f"{class_of(value).__name__}{list(_shape(value))}"
+
+
+containers.lazy = LazyStackedTensorDict
+register_pytree(LazyStackedTensorDict)

@@ -1,0 +1,355 @@
+"""The entries that hold Python objects: one for all rows, or one for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
+from tensordict_core._base import TensorDictBase
+from tensordict_core._containers.objects import ObjectColumn, same_object
+from tensordict_core._index import Index
+from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._move import Move, batch_dim
+from tensordict_core._registry import containers
+
+
+class NonTensorDataBase(ObjectColumn):
+    """The base of the entries that hold one object for all rows.
+
+    Args:
+        data: The object. It is not copied.
+        batch_size: The rows that it stands for. A container that stores it sets this.
+        device: Recorded only: the object does not move.
+        names: The names of the batch dimensions.
+    """
+
+    _is_shared_object = True
+    _is_tensorclass = True
+    # A row of a NonTensorStack shows one of its cells, so that a write to the row reaches it.
+    _at = 0
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> None:
+        self._cells = [data.data if isinstance(data, ObjectColumn) else data]
+        self._batch_size = as_size(batch_size)
+        if device is not None or names is not None:
+            self._device = as_device(device)
+            self._names = as_names(names, len(self._batch_size))
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls)
+
+    @classmethod
+    def _of(cls, cells: list[Any], batch_size: Size) -> Self:
+        entry = object.__new__(cls)
+        entry._cells, entry._batch_size = cells, batch_size
+        return entry
+
+    @property
+    def data(self) -> Any:
+        """The object."""
+        return self._cells[self._at]
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self[...] = NonTensorData(value)
+
+    def maybe_to_stack(self) -> Any:
+        """Return a ``NonTensorStack`` with the object in each row, if there are batch dimensions."""
+        return NonTensorStack._of(self._flat(), self._batch_size) if self._batch_size else self
+
+    def _flat(self) -> list[Any]:
+        return [self.data] * self._batch_size.numel()
+
+    def _content(self) -> Any:
+        return self._cells[self._at]
+
+    def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
+        twin = self._of(convert([self.data]), self._batch_size)
+        if self._device is not None or self._names is not None:
+            twin._device, twin._names = self._device, self._names
+        return twin
+
+    def _fitted(self, size: Size) -> Self:
+        twin = self._of([self.data], size)
+        if self._device is not None or self._mirror is not None:
+            twin._device, twin._mirror = self._device, self._mirror
+        return twin
+
+    def _rebatch(self, move: Move) -> Any:
+        result = self._fitted(move.size_of(self._batch_size))
+        if self._names is not None:
+            result._names = move.names_of(self._names)
+        if (type(move) is Index and move.advanced) or move.mixes:
+            result._mirror = None
+        return result._spread() if move.spreads else result
+
+    def _spread(self) -> Any:
+        return self
+
+    def _cut(self, dim: int, lengths: Sequence[int] | None, cut: Any) -> list[Self]:
+        old = self._batch_size
+        middles = [()] * old[dim] if lengths is None else [(length,) for length in lengths]
+        return [self._fitted(Size((*old[:dim], *middle, *old[dim + 1 :]))) for middle in middles]
+
+    def _can_hold(self, rows: Index, column: ObjectColumn) -> bool:
+        if not column._is_shared_object:
+            return False
+        everything = not rows.advanced and rows.size.numel() == self._batch_size.numel()
+        return everything or same_object(self.data, column.data)
+
+    def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
+        if not self._can_hold(index, column):
+            stack = NonTensorStack._of(self._flat(), self._batch_size)
+            stack._mirror = self._mirror
+            return stack._written(index, column)
+        self._cells[self._at] = column.data
+        if self._mirror is not None:
+            self._mirror.written(self)
+        return self
+
+
+class NonTensorData(NonTensorDataBase):
+    """One Python object that all rows share. Writing another into some rows makes it a stack.
+
+    Args:
+        data: The object. It is not copied.
+        batch_size: The rows that it stands for. A container that stores it sets this.
+        device: Recorded only: the object does not move.
+        names: The names of the batch dimensions.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> td = TensorDict(split="train", batch_size=[3])
+        >>> type(td.get("split")).__name__, td["split"]
+        ('NonTensorData', 'train')
+        >>> td[0] = {"split": "test"}
+        >>> td["split"]
+        ['test', 'train', 'train']
+    """
+
+    def _spread(self) -> Any:
+        return self.maybe_to_stack()
+
+
+class MetaData(NonTensorDataBase):
+    """One Python object about the batch as a whole. It stays one when rows are added or stacked.
+
+    The arguments are those of ``NonTensorData``. ``MetaData[cls]`` is a subclass that raises
+    ``TypeError`` for an object that is no ``cls``.
+    """
+
+    _expected: Any = object
+
+    def __init__(self, data: Any, **options: Any) -> None:
+        super().__init__(data, **options)
+        if not isinstance(self.data, self._expected):
+            raise TypeError(f"Expected {self._expected}, got {type(self.data).__name__}.")
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        if item not in _typed_meta_data:
+            name = f"MetaData[{getattr(item, '__name__', item)}]"
+            expected = getattr(item, "__origin__", item)
+            _typed_meta_data[item] = type(name, (MetaData,), {"_expected": expected})
+        return _typed_meta_data[item]
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        if all(isinstance(item, MetaData) and item.data is self.data for item in items):
+            old = self._batch_size
+            return self._of([self.data], Size((*old[:dim], len(items), *old[dim:])))
+        return super()._stack(items, dim, lazily_if_needed)
+
+
+_typed_meta_data: dict[Any, type] = {}
+
+
+class NonTensorStack(ObjectColumn, TensorDictBase):
+    """One Python object for each row. They follow their rows through every operation.
+
+    Args:
+        *items: The objects, or non-tensor entries to stack.
+        stack_dim: Where the new dimension goes among those of such entries.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import NonTensorStack, TensorDict
+        >>> td = TensorDict(word=NonTensorStack("a", "b", "c"), batch_size=[3])
+        >>> td[torch.tensor([2, 0])]["word"]
+        ['c', 'a']
+    """
+
+    # The cell of each row. ``None`` means that the rows are the cells, in order.
+    _rows: Tensor | None = None
+
+    def __init__(self, *items: Any, stack_dim: int = 0) -> None:
+        self._cells, self._batch_size = list(items), Size([len(items)])
+        if any(issubclass(kind, ObjectColumn) for kind in set(map(type, items))):
+            columns = [
+                item if isinstance(item, ObjectColumn) else NonTensorData(item) for item in items
+            ]
+            dim = batch_dim(stack_dim, len(columns[0]._batch_size) + 1)
+            stack = ObjectColumn._stack(columns[0], columns, dim)
+            self._cells, self._batch_size = stack._flat(), stack._batch_size
+        else:
+            batch_dim(stack_dim, 1)
+
+    @classmethod
+    def _of(cls, values: list[Any], batch_size: Size) -> Self:
+        """Build one around a row-major list, which it keeps."""
+        stack = object.__new__(cls)
+        stack._cells, stack._batch_size = values, batch_size
+        return stack
+
+    @classmethod
+    def from_list(cls, non_tensors: Any, **unsupported: Any) -> Any:
+        """Build one from nested lists. Each level whose lists have one length is a dimension."""
+        if unsupported:
+            raise TypeError(f"NonTensorStack.from_list() takes no {', '.join(unsupported)}.")
+        rows, size = list(non_tensors), [len(non_tensors)]
+        while rows and all(
+            isinstance(row, list) and row and len(row) == len(rows[0]) for row in rows
+        ):
+            size.append(len(rows[0]))
+            rows = [item for row in rows for item in row]
+        flat = cls(*rows)
+        return cls._of(flat._cells, Size((*size, *flat._batch_size[1:])))
+
+    @classmethod
+    def from_nontensordata(cls, non_tensor: NonTensorDataBase) -> Self:
+        """Build one with the object of ``non_tensor`` in each of its rows."""
+        return cls._of(non_tensor._flat(), non_tensor._batch_size)
+
+    @property
+    def data(self) -> Any:
+        """The object that every row holds. If they differ, ``AttributeError``."""
+        rows = self._flat()
+        if not rows or not all(same_object(rows[0], row) for row in rows):
+            raise AttributeError(
+                "Cannot get the non-unique data of a NonTensorStack. Use .tolist() instead."
+            )
+        return rows[0]
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self[...] = NonTensorData(value)
+
+    @property
+    def tensordicts(self) -> list[Any]:
+        """The entries along the first dimension."""
+        return self._unbind(0)
+
+    @property
+    def stack_dim(self) -> int:
+        """The dimension that ``tensordicts`` and ``append`` work along: the first."""
+        return 0
+
+    def maybe_to_stack(self) -> Self:
+        """Return this entry, which is a stack already."""
+        return self
+
+    def insert(self, index: int, tensordict: Any) -> None:
+        """Add a row before position ``index``. Views of the old rows no longer follow."""
+        rows = self._unbind(0)
+        rows.insert(index, tensordict)
+        self._hold(rows)
+
+    def append(self, tensordict: Any) -> None:
+        """Add a row at the end."""
+        self.insert(self._batch_size[0], tensordict)
+
+    def extend(self, tensordict: Iterable[Any]) -> None:
+        """Add rows at the end."""
+        self._hold([*self._unbind(0), *tensordict])
+
+    def _hold(self, rows: list[Any]) -> None:
+        self._check_unlocked()
+        stack = NonTensorStack(*rows)
+        self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
+
+    def _flat(self) -> list[Any]:
+        if self._rows is None:
+            return self._cells
+        return self._picked(self._rows)
+
+    def _picked(self, cells: Tensor) -> list[Any]:
+        objects = self._cells
+        return [objects[at] for at in cells.reshape(-1).tolist()]
+
+    def _content(self) -> Any:
+        return self.tolist(as_linked_list=True)
+
+    def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
+        return self._of(convert(self._flat()), self._batch_size)
+
+    def _contiguous(self) -> Self:
+        return self if self._rows is None or self._rows.is_contiguous() else self._copy()
+
+    def _check_batch_size(self, size: Size) -> None:
+        raise RuntimeError(f"The batch size of a NonTensorStack cannot be set to {list(size)}.")
+
+    def _cell_numbers(self) -> Tensor:
+        return self._positions() if self._rows is None else self._rows
+
+    def _rebatch(self, move: Move) -> Any:
+        if move.mixes:
+            return None
+        if (
+            type(move) is Index
+            and self._rows is None
+            and len(move.items) == 1 == len(self._batch_size)
+        ):
+            if type(row := move.items[0]) is int:
+                return self._cell(row % len(self._cells))
+            if move.advanced:
+                # Numbering every row would cost more than a small sample of a long column.
+                return self._of(self._picked(move.positions()), move.size)
+        old = self._cell_numbers()
+        return self._showing(move.fn(old), old)
+
+    def _showing(self, cells: Tensor, old: Tensor) -> Any:
+        """Return the rows that an operation made of ``old``: as a view if it made one."""
+        if cells.untyped_storage().data_ptr() != old.untyped_storage().data_ptr():
+            rows = self._picked(cells)
+            return self._of(rows, cells.shape) if cells.ndim else NonTensorData._of(rows, NO_BATCH)
+        if not cells.ndim:
+            return self._cell(int(cells))
+        view = self._of(self._cells, cells.shape)
+        view._rows, view._mirror = cells, self._mirror
+        return view
+
+    def _cell(self, at: int) -> NonTensorData:
+        row = NonTensorData._of(self._cells, NO_BATCH)
+        row._at, row._mirror = at, self._mirror
+        return row
+
+    def _cut(self, dim: int, lengths: Sequence[int] | None, cut: Any) -> list[Any]:
+        old = self._cell_numbers()
+        if lengths is None and old.ndim == 1:
+            return [self._cell(at) for at in old.tolist()]
+        return [self._showing(piece, old) for piece in cut(old)]
+
+    def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
+        index = index.over(self._batch_size)
+        cells = index.positions() if self._rows is None else index.fn(self._rows)
+        # Copied first, as the two may share cells.
+        values = list(column._broadcast_rows(index.size)._flat())
+        for at, value in zip(cells.reshape(-1).tolist(), values, strict=True):
+            self._cells[at] = value
+        if self._mirror is not None:
+            self._mirror.written(self)
+        return self
+
+
+containers.shared_object = NonTensorData
+containers.object_column = NonTensorStack
+register_pytree(NonTensorStack)

@@ -1,0 +1,382 @@
+"""What every entry of Python objects has in common.
+
+The objects lie in one flat list, the cells. A tensor of positions says which cell each row shows.
+An operation runs on that tensor as on any leaf, so the objects follow their rows through all of
+them, and a view of the rows is a view of the objects.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol, Self, SupportsIndex
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_DEFAULT, NoDefault
+from tensordict_core._base import TensorCollection
+from tensordict_core._index import Index, parse_index
+from tensordict_core._node.kernels import Node
+from tensordict_core._node.operands import with_ndim
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.indexing import is_key_like
+from tensordict_core._ops.join import cat_size
+from tensordict_core._ops.writes import WriteError
+from tensordict_core._registry import containers
+
+IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
+
+
+class Mirror(Protocol):
+    """Keeps a copy of a column somewhere else, such as in a memory-mapped directory."""
+
+    def admit(self, entry: Any, incoming: Any) -> None:
+        """Raise if ``incoming`` cannot be written into ``entry``. Nothing has changed yet."""
+
+    def written(self, entry: Any) -> None:
+        """Bring the copy up to date after a write."""
+
+
+class ObjectColumn(TensorCollection):
+    """An entry that holds Python objects. It has a batch size and no keys."""
+
+    _is_objects = True
+    _mirror: Mirror | None = None
+
+    def _flat(self) -> list[Any]:
+        """Return the object of each row, in row-major order. Callers do not change the list."""
+        raise NotImplementedError
+
+    def _content(self) -> Any:
+        """Return what ``td[key]`` gives."""
+        raise NotImplementedError
+
+    def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
+        """Write rows, and return the entry to hold from now on: this one, if it can take them."""
+        raise NotImplementedError
+
+    def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
+        """Return a column with cells of its own, which ``convert`` makes from the rows."""
+        raise NotImplementedError
+
+    def _positions(self) -> Tensor:
+        """Return the place of each row in ``_flat()``."""
+        return torch.arange(self._batch_size.numel(), device="cpu").view(self._batch_size)
+
+    def _gathered(self, positions: Tensor) -> Any:
+        """Return a new column of the rows at ``positions``. A negative position gives ``None``."""
+        rows = [*self._flat(), None]
+        picks = positions.clamp_min(-1).reshape(-1).tolist()
+        return containers.object_column._of([rows[at] for at in picks], positions.shape)
+
+    def tolist(
+        self,
+        *,
+        convert_nodes: bool = True,
+        convert_tensors: bool | str = False,
+        tolist_first: bool = False,
+        as_linked_list: bool = False,
+    ) -> Any:
+        """Return the objects as nested lists, one level per batch dimension.
+
+        Args:
+            convert_nodes: If false, give each object in its wrapper.
+            convert_tensors: Turn objects that are tensors into lists, or with ``"numpy"`` arrays.
+            tolist_first: Concerns nested tensordicts, of which a column has none.
+            as_linked_list: Return a list whose item assignment writes into this column.
+        """
+        rows = self._flat()
+        if convert_tensors:
+            method = Tensor.numpy if convert_tensors == "numpy" else Tensor.tolist
+            rows = [method(row) if isinstance(row, Tensor) else row for row in rows]
+        if not convert_nodes:
+            rows = [containers.shared_object(row) for row in rows]
+        nested = nest_rows(rows, self._batch_size)
+        return LinkedList(nested, self) if as_linked_list and self._batch_size else nested
+
+    def to_dict(self, **options: Any) -> Any:
+        """Return the content: the object that all rows share, or nested lists."""
+        return self._content() if self._is_shared_object else self.tolist()
+
+    def is_empty(self) -> bool:
+        """Return false: this entry is a leaf itself."""
+        return False
+
+    def __eq__(self, other: object) -> Any:
+        return self._equal_rows(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~self._equal_rows(other)
+
+    __hash__ = object.__hash__
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if is_key_like(index):
+            self._put(index, value)
+        rows = parse_index(index, self._batch_size)
+        if not isinstance(value, ObjectColumn):
+            by_row = rows.size and isinstance(value, list)
+            value = (
+                containers.object_column.from_list(value)
+                if by_row
+                else containers.shared_object(value)
+            )
+        self._overwrite(rows, value)
+
+    def _overwrite(self, rows: Index, column: ObjectColumn) -> None:
+        column = column._broadcast_rows(rows.size)
+        if self._is_shared_object and not self._can_hold(rows, column):
+            raise WriteError(
+                "This entry has one object for all rows, and cannot take several. Write through "
+                "the tensordict that holds it, or call maybe_to_stack() first."
+            )
+        self._check_write(column)
+        self._written(rows, column)
+
+    def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
+        if not isinstance(value, ObjectColumn):
+            raise TypeError(f"Expected a non-tensor entry, got {type(value).__name__}.")
+        self._overwrite(index, value)
+
+    def _rows_from(self, value: Any, rows: Index) -> Any:
+        return value
+
+    def _update(self, source: Any, options: Any, only: Any) -> None:
+        self._write(parse_index((), self._batch_size), source, False)
+
+    def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
+        return False
+
+    def _can_hold(self, rows: Index, column: ObjectColumn) -> bool:
+        return True
+
+    def _check_write(self, column: ObjectColumn) -> None:
+        if self._mirror is not None:
+            self._mirror.admit(self, column)
+
+    def _broadcast_rows(self, size: Size) -> Any:
+        """Return this column with the batch size ``size``, to be written into such rows."""
+        own = self._batch_size
+        if own == size:
+            return self
+        if self._is_shared_object:
+            return self._fitted(size)
+        if own[: len(size)] == size:
+            # Each row takes a list.
+            inner = own[len(size) :]
+            rows = nest_rows(self._flat(), Size((size.numel(), *inner)))
+            return containers.object_column._of(rows, size)
+        positions = self._positions()
+        if size[: len(own)] == own:
+            positions = with_ndim(positions, len(size), len(own))
+        try:
+            return self._gathered(positions.expand(size))
+        except RuntimeError:
+            raise WriteError(
+                f"Objects of shape {list(own)} do not fit {list(size)} rows."
+            ) from None
+
+    def _equal_rows(self, other: Any) -> Tensor:
+        """Return whether each row holds what ``other`` holds there."""
+        column = other if isinstance(other, ObjectColumn) else containers.shared_object(other)
+        size = max(self._batch_size, column._batch_size, key=len)
+        pairs = zip(
+            self._broadcast_rows(size)._flat(), column._broadcast_rows(size)._flat(), strict=True
+        )
+        return torch.tensor([same_object(a, b) for a, b in pairs], dtype=torch.bool).view(size)
+
+    def _holds_the_same(self, other: Any) -> bool:
+        return isinstance(other, ObjectColumn) and bool(self._equal_rows(other).all())
+
+    # The storage protocol: there are no keys
+
+    def _keys(self) -> Collection[str]:
+        return ()
+
+    def _get(self, key: str) -> Entry | None:
+        return None
+
+    def _put(self, key: str, value: Entry) -> None:
+        raise KeyError(f"A non-tensor entry has no keys, and cannot store {key!r}.")
+
+    def _entries(self) -> dict[str, Entry]:
+        return {}
+
+    # The kernels
+
+    def _copy(self) -> Self:
+        return self._with(list)
+
+    def _deep_copy(self) -> Self:
+        return self._with(_deep_copies)
+
+    def _contiguous(self) -> Self:
+        return self
+
+    def _stacked(self) -> Self:
+        return self
+
+    def _refill(self, leaves: Iterator[Tensor]) -> Self:
+        return self._copy()
+
+    def _map(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        device: torch.device | NoDefault | None = NO_DEFAULT,
+        objects: Callable[[Any], Any] | None = None,
+    ) -> Self:
+        column: Self = self._copy() if objects is None else objects(self)
+        if device is not NO_DEFAULT and column is not self:
+            column._device = device
+        return column
+
+    def _rebuild(self, parts: Any, device: torch.device | None) -> Self:
+        return self._copy()
+
+    def _applied(self, job: Any, others: Sequence[Any], prefix: Any) -> Any:
+        return self._copy()
+
+    def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
+        # A container's lock is about its keys, and leaves its leaves alone.
+        self._locked = self._locked or holder is None
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        size = max([item._batch_size for item in items], key=len)
+        items = [item._fitted(size) if item._is_shared_object else item for item in items]
+        if any(item._batch_size != size for item in items):
+            # Rows hold lists of unequal lengths: keep the dimensions that all have.
+            size = _leading_common([item._batch_size for item in items], dim)
+            items = [item._broadcast_rows(size) for item in items]
+        return _joined(items, dim, torch.stack, Size((*size[:dim], len(items), *size[dim:])))
+
+    def _stack_lazily(
+        self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
+    ) -> Any:
+        return self._stack(items, dim % (len(self._batch_size) + 1))
+
+    def _cat(self, items: list[Any], dim: int) -> Any:
+        if any(item._batch_size[dim + 1 :] != self._batch_size[dim + 1 :] for item in items):
+            tail = _leading_common([item._batch_size[dim + 1 :] for item in items], 0)
+            items = [item._broadcast_rows(item._batch_size[: dim + 1] + tail) for item in items]
+        size = cat_size(items, dim)
+        if all(item._is_shared_object and same_object(item.data, self.data) for item in items):
+            return self._copy()._fitted(size)
+        return _joined(items, dim, torch.cat, size)
+
+    def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Any:
+        if not isinstance(other, ObjectColumn):
+            return self._copy()
+        if (
+            self._is_shared_object
+            and other._is_shared_object
+            and same_object(self.data, other.data)
+        ):
+            return self._copy()
+        size = self._batch_size
+        both = containers.object_column._of(
+            self._flat() + other._broadcast_rows(size)._flat(), Size((2, *size))
+        )
+        mine, theirs = both._positions()
+        return both._gathered(
+            torch.where(with_ndim(rows.cpu(), len(size), rows.ndim), mine, theirs)
+        )
+
+    def _modelled(self, make: Any, ndim: int, size: Size, device: Any, empty_lazy: bool) -> Any:
+        size = Size((*size, *self._batch_size[ndim:]))
+        if self._is_shared_object:
+            return self._copy()._fitted(size)
+        return containers.object_column._of([None] * size.numel(), size)
+
+
+class LinkedList(list[Any]):
+    """The rows of a container as a list. Assigning an item also writes it into the container.
+
+    Args:
+        rows: The items.
+        td: The container.
+    """
+
+    def __init__(self, rows: Any = (), td: Any = None) -> None:
+        super().__init__(rows)
+        self._container = td
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        item = super().__getitem__(index)
+        owner = self._container
+        if type(item) is list and type(index) is int and owner is not None and owner.ndim > 1:
+            item = LinkedList(item, owner[index])
+            super().__setitem__(index, item)
+        return item
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self._container is not None:
+            self._container[index] = value
+        super().__setitem__(index, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def nest_rows(rows: list[Any], size: Sequence[int]) -> Any:
+    """Return a flat, row-major list as nested lists of the given shape."""
+    if not size:
+        return rows[0]
+    if len(size) == 1:
+        return list(rows)
+    step = Size(size[1:]).numel()
+    return [nest_rows(rows[at * step : (at + 1) * step], size[1:]) for at in range(size[0])]
+
+
+def same_object(first: Any, second: Any) -> bool:
+    """Tell whether two objects are equal, also where ``==`` gives an array."""
+    if first is second:
+        return True
+    if isinstance(first, (np.ndarray, Tensor)) or isinstance(second, (np.ndarray, Tensor)):
+        alike = type(first) is type(second) and first.shape == second.shape
+        return alike and bool((first == second).all())
+    if type(first) is type(second) and isinstance(first, (list, tuple)):
+        return len(first) == len(second) and all(map(same_object, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(
+            same_object(first[k], second[k]) for k in first
+        )
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):
+        return False
+
+
+def _deep_copies(rows: list[Any]) -> list[Any]:
+    if IMMUTABLE.issuperset(map(type, rows)):
+        return list(rows)
+    return [row if type(row) in IMMUTABLE else _deep_copy(row) for row in rows]
+
+
+def _deep_copy(value: Any) -> Any:
+    # deepcopy() refuses a tensor that is part of a graph.
+    return value.clone() if isinstance(value, (Tensor, TensorCollection)) else copy.deepcopy(value)
+
+
+def _leading_common(sizes: list[Size], at_least: int) -> Size:
+    count = 0
+    while all(len(size) > count and size[count] == sizes[0][count] for size in sizes):
+        count += 1
+    if count < at_least:
+        raise RuntimeError(f"Cannot stack objects of the shapes {[list(size) for size in sizes]}.")
+    return sizes[0][:count]
+
+
+def _joined(items: list[Any], dim: int, join: Callable[..., Tensor], size: Size) -> Any:
+    rows: list[Any] = []
+    starts = []
+    for item in items:
+        starts.append(len(rows))
+        rows += item._flat()
+    column = containers.object_column._of(rows, size)
+    if dim == 0:
+        return column
+    places = [item._positions() + start for item, start in zip(items, starts, strict=True)]
+    return column._gathered(join(places, dim))

@@ -1,0 +1,153 @@
+"""A window on some rows of another container."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._base import TensorDictBase
+from tensordict_core._index import Index, parse_index, whole
+from tensordict_core._jagged import leaf_shape
+from tensordict_core._kinds import class_of
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry, Stub
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor
+
+T = TypeVar("T")
+
+
+class IndexView(TensorDictBase):
+    """Some rows of a container. It reads them when asked, and every write reaches that container.
+
+    Indexing an HDF5 file gives one. A key that is new is allocated in the parent, with zeros in the
+    other rows. The lock is the parent's.
+
+    Args:
+        parent: The container.
+        index: Anything that indexes its batch dimensions.
+
+    Raises:
+        IndexError: If the index does not fit.
+    """
+
+    _remote = True
+
+    def __init__(self, parent: Any, index: Any) -> None:
+        self._parent = parent
+        self._rows = rows = parse_index(index, parent._batch_size)
+        if rows.advanced:
+            rows.check_bounds()
+        self._batch_size = rows.size
+        self._device = parent._device
+        self._names = rows.names_of(parent._names)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return IndexView, (self._parent, self._rows.items)
+
+    @property
+    def _locked(self) -> bool:
+        return bool(self._parent._locked)
+
+    @_locked.setter
+    def _locked(self, value: bool) -> None:
+        if value != self._parent._locked:
+            raise RuntimeError("A view has the lock of its parent. Lock or unlock the parent.")
+
+    def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
+        if holder is None:
+            self._locked = True
+
+    def _release(self, holder: weakref.ref[Any] | None) -> None:
+        if holder is None:
+            self._locked = False
+
+    def _reshape_batch(self, size: Size) -> None:
+        raise RuntimeError("The batch size of a view follows from its index, and cannot be set.")
+
+    def _reads_are_copies(self) -> bool:
+        return (
+            self._rows.advanced and self._parent._stack_dim is None
+        ) or self._parent._reads_are_copies()
+
+    def _keys(self) -> Collection[str]:
+        keys: Collection[str] = self._parent._keys()
+        return keys
+
+    def _get(self, key: str) -> Entry | None:
+        entry = self._parent._describe(key)
+        if entry is None:
+            return None
+        return (
+            IndexView(entry, self._rows)
+            if is_branch(entry)
+            else self._parent._get_at(key, self._rows)
+        )
+
+    def _describe(self, key: str) -> Entry | Stub | None:
+        entry = self._parent._describe(key)
+        if entry is None or isinstance(entry, UnbatchedTensor):
+            return entry
+        if is_branch(entry):
+            return IndexView(entry, self._rows)
+        if isinstance(entry, Node):
+            return Stub(type(entry), self._rows.size_of(entry._batch_size), None, self._device)
+        shape = leaf_shape(entry) if isinstance(entry, Tensor) else entry.shape
+        return Stub(class_of(entry), self._rows.size_of(shape), entry.dtype, entry.device)
+
+    def _put(self, key: str, value: Entry) -> None:
+        self._write_parent(self._rows, key, value, may_add=True)
+
+    def _drop(self, key: str) -> None:
+        self._parent._drop(key)
+
+    def _get_at(self, key: str, index: Index) -> Entry:
+        if index.ndim > len(self._batch_size):
+            return index.fn(self._parent._get_at(key, self._rows))
+        return self._parent._get_at(key, self._within(index))
+
+    def _put_at(self, key: str, index: Index, value: Entry) -> None:
+        if index.ndim > len(self._batch_size) and isinstance(value, Tensor):
+            rows = self._parent._get_at(key, self._rows).clone()
+            rows[index.items] = value
+            index, value = whole(self._batch_size), rows
+        self._write_parent(self._within(index), key, value, may_add=False)
+
+    def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
+        size = Size((*self._parent._batch_size, *shape[len(self._batch_size) :]))
+        self._parent._put_zeros(key, size, dtype, device)
+
+    def _atomically(self, action: Callable[[], T]) -> T:
+        result: T = self._parent._atomically(action)
+        return result
+
+    def _read(self, index: Index) -> Any:
+        rows = self._parent._unwrapped()._read(self._within(index.over(self._batch_size)))
+        # A lazy stack gives its members themselves, which a result must not be.
+        rows = rows._stacked() if rows._stack_dim is not None else rows._copy()
+        if rows._names != (names := index.names_of(self._names)):
+            rows._set_names(names)
+        return rows
+
+    def _write_parent(self, rows: Index, key: str, value: Entry, may_add: bool) -> None:
+        source = containers.dense._of({key: value}, rows.size, None, None)
+        self._parent._write(rows, source, may_add)
+
+    def _within(self, index: Index) -> Index:
+        """Return the rows of the parent that ``index`` picks among those of this view."""
+        if not index.items:
+            return self._rows
+        size = self._parent._batch_size
+        if len(index.source) > len(self._batch_size):
+            index = parse_index(index.items, self._batch_size)
+        numbers = index.fn(self._rows.positions())
+        if not size:
+            return parse_index(None if numbers.ndim else (), size)
+        return parse_index(tuple(torch.unravel_index(numbers, size)), size)
+
+
+containers.view = IndexView

@@ -1,0 +1,191 @@
+"""The base of the classes that put their own face on another container."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._base import TensorCollection
+from tensordict_core._index import Index
+from tensordict_core._move import Move, Names
+from tensordict_core._node.protocol import Entry, Parts, Stub
+from tensordict_core._ops.writes import Plan
+from tensordict_core._transfer import BLOCKING, Transfer
+
+T = TypeVar("T")
+
+
+def _forwarded(name: str) -> Any:
+    """Return a property that reads and writes the attribute ``name`` of the source."""
+
+    def read(self: Wrapper) -> Any:
+        return getattr(self._source, name)
+
+    def write(self: Wrapper, value: Any) -> None:
+        setattr(self._source, name, value)
+
+    return property(read, write)
+
+
+class Wrapper(TensorCollection):
+    """Keeps its data in ``_source``, which may be any container, and forwards the protocol to it.
+
+    A subclass writes ``_wrap``, and inherits every operation.
+    """
+
+    _source: Any
+
+    _batch_size = _forwarded("_batch_size")
+    _device = _forwarded("_device")
+    _names = _forwarded("_names")
+    _locked = _forwarded("_locked")
+    _remote = _forwarded("_remote")
+    _stack_dim = _forwarded("_stack_dim")
+    _packed = _forwarded("_packed")
+    _directory = _forwarded("_directory")
+    _checks_leaf_membership = _forwarded("_checks_leaf_membership")
+
+    def _wrap(self, source: Any) -> Self:
+        """Return the result of an operation, given what the operation made of the source."""
+        raise NotImplementedError
+
+    def _unwrapped(self) -> Any:
+        return self._source._unwrapped()
+
+    def _keys(self) -> Collection[str]:
+        keys: Collection[str] = self._source._keys()
+        return keys
+
+    def _get(self, key: str) -> Entry | None:
+        return self._source._get(key)
+
+    def _put(self, key: str, value: Entry) -> None:
+        self._source._put(key, value)
+
+    def _drop(self, key: str) -> None:
+        self._source._drop(key)
+
+    def _entries(self) -> dict[str, Entry]:
+        entries: dict[str, Entry] = self._source._entries()
+        return entries
+
+    def _describe(self, key: str) -> Entry | Stub | None:
+        return self._source._describe(key)
+
+    def _outline(self) -> dict[str, Entry | Stub]:
+        outline: dict[str, Entry | Stub] = self._source._outline()
+        return outline
+
+    def _parts(self) -> Parts:
+        parts: Parts = self._source._parts()
+        return parts
+
+    def _get_at(self, key: str, index: Index) -> Entry:
+        return self._source._get_at(key, index)
+
+    def _put_at(self, key: str, index: Index, value: Entry) -> None:
+        self._source._put_at(key, index, value)
+
+    def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
+        self._source._put_zeros(key, shape, dtype, device)
+
+    def _atomically(self, action: Callable[[], T]) -> T:
+        result: T = self._source._atomically(action)
+        return result
+
+    def _reads_are_copies(self) -> bool:
+        return bool(self._source._reads_are_copies())
+
+    def _like(
+        self,
+        entries: dict[str, Entry],
+        batch_size: Size,
+        device: torch.device | None,
+        names: Names | None,
+    ) -> Self:
+        return self._wrap(self._source._like(entries, batch_size, device, names))
+
+    def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
+        return self._wrap(self._source._rebuild(parts, device))
+
+    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+        return self._source._admit(key, value, transfer)
+
+    def _reshape_batch(self, size: Size) -> None:
+        self._source._reshape_batch(size)
+
+    def _rename_dims(self, names: Names | None) -> None:
+        self._source._rename_dims(names)
+
+    def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
+        self._source._lock(holder)
+
+    def _unlock(self) -> None:
+        self._source._unlock()
+
+    def _release(self, holder: weakref.ref[Any] | None) -> None:
+        self._source._release(holder)
+
+    def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
+        return bool(self._source._is_held(apart_from))
+
+    # The kernels that a backend may have its own way of doing
+
+    def _rebatch(self, move: Move) -> Self:
+        return self._wrap(self._source._rebatch(move))
+
+    def _read(self, index: Index) -> Self:
+        return self._wrap(self._source._read(index))
+
+    def _index(self, index: Index) -> Self:
+        return self._wrap(self._source._index(index))
+
+    def _unbind(self, dim: int) -> list[Self]:
+        return [self._wrap(row) for row in self._source._unbind(dim)]
+
+    def _cut(
+        self, dim: int, lengths: Sequence[int] | None, cut: Callable[[Tensor], Sequence[Tensor]]
+    ) -> list[Self]:
+        return [self._wrap(piece) for piece in self._source._cut(dim, lengths, cut)]
+
+    def _plan(self, index: Index, source: Any, plan: Plan) -> None:
+        if self._stack_dim is None:
+            super()._plan(index, source, plan)
+        else:
+            self._source._plan(index, source, plan)
+
+    def _plan_entry(self, key: str, index: Index, value: Any, plan: Plan, aligned: bool) -> None:
+        if self._stack_dim is None:
+            super()._plan_entry(key, index, value, plan, aligned)
+        else:
+            self._source._plan_entry(key, index, value, plan, aligned)
+
+    def _resize(self, source: Any) -> None:
+        self._source._resize(source)
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        sources = _sources(items)
+        return self._wrap(sources[0]._stack(sources, dim, lazily_if_needed))
+
+    def _cat(self, items: list[Any], dim: int) -> Any:
+        sources = _sources(items)
+        return self._wrap(sources[0]._cat(sources, dim))
+
+    def _stack_lazily(
+        self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
+    ) -> Any:
+        if any(type(item) is not type(self) for item in items):
+            return super()._stack_lazily(items, dim, name, strict_shape)
+        sources = _sources(items)
+        return self._wrap(sources[0]._stack_lazily(sources, dim, name, strict_shape))
+
+    def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
+        return self._wrap(self._source._restack(members, dim, name))
+
+
+def _sources(items: list[Any]) -> list[Any]:
+    return [item._source if isinstance(item, Wrapper) else item for item in items]

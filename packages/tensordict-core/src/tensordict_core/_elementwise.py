@@ -1,0 +1,263 @@
+"""Runs an element-wise tensor method over all the leaves of a tree, in as few kernels as it can.
+
+There are three ways, and each gives what the next would: one kernel per dtype over consolidated
+blocks, one ``foreach`` kernel over the list of leaves, and a call per leaf.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from tensordict_core._errors import blame_path
+from tensordict_core._index import whole
+from tensordict_core._node.kernels import Node
+from tensordict_core._node.operands import match, spread
+from tensordict_core._registry import containers
+from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
+from tensordict_core._unbatched import UnbatchedTensor
+
+_ORDINARY = {Tensor, Parameter}
+_NUMBERS = (bool, int, float, complex)
+
+
+class Kernel(NamedTuple):
+    """One element-wise operation.
+
+    Attributes:
+        one: Does it to a tensor.
+        many: Does it to a list of tensors, if torch can.
+        fusable: It raises for no values, so it may also run over the padding between leaves.
+    """
+
+    one: Callable[..., Any]
+    many: Callable[..., Any] | None = None
+    fusable: bool = False
+
+
+def kernel(name: str, fusable: bool = True) -> Kernel:
+    """Return the kernel of the tensor method ``name``."""
+    return Kernel(lambda leaf, *a, **k: getattr(leaf, name)(*a, **k), foreach(name), fusable)
+
+
+def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Return a new tree of results. Batch sizes that differ are broadcast."""
+    operands = [_as_operand(node, operand) for operand in operands]
+    size = _common_size(node, operands)
+    source = node if size == node._batch_size else node._expanded(size, spreads=False)
+    source = source._snapshot()
+    leaves = source._leaves()
+    columns = [_column(source, operand, leaves) for operand in operands]
+    results = _run(source, op, leaves, columns, options, None)
+    return source._refill(iter(results))._locked_like(node)
+
+
+def compute_in_place(
+    node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]
+) -> None:
+    """Change the leaves of ``node``. A tensor that stands under several keys changes once."""
+    if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
+        return
+    operands = [_as_operand(node, operand) for operand in operands]
+    if _common_size(node, operands) != node._batch_size:
+        raise RuntimeError(
+            f"An in-place operation cannot grow the batch size {list(node._batch_size)} to "
+            f"{list(_common_size(node, operands))}."
+        )
+    leaves: list[Tensor] = []
+    copies: list[tuple[Any, Any]] = []
+    node._collect(leaves, copies)
+    columns = [_column(node, operand, leaves) for operand in operands]
+    _run(node, op, leaves, columns, options, _first_of_each(leaves, columns))
+    for remote, snapshot in copies:
+        remote._write(whole(remote._batch_size), snapshot.filter_non_tensor_data(), False)
+
+
+def _as_operand(node: Any, operand: Any) -> Any:
+    if isinstance(operand, (Node, Tensor, *_NUMBERS)):
+        return operand
+    if isinstance(operand, Mapping):
+        return containers.dense(operand, node._batch_size)
+    if isinstance(operand, np.generic):
+        return operand.item()
+    return torch.as_tensor(operand) if isinstance(operand, (np.ndarray, list, tuple)) else operand
+
+
+def _is_per_row(node: Any, operand: Any) -> bool:
+    """Without batch dimensions, a tensor is broadcast against each leaf instead."""
+    if not isinstance(operand, Tensor) or isinstance(operand, UnbatchedTensor):
+        return False
+    return operand.ndim > 0 and len(node._batch_size) > 0
+
+
+def _common_size(node: Any, operands: Sequence[Any]) -> Size:
+    size: Size = node._batch_size
+    for operand in operands:
+        if isinstance(operand, Node):
+            theirs = operand._batch_size
+            # Without batch dimensions on one side, the leaves are paired as they are.
+            if theirs == size or not theirs or not node._batch_size:
+                continue
+        elif _is_per_row(node, operand):
+            theirs = operand.shape
+        else:
+            continue
+        pairs = zip(reversed(size), reversed(theirs), strict=False)
+        if any(mine != other and 1 not in (mine, other) for mine, other in pairs):
+            raise RuntimeError(
+                f"The operand's {list(theirs)} does not broadcast with the batch size {list(size)}."
+            )
+        size = size if -1 in size else Size(torch.broadcast_shapes(size, theirs))
+    return size
+
+
+def _column(node: Any, operand: Any, leaves: list[Tensor]) -> Any:
+    """Return a list with the operand for each leaf, or the operand itself if all share it."""
+    found: list[Tensor] = []
+    size = node._batch_size
+    if isinstance(operand, Node):
+        other: Any = operand
+        if size and other._batch_size != size:
+            other = other._filling(size)
+        match(node, other, leaves, found)
+    elif _is_per_row(node, operand):
+        spread(node, operand[(None,) * (len(size) - operand.ndim)], leaves, found)
+    else:
+        return operand
+    return found
+
+
+def _first_of_each(leaves: list[Tensor], columns: list[Any]) -> list[int] | None:
+    """Return the positions to run, if some repeat both the leaf and the operands of an earlier one."""
+    lists = [leaves, *[column for column in columns if type(column) is list]]
+    if is_compiling():
+        if len(set(leaves)) == len(leaves):
+            return None
+        marks: list[Any] = list(zip(*lists, strict=True))
+    else:
+        try:
+            if len(set(map(Tensor.data_ptr, leaves))) == len(leaves):
+                return None
+            marks = list(zip(*[map(_memory_of, tensors) for tensors in lists], strict=True))
+        except RuntimeError:  # Inside vmap, a tensor has no address.
+            marks = list(zip(*[map(id, tensors) for tensors in lists], strict=True))
+    first: dict[Any, int] = {}
+    for position, mark in enumerate(marks):
+        first.setdefault(mark, position)
+    return list(first.values())
+
+
+def _memory_of(leaf: Tensor) -> Any:
+    if leaf.is_nested or not leaf.data_ptr():
+        return id(leaf)
+    return leaf.data_ptr(), leaf.device, leaf.dtype, leaf.shape, leaf.stride()
+
+
+def _run(
+    node: Any,
+    op: Kernel,
+    leaves: list[Tensor],
+    columns: list[Any],
+    options: dict[str, Any],
+    chosen: list[int] | None,
+) -> Any:
+    if op.many is not None and chosen is None and _suits_foreach(leaves, columns):
+        try:
+            return op.many(leaves, *columns, **options)
+        except TypeError:
+            pass  # No such overload: nothing has run.
+        except RuntimeError as error:
+            _blame_by_trial(error, node, op, leaves, columns, options)
+            raise
+    results = []
+    try:
+        for at in range(len(leaves)) if chosen is None else chosen:
+            results.append(op.one(leaves[at], *_row(columns, at), **options))
+    except Exception as error:
+        blame_path(error, node._named_leaves()[at][0], leaves[at], *_row(columns, at))
+        raise
+    return results
+
+
+def _row(columns: list[Any], at: int) -> list[Any]:
+    return [column[at] if type(column) is list else column for column in columns]
+
+
+def _suits_foreach(leaves: list[Tensor], columns: list[Any]) -> bool:
+    if not leaves or is_compiling() or in_transform():
+        return False
+    for column in (leaves, *columns):
+        if type(column) is not list:
+            if type(column) not in _NUMBERS:
+                return False
+        # One kernel would tie all results into one autograd node, to be run backward only once.
+        elif not _ORDINARY.issuperset(map(type, column)) or (
+            torch.is_grad_enabled() and any_requires_grad(column)
+        ):
+            return False
+    return True
+
+
+def _blame_by_trial(
+    error: Exception,
+    node: Any,
+    op: Kernel,
+    leaves: list[Tensor],
+    columns: list[Any],
+    options: dict[str, Any],
+) -> None:
+    """Find the leaf that a list kernel failed on, by trying each on a copy."""
+    for at, (path, _) in enumerate(node._named_leaves()):
+        leaf, row = leaves[at], _row(columns, at)
+        try:
+            trial = leaf.clone()
+            if not leaf.is_nested and 0 in leaf.stride():
+                trial = trial.as_strided(leaf.shape, [min(step, 1) for step in leaf.stride()])
+            op.one(trial, *row, **options)
+        except RuntimeError:
+            blame_path(error, path, leaf, *row)
+            return
+
+
+def _run_fused(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> bool:
+    if is_compiling() or in_transform():
+        return False
+    blocks = []
+    for operand in operands:
+        if isinstance(operand, Node) and operand._packed is not None:
+            blocks.append(operand._packed)
+        elif type(operand) not in _NUMBERS:
+            return False
+    runs = node._packed.runs(blocks)
+    if runs is None:
+        return False
+    theirs = iter(runs[1:])
+    columns = [next(theirs) if isinstance(operand, Node) else operand for operand in operands]
+    if len(runs[0]) > 1 and not _accepts_dtypes(op, runs[0], columns, options):
+        return False
+    for at, run in enumerate(runs[0]):
+        try:
+            op.one(run, *_row(columns, at), **options)
+        except RuntimeError:
+            if at:
+                raise
+            return False  # Nothing has changed, and the general way names the leaf.
+    return True
+
+
+def _accepts_dtypes(op: Kernel, runs: list[Tensor], columns: list[Any], options: Any) -> bool:
+    """Tell whether no run will be refused after an earlier one has changed."""
+    try:
+        for run in runs:
+            if run.dtype not in (torch.float32, torch.float64):
+                trial = run.new_ones(1)
+                op.one(trial, *[trial if type(c) is list else c for c in columns], **options)
+    except RuntimeError:
+        return False
+    return True

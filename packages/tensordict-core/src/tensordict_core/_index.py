@@ -1,0 +1,308 @@
+"""Reads an index once, against a batch size, as torch would read it against a shape."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core._move import Move
+
+EVERYTHING = slice(None)
+# torch reads a shorter list that holds slices or sequences as if it were a tuple.
+_LONGEST_LIST_READ_AS_TUPLE = 31
+
+
+class Index(Move):
+    """An index into the batch dimensions. ``leaf[index.items]`` gives its rows of any leaf.
+
+    Attributes:
+        items: Integers, slices, ``None``, booleans and integer tensors. The ellipsis is written
+            out and masks are turned into positions. Dimensions past the last item are taken whole.
+        advanced: Whether a tensor or a boolean is among the items, so that a read is a copy.
+        source: The batch size that it was read against.
+    """
+
+    __slots__ = ("advanced", "items", "source")
+
+    def __init__(
+        self,
+        items: tuple[Any, ...],
+        source: Size,
+        size: Size,
+        dims: Sequence[int | None],
+        changed: Sequence[int],
+        advanced: bool,
+    ) -> None:
+        super().__init__(_reader(items, advanced), len(source), size, dims, changed)
+        self.items = items
+        self.source = source
+        self.advanced = advanced
+
+    def over(self, batch_size: Size) -> Index:
+        """Return the same index, read against the longer batch size of a nested container."""
+        return self if batch_size == self.source else parse_index(self.items, batch_size)
+
+    def items_on(self, device: torch.device) -> tuple[Any, ...]:
+        """Return the items in a form that can index a tensor on ``device``."""
+        return _items_on(self.items, device) if self.advanced else self.items
+
+    def positions(self) -> Tensor:
+        """Return the row-major number of each selected row, on the CPU, shaped as the result.
+
+        The cost follows the number of rows selected, not the number that exist.
+        """
+        items = self.items_on(torch.device("cpu"))
+        total, stride = torch.zeros(self.size, dtype=torch.long, device="cpu"), 1
+        picked = [item for item in items if item is not None and type(item) is not bool]
+        for dim in reversed(range(self.ndim)):
+            length = self.source[dim]
+            item = picked[dim] if dim < len(picked) else EVERYTHING
+            if isinstance(item, slice):
+                along = torch.arange(*slice_bounds(item, length), device="cpu")
+                shape = [-1 if old == dim else 1 for old in self.dims]
+                total += along.view(shape) * stride if along.numel() else 0
+            else:
+                rows = torch.as_tensor(item, device="cpu").long()
+                check_bounds(rows, dim, length)
+                after = self._dims_after_advanced() if rows.ndim else 0
+                total += (rows % max(length, 1)).reshape((*rows.shape, *[1] * after)) * stride
+            stride *= length
+        return total
+
+    def _dims_after_advanced(self) -> int:
+        start, width = advanced_span(self.items)
+        return len(self.size) - start - width
+
+    def check_bounds(self) -> None:
+        """Raise ``IndexError`` for a position out of range, where that costs no synchronisation."""
+        picked = [item for item in self.items if item is not None and type(item) is not bool]
+        for dim, item in enumerate(picked):
+            if isinstance(item, Tensor) and item.is_cpu:
+                check_bounds(item, dim, self.source[dim])
+
+
+def whole(batch_size: Size) -> Index:
+    """Return the index that selects everything."""
+    return Index((), batch_size, batch_size, range(len(batch_size)), (), False)
+
+
+def parse_index(index: Any, batch_size: Size) -> Index:
+    """Read anything that indexes a tensor.
+
+    Raises:
+        IndexError: If a tensor of shape ``batch_size`` would refuse the index.
+    """
+    if type(index) is Index:
+        return index.over(batch_size)
+    items = _written_out(index, batch_size)
+    size: list[int] = []
+    dims: list[int | None] = []
+    changed: list[int] = []
+    picked: list[int | None] = []
+    shapes: list[Size] = []
+    dim = 0
+    for item in items:
+        if item is None:
+            size.append(1)
+            dims.append(None)
+            continue
+        if type(item) is bool:
+            shapes.append(Size([int(item)]))
+            picked.append(None)
+            continue
+        length = batch_size[dim]
+        if isinstance(item, slice):
+            size.append(slice_length(item, length))
+            dims.append(dim)
+        elif not isinstance(item, Tensor):
+            check_position(item, dim, length)
+        elif item.ndim:
+            shapes.append(item.shape)
+            picked.append(dim)
+        if item is not EVERYTHING:
+            changed.append(dim)
+        dim += 1
+    if shapes:
+        shape = shapes[0] if len(shapes) == 1 else _broadcast(shapes)
+        start = advanced_span(items)[0]
+        size[start:start] = shape
+        dims[start:start] = [*[None] * (len(shape) - 1), picked[0] if len(picked) == 1 else None]
+    size += batch_size[dim:]
+    dims += range(dim, len(batch_size))
+    return Index(items, batch_size, Size(size), dims, changed, bool(shapes))
+
+
+def advanced_span(items: Sequence[Any]) -> tuple[int, int]:
+    """Return where the dimensions that the advanced items make begin, and how many they are."""
+    starts, width, made = [], 0, 0
+    for item in items:
+        if item is None or isinstance(item, slice):
+            made += 1
+        elif type(item) is bool or (isinstance(item, Tensor) and item.ndim):
+            starts.append(made)
+            width = max(width, 1 if type(item) is bool else item.ndim)
+    # They stay in place only if no slice parts them. Integers are applied first and part nothing.
+    return (starts[0] if starts and starts[0] == starts[-1] else 0), width
+
+
+def slice_bounds(item: slice, length: int) -> tuple[int, int, int]:
+    """Act as ``slice.indices``, in arithmetic that leaves a symbolic ``length`` symbolic."""
+    start, stop, step = item.start, item.stop, 1 if item.step is None else item.step
+    if step <= 0:
+        raise ValueError("step must be greater than zero")
+    start = 0 if start is None else max(start + length, 0) if start < 0 else min(start, length)
+    stop = length if stop is None else max(stop + length, 0) if stop < 0 else min(stop, length)
+    return start, max(start, stop), step
+
+
+def slice_length(item: slice, length: int) -> int:
+    """Return how many of ``length`` rows a slice takes. A size that varies stays -1."""
+    if item is EVERYTHING or length < 0:
+        return length
+    start, stop, step = slice_bounds(item, length)
+    return (stop - start + step - 1) // step
+
+
+def check_position(position: int, dim: int, length: int) -> None:
+    if length >= 0 and not -length <= position < length:
+        raise IndexError(
+            f"index {position} is out of bounds for dimension {dim} with size {length}"
+        )
+
+
+def check_bounds(positions: Tensor, dim: int, length: int) -> None:
+    if positions.numel():
+        for extreme in torch.aminmax(positions):
+            check_position(int(extreme), dim, length)
+
+
+def _broadcast(shapes: list[Size]) -> Size:
+    try:
+        return Size(torch.broadcast_shapes(*shapes))
+    except RuntimeError:
+        raise IndexError(
+            "shape mismatch: indexing tensors could not be broadcast together with shapes "
+            f"{[list(shape) for shape in shapes]}"
+        ) from None
+
+
+def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
+    """Return the items of an index, with no ellipsis, mask or sequence left among them."""
+    if not isinstance(index, tuple) and not _is_list_read_as_tuple(index):
+        index = (index,)
+    given = [_item(item) for item in index]
+    spare = len(batch_size) - sum([_dims_taken(item) for item in given])
+    if spare < 0:
+        error = IndexError if batch_size else ScalarIndexError
+        raise error(f"too many indices for a tensordict with batch size {list(batch_size)}")
+    items: list[Any] = []
+    dim = 0
+    for item in given:
+        taken = _dims_taken(item)
+        if item is Ellipsis:
+            items += [EVERYTHING] * spare
+            taken, spare = spare, 0
+        elif isinstance(item, Tensor) and item.dtype is torch.bool:
+            if item.shape != batch_size[dim : dim + taken]:
+                raise IndexError(
+                    f"The shape of the mask {list(item.shape)} does not match the batch size "
+                    f"{list(batch_size)} from dimension {dim} on"
+                )
+            items += item.nonzero(as_tuple=True)
+        else:
+            items.append(item)
+        dim += taken
+    while items and items[-1] is EVERYTHING and len(items) > 1:
+        items.pop()
+    return tuple(items)
+
+
+class ScalarIndexError(IndexError, RuntimeError):
+    """An index into a container that has no batch dimension."""
+
+
+def _is_list_read_as_tuple(index: Any) -> bool:
+    if not isinstance(index, list) or len(index) > _LONGEST_LIST_READ_AS_TUPLE:
+        return False
+    nested = (slice, Tensor, np.ndarray, list, tuple, range)
+    return any(item is None or item is Ellipsis or isinstance(item, nested) for item in index)
+
+
+def _dims_taken(item: Any) -> int:
+    if item is None or item is Ellipsis or type(item) is bool:
+        return 0
+    return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, (int, torch.SymInt)):
+        return item
+    if isinstance(item, slice):
+        return _slice(item)
+    if not isinstance(item, Tensor):
+        item = _as_index_tensor(item)
+    if item.dtype is torch.long or item.dtype is torch.int32:
+        return item
+    if item.dtype is torch.bool or item.dtype is torch.uint8:
+        return item.bool() if item.ndim else bool(item)
+    if item.is_floating_point() or item.is_complex():
+        raise IndexError(f"an index must hold integers or booleans, not {item.dtype}")
+    return item.long()
+
+
+def _slice(item: slice) -> slice:
+    bounds = (item.start, item.stop, item.step)
+    if all(bound is None for bound in bounds):
+        return EVERYTHING
+    plain = (int, torch.SymInt)
+    return slice(*[b if b is None or isinstance(b, plain) else operator.index(b) for b in bounds])
+
+
+def _as_index_tensor(item: Any) -> Tensor:
+    if isinstance(item, (np.ndarray, np.generic)):
+        # The copy mends negative strides and read-only arrays, which torch refuses.
+        return torch.as_tensor(item) if is_compiling() else torch.from_numpy(np.array(item))
+    if isinstance(item, (list, tuple, range)):
+        try:
+            rows = torch.tensor(item, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise IndexError(f"cannot use {item!r:.80} as an index: {error}") from None
+        return rows if rows.numel() else rows.long()
+    raise IndexError(
+        "only keys, integers, slices, None, the ellipsis, and sequences, arrays or tensors of "
+        f"integers or booleans are valid indices (got {type(item).__name__})"
+    )
+
+
+def _items_on(items: tuple[Any, ...], device: torch.device) -> tuple[Any, ...]:
+    return tuple(
+        [
+            item.to(device) if isinstance(item, Tensor) and not item.is_cpu else item
+            for item in items
+        ]
+    )
+
+
+def _reader(items: tuple[Any, ...], advanced: bool) -> Callable[[Tensor], Tensor]:
+    if not advanced:
+        return lambda leaf: leaf[items]
+    if not all(item.is_cpu for item in items if isinstance(item, Tensor)):
+        return lambda leaf: leaf[_items_on(items, leaf.device)]
+    rows = items[0]
+    if len(items) > 1 or type(rows) is not Tensor or rows.ndim > 1 or is_compiling():
+        return lambda leaf: leaf[items]
+
+    def select_rows(leaf: Tensor) -> Tensor:
+        # Several times quicker than indexing, but it refuses negative rows and other devices.
+        try:
+            return leaf.index_select(0, rows)
+        except (IndexError, RuntimeError):
+            return leaf[rows]
+
+    return select_rows

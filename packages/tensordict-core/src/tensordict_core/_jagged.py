@@ -1,0 +1,123 @@
+"""Nested tensors as leaves. torch can do little to their rows, so this file does it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._move import Move
+from tensordict_core._torch_private import nested_sizes, ragged_dim
+
+
+def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """Return the values, offsets, lengths (if it has holes) and ragged dimension."""
+    offsets, lengths = jagged.offsets(), jagged.lengths()  # type: ignore[attr-defined]
+    return jagged.values(), offsets, lengths, ragged_dim(jagged)
+
+
+def jagged_from_parts(values: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> Tensor:
+    """Undo ``jagged_parts``, without a copy."""
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=dim)
+
+
+def leaf_shape(leaf: Tensor) -> Size:
+    """Return the shape of any tensor. A ragged dimension of a strided nested tensor is -1."""
+    if not leaf.is_nested or leaf.layout is torch.jagged:
+        return leaf.shape
+    return Size([leaf.size(0), *common_shape(nested_sizes(leaf).tolist())])
+
+
+def common_shape(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Return the sizes that shapes of one length agree on, and -1 for the others."""
+    return [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=False)]
+
+
+def nest(rows: Sequence[Tensor], layout: torch.layout) -> Tensor:
+    """Join tensors of unequal shapes as the rows of a nested tensor."""
+    return torch.nested.as_nested_tensor(list(rows), layout=layout)
+
+
+def move_nested(leaf: Tensor, move: Move) -> Tensor:
+    """Apply ``move`` to a nested tensor, whose first dimension is the one batch dimension."""
+    if move.ndim != 1 or move.mixes:
+        return move.fn(leaf)
+    count = leaf.size(0)
+    numbers = torch.arange(count, device="cpu")
+    rows = move.fn(numbers)
+    if rows.ndim == 0:
+        return leaf[int(rows)]
+    if rows.ndim > 1:
+        raise RuntimeError(
+            f"A nested tensor has exactly one batch dimension, and cannot take the batch size "
+            f"{list(move.size)}. Pad it first with to_padded_tensor(), or use a lazy stack."
+        )
+    is_view = rows.untyped_storage().data_ptr() == numbers.untyped_storage().data_ptr()
+    if leaf.layout is not torch.jagged:
+        pieces = leaf.unbind(0)
+        return nest([pieces[row] for row in rows.tolist()], torch.strided)
+    if is_view and rows.numel() and rows.is_contiguous():
+        return _narrow(leaf, int(rows[0]), rows.numel())
+    return _take(leaf, rows)
+
+
+def cat_nested(leaves: Sequence[Tensor], dim: int) -> Tensor:
+    """Concatenate nested tensors."""
+    if dim != 0 or any(leaf.layout is not torch.jagged for leaf in leaves):
+        return torch.cat(list(leaves), dim)
+    parts = [jagged_parts(_without_holes(leaf)) for leaf in leaves]
+    ragged = parts[0][3]
+    if any(part[3] != ragged for part in parts):
+        raise RuntimeError("Cannot concatenate jagged tensors whose ragged dimensions differ.")
+    values = torch.cat([part[0] for part in parts], ragged - 1)
+    lengths = torch.cat([part[1].diff() for part in parts])
+    return jagged_from_parts(values, _offsets_of(lengths), None, ragged)
+
+
+def on_offsets_of(leaf: Tensor, other: Tensor) -> Tensor:
+    """Give ``other`` the offsets of ``leaf`` if they are equal: torch compares them by identity."""
+    if leaf.layout is not torch.jagged or other.layout is not torch.jagged:
+        return other
+    _, offsets, lengths, dim = jagged_parts(leaf)
+    values, theirs, their_lengths, their_dim = jagged_parts(other)
+    if lengths is None and their_lengths is None and dim == their_dim:
+        return jagged_from_parts(values, offsets, None, dim) if offsets.equal(theirs) else other
+    return other
+
+
+def _offsets_of(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0).to(lengths.dtype)])
+
+
+def _without_holes(leaf: Tensor) -> Tensor:
+    values, offsets, lengths, dim = jagged_parts(leaf)
+    if lengths is None and int(offsets[-1] - offsets[0]) == values.size(dim - 1):
+        return leaf
+    return _take(leaf, torch.arange(leaf.size(0), device="cpu"))
+
+
+def _narrow(leaf: Tensor, start: int, count: int) -> Tensor:
+    """Return consecutive rows as a view."""
+    if start == 0 and count == leaf.size(0):
+        return leaf
+    values, offsets, lengths, dim = jagged_parts(leaf)
+    offsets = offsets[start : start + count + 1]
+    if lengths is not None:
+        return jagged_from_parts(values, offsets, lengths[start : start + count], dim)
+    first, last = cast(list[int], offsets[[0, -1]].tolist())
+    return jagged_from_parts(
+        values.narrow(dim - 1, first, last - first), offsets - first, None, dim
+    )
+
+
+def _take(leaf: Tensor, rows: Tensor) -> Tensor:
+    """Return a copy of any rows, in one gather."""
+    values, offsets, lengths, dim = jagged_parts(leaf)
+    rows = rows.to(offsets.device)
+    lengths = (offsets.diff() if lengths is None else lengths)[rows]
+    packed = _offsets_of(lengths)
+    shift = (offsets[rows] - packed[:-1]).repeat_interleave(lengths)
+    picks = torch.arange(shift.numel(), device=shift.device) + shift
+    return jagged_from_parts(values.index_select(dim - 1, picks), packed, None, dim)

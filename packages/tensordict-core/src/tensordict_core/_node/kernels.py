@@ -1,0 +1,185 @@
+"""The few walks over the tree that every operation is built on.
+
+- A walk that keeps the batch dimensions goes over ``_parts``, so it never stacks a lazy stack.
+- A walk tests ``type(value) is Tensor`` first: that is the usual case, and the cheapest test.
+- An error gets the key of the failing entry on its way up, at no cost until then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeGuard, cast
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_DEFAULT, NoDefault
+from tensordict_core._errors import blame
+from tensordict_core._index import Index, whole
+from tensordict_core._jagged import move_nested
+from tensordict_core._move import Move
+from tensordict_core._node.protocol import Entry, Parts, Storage
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+
+# A string is a key. An integer is the position of a member in a lazy stack.
+PartPath = tuple[Any, ...]
+
+
+class Node(Storage):
+    """A level of the tree, with the kernels that walk the levels below it."""
+
+    def _parts(self) -> Parts:
+        return self._snapshot()._entries() if self._remote else self._entries()
+
+    def _layout(self) -> Parts:
+        """Act as ``_parts``, but give stubs and live children where reading is costly."""
+        return self._outline() if self._remote else self._parts()
+
+    def _members(self) -> list[Any]:
+        """Return the members of a lazy stack."""
+        return list(self._parts().values())
+
+    def _each_member(self, fn: Callable[[Any], Any]) -> Self:
+        """Return a lazy stack like this one, of what ``fn`` makes of each member."""
+        return self._rebuild(dict(enumerate([fn(m) for m in self._members()])), self._device)
+
+    def _branch(self, path: Sequence[str]) -> Any:
+        """Return the nested container at ``path``, or ``None``. No leaf is read."""
+        node: Any = self
+        for key in path:
+            node = node._describe(key)
+            if not is_branch(node):
+                return None
+        return node
+
+    def _lookup(self, path: Sequence[str]) -> Entry | None:
+        """Return the entry at ``path``, or ``None``."""
+        parent = self._branch(path[:-1])
+        return None if parent is None else parent._get(path[-1])
+
+    def _look_at(self, path: Sequence[str]) -> Entry | None:
+        """Act as ``_lookup``, but a stub may stand for a leaf."""
+        parent = self._branch(path[:-1])
+        return None if parent is None else parent._describe(path[-1])
+
+    def _snapshot(self) -> Self:
+        """Return this container, or its whole content in memory if it is remote."""
+        return self._read(whole(self._batch_size)) if self._remote else self
+
+    def _copy(self) -> Self:
+        """Return a new, unlocked tree over the same leaves."""
+        parts = dict(self._parts())
+        for key, value in parts.items():
+            if type(value) is not Tensor and is_branch(value):
+                parts[key] = value._copy()
+        return self._rebuild(parts, self._device)
+
+    def _leaves(self) -> list[Tensor]:
+        """Return the tensors that the tree really holds, depth first."""
+        found: list[Tensor] = []
+        self._collect(found, None)
+        return found
+
+    def _collect(self, found: list[Tensor], copies: list[tuple[Any, Any]] | None) -> None:
+        """Add the leaves to ``found``, and each remote level with its snapshot to ``copies``."""
+        node = self
+        if self._remote:
+            node = self._snapshot()
+            if copies is not None:
+                copies.append((self, node))
+        for value in node._parts().values():
+            if type(value) is Tensor or not isinstance(value, Node):
+                found.append(value)
+            else:
+                value._collect(found, copies)
+
+    def _named_leaves(self, prefix: PartPath = ()) -> list[tuple[PartPath, Tensor]]:
+        """Act as ``_leaves``, with the path of each."""
+        found: list[tuple[PartPath, Tensor]] = []
+        for key, value in self._parts().items():
+            if isinstance(value, Node):
+                found += value._named_leaves((*prefix, key))
+            else:
+                found.append(((*prefix, key), value))
+        return found
+
+    def _refill(self, leaves: Iterator[Tensor]) -> Self:
+        """Return the same tree over other tensors, given in the order of ``_leaves``."""
+        parts = {
+            key: value._refill(leaves) if isinstance(value, Node) else next(leaves)
+            for key, value in self._layout().items()
+        }
+        return self._rebuild(parts, self._device)
+
+    def _map(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        device: torch.device | NoDefault | None = NO_DEFAULT,
+        objects: Callable[[Any], Any] | None = None,
+    ) -> Self:
+        """Return the same tree with ``fn`` applied to each tensor. Results are not checked.
+
+        Args:
+            fn: Keeps the batch dimensions.
+            device: The device of the result, if it is another.
+            objects: Gives what becomes of a column of objects. By default it is copied.
+        """
+        parts = {}
+        try:
+            for key, value in self._parts().items():
+                if type(value) is Tensor or not isinstance(value, Node):
+                    parts[key] = fn(value)
+                else:
+                    parts[key] = value._map(fn, device, objects)
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        return self._rebuild(parts, self._device if device is NO_DEFAULT else device)
+
+    def _rebatch(self, move: Move) -> Self:
+        """Return the tree with its leading batch dimensions changed."""
+        entries, fn = {}, move.fn
+        batch_size = move.size_of(self._batch_size)
+        try:
+            for key, value in self._parts().items():
+                if type(value) is Tensor and not value.is_nested:
+                    entries[key] = fn(value)
+                elif (moved := move_entry(value, move, batch_size)) is not None:
+                    entries[key] = moved
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        return self._like(entries, batch_size, self._device, move.names_of(self._names))
+
+    def _get_at(self, key: str, index: Index) -> Entry:
+        return move_entry(self._get(key), index, index.size_of(self._batch_size))
+
+    def _read(self, index: Index) -> Self:
+        """Return some rows, in memory."""
+        if not self._remote:
+            return self._rebatch(index)
+        entries = {
+            key: value._read(index) if is_branch(value) else self._get_at(key, index)
+            for key, value in self._outline().items()
+        }
+        batch_size = index.size_of(self._batch_size)
+        return self._like(entries, batch_size, self._device, index.names_of(self._names))
+
+    def _index(self, index: Index) -> Self:
+        """Return what indexing gives: the rows, or a window on them if they are remote."""
+        return cast(Self, containers.view(self, index)) if self._remote else self._read(index)
+
+
+def is_branch(value: object) -> TypeGuard[Any]:
+    """Tell whether an entry is a nested container, rather than a leaf."""
+    return isinstance(value, Node) and not value._is_objects
+
+
+def move_entry(value: Entry, move: Move, batch_size: Size) -> Entry | None:
+    """Apply ``move`` to any entry of a container whose batch size becomes ``batch_size``."""
+    if isinstance(value, Node):
+        return value._read(move) if type(move) is Index else value._rebatch(move)
+    if isinstance(value, UnbatchedTensor):
+        return for_batch(value, batch_size)
+    return move_nested(value, move) if value.is_nested else move.fn(value)

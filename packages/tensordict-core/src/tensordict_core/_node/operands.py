@@ -1,0 +1,115 @@
+"""Lines up the other operands of an element-wise operation with the leaves of a tree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from tensordict_core._errors import blame
+from tensordict_core._jagged import on_offsets_of
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Parts, Stub
+from tensordict_core._unbatched import UnbatchedTensor
+
+
+def counterparts(node: Node, other: Any) -> Parts:
+    """Return the parts of ``other`` that go with ``node._parts()``, under the same keys."""
+    if node._stack_dim is None:
+        return other._entries() if other._stack_dim is not None else other._parts()  # type: ignore[no-any-return]
+    if len(other._batch_size) <= node._stack_dim:
+        other = other._fitted(node._batch_size[: node._stack_dim + 1])
+    count, theirs = node._batch_size[node._stack_dim], other._batch_size[node._stack_dim]
+    if count != theirs:
+        raise RuntimeError(
+            f"batch dimension mismatch: the lazy stack has {count} members along dimension "
+            f"{node._stack_dim}, but the other batch size is {list(other._batch_size)}."
+        )
+    return dict(enumerate(other._unbind(node._stack_dim)))
+
+
+def match(node: Node, other: Any, mine: list[Tensor], found: list[Tensor]) -> None:
+    """Add to ``found`` the tensor of ``other`` that has the key of each leaf of ``node``.
+
+    Where two leaves differ in their number of dimensions, the shorter gets more after its batch
+    dimensions, in ``mine`` too: torch would pair a batch dimension with a feature dimension.
+
+    Raises:
+        KeyError: If only one of the two has a tensor under some key.
+    """
+    theirs, ndim, paired = counterparts(node, other), len(node._batch_size), 0
+    parts = node._layout()
+    try:
+        for key, value in parts.items():
+            partner = theirs.get(key)
+            if type(value) is Tensor and type(partner) is Tensor:
+                if ndim and value.ndim != partner.ndim:
+                    partner = _aligned(mine, len(found), partner, ndim)
+                found.append(partner)
+            elif is_branch(value) and is_branch(partner):
+                match(value, partner, mine, found)
+            elif _is_tensor(value) and isinstance(partner, Tensor):
+                found.append(_aligned(mine, len(found), partner, ndim))
+            elif _holds_tensors(value):
+                raise _mismatch(key, "second")
+            else:
+                continue
+            paired += 1
+        if paired != len(theirs):
+            for key, partner in theirs.items():
+                value = parts.get(key)
+                if _holds_tensors(partner) and not _holds_tensors(value):
+                    raise _mismatch(key, "first")
+    except Exception as error:
+        blame(error, key, value, partner)
+        raise
+
+
+def spread(node: Node, rows: Tensor, mine: list[Tensor], found: list[Tensor]) -> None:
+    """Add ``rows``, whose dimensions are leading batch dimensions, to ``found`` for each leaf."""
+    dim = node._stack_dim
+    for key, value in node._layout().items():
+        if isinstance(value, Node):
+            if dim is None or dim >= rows.ndim:
+                spread(value, rows, mine, found)
+            else:
+                spread(value, rows.select(dim, key if rows.shape[dim] > 1 else 0), mine, found)
+        elif isinstance(leaf := mine[len(found)], UnbatchedTensor):
+            error = RuntimeError("An UnbatchedTensor has no rows to pair with a per-row tensor.")
+            blame(error, key, value)
+            raise error
+        else:
+            found.append(with_ndim(rows, leaf.ndim, rows.ndim))
+
+
+def with_ndim(leaf: Tensor, ndim: int, after: int) -> Tensor:
+    """Give ``leaf`` at least ``ndim`` dimensions, by adding some after the first ``after``."""
+    if leaf.ndim >= ndim:
+        return leaf
+    return leaf[(slice(None),) * after + (None,) * (ndim - leaf.ndim)]
+
+
+def _aligned(mine: list[Tensor], position: int, partner: Tensor, ndim: int) -> Tensor:
+    leaf = mine[position]
+    if isinstance(leaf, UnbatchedTensor) or isinstance(partner, UnbatchedTensor):
+        return partner
+    if leaf.is_nested and partner.is_nested:
+        return on_offsets_of(leaf, partner)
+    if not ndim:
+        return partner
+    mine[position] = with_ndim(leaf, partner.ndim, min(ndim, leaf.ndim))
+    return with_ndim(partner, leaf.ndim, min(ndim, partner.ndim))
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, Stub) and value.dtype is not None)
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, Node):
+        return any(_holds_tensors(part) for part in value._layout().values())
+    return _is_tensor(value)
+
+
+def _mismatch(key: str, lacking: str) -> KeyError:
+    return KeyError(f"keys in tensordicts mismatch: the {lacking} has no tensor to pair at {key!r}")

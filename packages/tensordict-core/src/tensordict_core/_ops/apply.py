@@ -1,0 +1,238 @@
+"""Runs a user's function on every leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Size, Tensor
+
+from tensordict_core._arguments import (
+    NO_DEFAULT,
+    DeviceLike,
+    NoDefault,
+    SizeLike,
+    as_device,
+    as_names,
+    as_size,
+)
+from tensordict_core._errors import blame
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.operands import counterparts
+from tensordict_core._ops.join import Join
+from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_keys import KeyPath, missing_key_error, shortest_key
+
+
+@dataclass
+class Job:
+    """What ``apply`` was asked for. It is the same at every level."""
+
+    fn: Callable[..., Any]
+    batch_size: Size | None = None
+    device: Any = NO_DEFAULT
+    inplace: bool = False
+    default: Any = NO_DEFAULT
+    filter_empty: bool | None = None
+    call_on_nested: bool = False
+    is_leaf: IsLeaf | None = None
+    named: bool = False
+    nested_keys: bool = False
+    # Results are converted, and checked against the batch size and the device.
+    checked: bool = True
+
+
+class Apply(Join):
+    """``apply`` and its relatives."""
+
+    def apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Any,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        names: Sequence[str | None] | NoDefault | None = NO_DEFAULT,
+        inplace: bool = False,
+        default: Any = NO_DEFAULT,
+        filter_empty: bool | None = None,
+        propagate_lock: bool = False,
+        call_on_nested: bool = False,
+        is_leaf: IsLeaf | None = None,
+        out: Any = None,
+    ) -> Self:
+        """Return the same tree, holding what ``fn`` makes of each tensor.
+
+        Where ``fn`` returns ``None``, the entry is left out. Non-tensor entries are carried over.
+
+        Args:
+            fn: Takes a leaf, then the entry of each of ``others`` that has the same key.
+            *others: More containers.
+            batch_size: That of the result, if ``fn`` changes it.
+            device: That of the result, to which its leaves are moved.
+            names: Those of the result. A new ``batch_size`` drops the old ones.
+            inplace: Copy the results into the leaves, and return this container.
+            default: What ``fn`` gets for an entry that one of ``others`` lacks.
+            filter_empty: Leave out the levels that end up empty; if all do, return ``None``. By
+                default only those that ``fn`` emptied are left out.
+            propagate_lock: Lock the result if this container is locked.
+            call_on_nested: Call ``fn`` on nested containers too, rather than go into them.
+            is_leaf: Says of an entry's class whether ``fn`` is called on it.
+            out: A container to store the results in, which is returned.
+
+        Raises:
+            KeyError: If one of ``others`` lacks an entry and there is no default.
+            RuntimeError: If a result does not start with the batch size.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.ones(2), batch_size=[2])
+            >>> td.apply(lambda mine, theirs: mine + theirs, td)["x"]
+            tensor([2., 2.])
+        """
+        size = None if batch_size is None else as_size(batch_size)
+        job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
+        return self._run_job(job, others, names, propagate_lock, out)
+
+    def named_apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Any,
+        nested_keys: bool = False,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        names: Sequence[str | None] | NoDefault | None = NO_DEFAULT,
+        inplace: bool = False,
+        default: Any = NO_DEFAULT,
+        filter_empty: bool | None = None,
+        propagate_lock: bool = False,
+        call_on_nested: bool = False,
+        is_leaf: IsLeaf | None = None,
+        out: Any = None,
+    ) -> Self:
+        """Act as ``apply``, with its arguments and errors, but pass ``fn`` the key first.
+
+        That is the last part of the key, or with ``nested_keys`` the whole of it.
+        """
+        size = None if batch_size is None else as_size(batch_size)
+        job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
+        job.named, job.nested_keys = True, nested_keys
+        return self._run_job(job, others, names, propagate_lock, out)
+
+    def apply_(self, fn: Callable[..., Any], *others: Any, **kwargs: Any) -> Self:
+        """Act as ``apply`` with ``inplace=True``, and return this container."""
+        self.apply(fn, *others, inplace=True, **kwargs)
+        return self
+
+    def _run_job(
+        self, job: Job, others: Sequence[Any], names: Any, propagate_lock: bool, out: Any
+    ) -> Self:
+        if job.device is not NO_DEFAULT:
+            job.device = as_device(job.device)
+        if job.inplace and (out is not None or job.batch_size not in (None, self._batch_size)):
+            raise RuntimeError("inplace=True goes with neither out nor another batch_size.")
+        result: Self = self._applied(job, others, ())
+        if result is None:
+            return result if out is None or job.filter_empty else out  # type: ignore[no-any-return]
+        if names is not NO_DEFAULT:
+            result._set_names(as_names(names, len(result._batch_size)))
+        if out is not None:
+            out.update(result)
+            result = out
+        return result._locked_like(self) if propagate_lock else result
+
+    def _applied(self, job: Job, others: Sequence[Any], prefix: KeyPath) -> Any:
+        """Return the result for this level, or ``None`` if it is to be left out."""
+        if self._stack_dim is not None and job.batch_size in (None, self._batch_size):
+            return self._applied_to_members(job, others, prefix)
+        device = self._device if job.device is NO_DEFAULT else job.device
+        size, names = self._batch_size, self._names
+        if job.batch_size is not None:
+            size, names = job.batch_size, None
+        entries: dict[str, Any] = {}
+        result = self if job.inplace else self._like(entries, size, device, names)
+        mine = self._entries() if job.inplace or self._stack_dim is not None else self._parts()
+        fn, plain = job.fn, not (others or job.named or job.is_leaf)
+        ndim, wrote = len(size), False
+        try:
+            for key, value in list(mine.items()) if job.inplace else mine.items():
+                if plain and type(value) is Tensor:
+                    new = fn(value)
+                else:
+                    new = _result_for(job, key, value, others, prefix, size)
+                if new is None:
+                    continue
+                wrote = True
+                if job.inplace:
+                    if new is not value or (self._remote and not is_branch(value)):
+                        self._set_path((key,), new, True, False)
+                elif type(new) is Tensor and (not job.checked or _fits(new, size, ndim, device)):
+                    entries[key] = new
+                else:
+                    entries[key] = result._admit(key, new)
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        if not wrote and (job.filter_empty or (job.filter_empty is None and not self.is_empty())):
+            return None
+        return result
+
+    def _applied_to_members(self, job: Job, others: Sequence[Any], prefix: KeyPath) -> Any:
+        theirs = [None if other is None else counterparts(self, other) for other in others]
+        each = Job(**{**vars(job), "batch_size": None}) if job.batch_size is not None else job
+        members = self._members()
+        results = [
+            member._applied(each, [rows and rows[at] for rows in theirs], prefix)
+            for at, member in enumerate(members)
+        ]
+        if members and all(result is None for result in results):
+            return None
+        if job.inplace:
+            return self
+        device = self._device if job.device is NO_DEFAULT else job.device
+        parts = {
+            at: member._like({}, member._batch_size, device, member._names) if new is None else new
+            for at, (member, new) in enumerate(zip(members, results, strict=True))
+        }
+        return self._rebuild(parts, device)
+
+
+def _fits(leaf: Tensor, size: Size, ndim: int, device: Any) -> bool:
+    if leaf.is_nested or (device is not None and leaf.device != device):
+        return False
+    shape = leaf.shape
+    return len(shape) >= ndim and (shape[0] == size[0] if ndim == 1 else shape[:ndim] == size)
+
+
+def _result_for(
+    job: Job, key: str, value: Any, others: Sequence[Any], prefix: KeyPath, size: Size
+) -> Any:
+    path = (*prefix, key)
+    if job.is_leaf is not None:
+        leaf = job.is_leaf(type(value)) or not isinstance(value, Node)
+    else:
+        leaf = not isinstance(value, Node)
+    if not leaf and not job.call_on_nested:
+        if value._is_objects:
+            return value if job.inplace else _carried_over(value, job.batch_size)
+        below = [_partner(job, other, key) for other in others]
+        return value._applied(job, [item if is_branch(item) else None for item in below], path)
+    if job.batch_size is not None and isinstance(value, UnbatchedTensor):
+        return for_batch(value, size)
+    partners = [_partner(job, other, key) for other in others]
+    if job.named:
+        return job.fn(shortest_key(path) if job.nested_keys else key, value, *partners)
+    return job.fn(value, *partners)
+
+
+def _partner(job: Job, other: Any, key: str) -> Any:
+    found = None if other is None else other._get(key)
+    if found is None and job.default is NO_DEFAULT:
+        raise missing_key_error(key, () if other is None else other._keys(), type(other).__name__)
+    return job.default if found is None else found
+
+
+def _carried_over(column: Any, size: Size | None) -> Any:
+    return column._fitted(size) if size is not None and column._is_shared_object else column._copy()

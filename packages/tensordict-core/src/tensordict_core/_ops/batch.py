@@ -1,0 +1,252 @@
+"""The batch size and the names of its dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, Self, overload
+
+from torch import Size, Tensor
+
+from tensordict_core._arguments import SizeLike, as_names, as_size
+from tensordict_core._jagged import leaf_shape
+from tensordict_core._move import Names, batch_dim, names_or_none
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Stub
+from tensordict_core._ops.locking import Locking
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+
+
+class Batch(Locking):
+    """Reads and sets the leading dimensions that all entries share."""
+
+    # A column that holds one object for all of its rows, and so fits any batch size.
+    _is_shared_object = False
+
+    @property
+    def batch_size(self) -> Size:
+        """The leading dimensions that all entries share.
+
+        Assigning one that an entry does not start with raises ``RuntimeError`` and changes nothing.
+        """
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: SizeLike | None) -> None:
+        self._set_batch_size(as_size(value))
+
+    @property
+    def shape(self) -> Size:
+        """Another name for ``batch_size``."""
+        return self._batch_size
+
+    @shape.setter
+    def shape(self, value: SizeLike) -> None:
+        self._set_batch_size(as_size(value))
+
+    @property
+    def batch_dims(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch_size)
+
+    @property
+    def ndim(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch_size)
+
+    def dim(self) -> int:
+        """Return the number of batch dimensions."""
+        return len(self._batch_size)
+
+    ndimension = dim
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Size | int:
+        """Return the batch size, or its item ``dim``."""
+        size = self._batch_size
+        return size if dim is None else size[batch_dim(dim, len(size))]
+
+    def numel(self) -> int:
+        """Return the number of rows: the product of the batch size."""
+        return math.prod(self._batch_size)
+
+    def __len__(self) -> int:
+        return self._batch_size[0] if self._batch_size else 0
+
+    def auto_batch_size_(
+        self, batch_dims: int | None = None, keep_compliant_size: bool = False
+    ) -> Self:
+        """Set the batch size of every level to the longest that its entries allow.
+
+        Args:
+            batch_dims: At most this many dimensions.
+            keep_compliant_size: Leave alone a nested level that has ``batch_dims`` or more.
+
+        Raises:
+            RuntimeError: If the batch size of a lazy stack would have to change.
+        """
+        self._infer_batch_size(batch_dims, keep_compliant_size)
+        return self
+
+    def _infer_batch_size(self, most: int | None, keep_compliant: bool) -> bool:
+        """Return whether any entry had a say in the batch size."""
+        shapes = []
+        for value in self._outline().values():
+            if is_branch(value) and value._stack_dim is None:
+                kept = keep_compliant and most is not None and len(value._batch_size) >= most
+                if not kept and not value._infer_batch_size(most, keep_compliant):
+                    continue
+            if (shape := rows_shape(value)) is not None:
+                shapes.append(shape)
+        size = list(shapes[0] if shapes else self._batch_size)[:most]
+        for shape in shapes:
+            shared = 0
+            for mine, theirs in zip(size, shape, strict=False):
+                if not isinstance(theirs, int) or mine != theirs or mine < 0:
+                    break
+                shared += 1
+            size = size[:shared]
+        self._set_batch_size(Size(size))
+        return bool(shapes)
+
+    def _set_batch_size(self, size: Size) -> None:
+        if size != self._batch_size:
+            self._check_batch_size(size)
+            self._spread_batch_size(size)
+
+    def _check_batch_size(self, size: Size) -> None:
+        if self._stack_dim is not None:
+            raise RuntimeError(
+                f"The batch size of a lazy stack follows from its members, and cannot be set to "
+                f"{list(size)}. Call to_tensordict() first."
+            )
+        for key, value in self._outline().items():
+            shape = rows_shape(value)
+            if shape is None or shape[: len(size)] == size:
+                continue
+            if not is_branch(value):
+                raise RuntimeError(
+                    f"the Tensor {key} has shape {shape} which is incompatible with the "
+                    f"batch-size {size}."
+                )
+            value._check_batch_size(size)
+
+    def _spread_batch_size(self, size: Size) -> None:
+        names = self._names
+        self._reshape_batch(size)
+        if names is not None:
+            self._rename_dims(names_or_none((*names, *[None] * len(size))[: len(size)]))
+        for key, value in list(self._outline().items()):
+            if isinstance(value, UnbatchedTensor):
+                self._put(key, for_batch(value, size))
+            elif is_branch(value) and value._batch_size[: len(size)] != size:
+                value._spread_batch_size(size)
+            elif isinstance(value, Batch) and value._is_shared_object and not self._remote:
+                self._put(key, value._fitted(size))
+
+    def _reshape_batch(self, size: Size) -> None:
+        """Store a batch size that has been checked."""
+        self._batch_size = size
+
+    def _fitted(self, size: Size) -> Self:
+        """Return a tree over the same leaves whose batch size is ``size``."""
+        twin = self._copy() if self._stack_dim is None else self._stacked()
+        twin._set_batch_size(size)
+        return twin
+
+    def _stacked(self) -> Self:
+        """Return a dense tree in memory. It shares the leaves that need no stacking."""
+        node = self._snapshot()
+        entries = {
+            key: value._stacked() if is_branch(value) else value
+            for key, value in node._entries().items()
+        }
+        return node._like(entries, self._batch_size, self._device, self._names)
+
+    @property
+    def names(self) -> list[str | None]:
+        """The name of each batch dimension, or ``None``. Assigning names nested levels too."""
+        return list(self._names or [None] * len(self._batch_size))
+
+    @names.setter
+    def names(self, value: Sequence[str | None] | None) -> None:
+        self._set_names(as_names(value, len(self._batch_size)))
+
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
+        """Name dimensions that have no name yet, in place. One ``...`` stands for several.
+
+        Raises:
+            RuntimeError: If a dimension has another name already.
+        """
+        wanted = self._without_ellipsis(names)
+        current = self._names or (None,) * len(self._batch_size)
+        if any(old not in (None, new) for old, new in zip(current, wanted, strict=False)):
+            raise RuntimeError(
+                f"refine_names: cannot coerce TensorDict names {list(current)} with {wanted}."
+            )
+        self._set_names(as_names(wanted, len(current)))
+        return self
+
+    def rename_(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
+        """Rename dimensions in place: all by position, or some as ``old="new"``.
+
+        ``rename_(None)`` drops every name.
+
+        Raises:
+            ValueError: If both forms are given, an old name is unknown or a name comes twice.
+        """
+        if names and rename_map:
+            raise ValueError("Pass the names either by position or by keyword, not both.")
+        current = self._names or (None,) * len(self._batch_size)
+        if unknown := [name for name in rename_map if name not in current]:
+            raise ValueError(f"Cannot rename {unknown}: the dimensions are named {list(current)}.")
+        if names:
+            wanted = self._without_ellipsis(names)
+        else:
+            wanted = [name and rename_map.get(name, name) for name in current]
+        self._set_names(as_names(wanted, len(current)))
+        return self
+
+    def rename(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
+        """Act as ``rename_``, on a new tree over the same leaves."""
+        return self._copy().rename_(*names, **rename_map)
+
+    def _without_ellipsis(self, names: Sequence[Any]) -> list[str | None]:
+        if Ellipsis not in names:
+            return list(names)
+        ndim, at = len(self._batch_size), names.index(Ellipsis)
+        current = self._names or (None,) * ndim
+        return [*names[:at], *current[at : ndim - (len(names) - at - 1)], *names[at + 1 :]]
+
+    def _set_names(self, names: Names | None) -> None:
+        """Name the dimensions here, and the same dimensions of every level below."""
+        self._rename_dims(names)
+        if self._stack_dim is None:
+            for value in self._outline().values():
+                if is_branch(value):
+                    value._set_names(value._names_under(names, len(self._batch_size)))
+
+    def _names_under(self, names: Names | None, ndim: int) -> Names | None:
+        """Return the names that this level has below a parent of ``ndim`` dimensions."""
+        own = self._names or (None,) * len(self._batch_size)
+        leading = names or (None,) * ndim
+        return names_or_none((*leading, *[None if n in leading else n for n in own[ndim:]]))
+
+    def _rename_dims(self, names: Names | None) -> None:
+        """Store names that have been checked."""
+        self._names = names
+
+
+def rows_shape(entry: Any) -> Size | None:
+    """Return the shape of an entry, or ``None`` if it fits any batch size."""
+    if isinstance(entry, Tensor):
+        return None if isinstance(entry, UnbatchedTensor) else leaf_shape(entry)
+    if isinstance(entry, Node):
+        return None if getattr(entry, "_is_shared_object", False) else entry._batch_size
+    assert isinstance(entry, Stub)
+    free = issubclass(entry.kind, UnbatchedTensor) or getattr(entry.kind, "_is_shared_object", 0)
+    return None if free else entry.shape

@@ -1,0 +1,255 @@
+"""Copies of a container, and new containers modelled on one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import (
+    NO_DEFAULT,
+    DeviceLike,
+    NoDefault,
+    SizeLike,
+    as_device,
+    as_dims,
+    as_names,
+    as_size,
+)
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._ops.device import Casts
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+
+
+class Copies(Casts):
+    """The results are unlocked."""
+
+    def clone(
+        self, recurse: bool = True, *, memory_format: torch.memory_format | None = None
+    ) -> Self:
+        """Return a copy that shares nothing with this container. Python objects are deep-copied.
+
+        Args:
+            recurse: If false, act as ``copy``.
+            memory_format: As in ``Tensor.clone``.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.ones(2))
+            >>> td.clone().zero_()["x"], td["x"]
+            (tensor([0., 0.]), tensor([1., 1.]))
+        """
+        if not recurse:
+            return self._copy()
+        if memory_format is None:
+            return self._map(torch.clone, NO_DEFAULT, _deep_copy)
+        return self._map(
+            lambda leaf: leaf.clone(memory_format=memory_format), NO_DEFAULT, _deep_copy
+        )
+
+    def copy(self) -> Self:
+        """Return a new tree of containers over the same leaves."""
+        return self._copy()
+
+    def to_tensordict(self, *, retain_none: bool | None = None) -> Any:
+        """Return a copy as a plain ``TensorDict``, at every level and whatever the backend.
+
+        Args:
+            retain_none: Store the fields of a tensorclass that are ``None`` as entries.
+
+        Raises:
+            RuntimeError: If the members of a lazy stack differ in the shape of a leaf.
+        """
+        node = self._snapshot()
+        fresh = self._stack_dim is not None or self._reads_are_copies()
+        entries = {}
+        for key, value in node._entries().items():
+            if isinstance(value, Tensor):
+                entries[key] = value if fresh else value.clone()
+            else:
+                entries[key] = (
+                    value.to_tensordict(retain_none=retain_none)
+                    if is_branch(value)
+                    else value._copy()
+                )
+        if retain_none:
+            for key in self._unset_fields():
+                entries[key] = containers.shared_object(None, batch_size=self._batch_size)
+        return containers.dense._of(entries, self._batch_size, self._device, self._names)
+
+    def contiguous(self, *, canonical: bool = False, inplace: bool = False) -> Self:
+        """Return a dense container whose tensors are contiguous. Those that already are, are shared.
+
+        Args:
+            canonical: Also copy a tensor that has odd strides in dimensions of size one.
+            inplace: Replace the leaves of this container, and return it.
+        """
+        fn = _canonical if canonical else _contiguous
+        source = self if inplace else self._stacked()
+        result = source._map(fn, objects=lambda column: column._contiguous())
+        return self._become(result) if inplace else result
+
+    def is_contiguous(self) -> bool:
+        """Tell whether every entry is stored as one contiguous tensor in memory."""
+        if self._remote or self._stack_dim is not None:
+            return False
+        return all(value.is_contiguous() for value in self._entries().values())
+
+    def as_tensor(self) -> Self:
+        """Return a tree in which each leaf that has an ``as_tensor`` method is what that gives."""
+        plain = self._map(lambda leaf: getattr(leaf, "as_tensor", lambda: leaf)())
+        return plain._locked_like(self)
+
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        names: Sequence[str | None] | NoDefault | None = NO_DEFAULT,
+    ) -> Self:
+        """Return a container like this one that holds no tensor.
+
+        Args:
+            recurse: Keep the nested levels and the non-tensor entries.
+            batch_size: That of the result, if it is another. The names are then dropped.
+            device: That of the result, if it is another.
+            names: Those of the result, if they are others.
+        """
+        target = self._device if device is NO_DEFAULT else as_device(device)
+        size = self._batch_size if batch_size is None else as_size(batch_size)
+        if size == self._batch_size:
+            result = self._emptied(recurse, target)
+        else:
+            result = self._emptied(recurse, target)._stacked()
+            result._set_names(None)
+            result._set_batch_size(size)
+        if names is not NO_DEFAULT:
+            result._set_names(as_names(names, len(size)))
+        return result
+
+    def _emptied(self, recurse: bool, device: torch.device | None) -> Self:
+        parts = {}
+        if recurse or self._stack_dim is not None:
+            for key, value in self._layout().items():
+                if isinstance(value, Copies):
+                    parts[key] = (
+                        value._copy() if value._is_objects else value._emptied(recurse, device)
+                    )
+        return self._rebuild(parts, device)
+
+    def new_zeros(self, *size: SizeLike, **options: Any) -> Self:
+        """Return the same tree under the batch size ``size``, filled with zeros.
+
+        Each leaf keeps its feature dimensions. Objects that differ by row become ``None``.
+
+        Args:
+            *size: The batch size, as integers or one sequence.
+            **options: ``dtype``, ``device``, ``requires_grad``, ``layout`` and ``pin_memory``, as
+                in ``Tensor.new_zeros``; and ``empty_lazy``, to leave lazy stacks without entries.
+        """
+        return self._new("new_zeros", Size(as_dims(size)), (), **options)
+
+    def new_ones(self, *size: SizeLike, **options: Any) -> Self:
+        """Act as ``new_zeros``, with ones."""
+        return self._new("new_ones", Size(as_dims(size)), (), **options)
+
+    def new_empty(self, *size: SizeLike, **options: Any) -> Self:
+        """Act as ``new_zeros``, and leave the memory as it comes."""
+        return self._new("new_empty", Size(as_dims(size)), (), **options)
+
+    def new_full(self, size: SizeLike, fill_value: Any, **options: Any) -> Self:
+        """Act as ``new_zeros``, with ``fill_value``."""
+        return self._new("new_full", as_size(size), (fill_value,), **options)
+
+    def new_tensor(
+        self,
+        data: Any,
+        *,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        requires_grad: bool = False,
+        pin_memory: bool | None = None,
+    ) -> Self:
+        """Return the same tree with a copy of ``data`` in each leaf, in that leaf's dtype.
+
+        The shape of ``data`` is the batch size. A tensordict as ``data`` is matched by key. The
+        keywords are those of ``Tensor.new_tensor``.
+        """
+        data = data if isinstance(data, Node) else torch.as_tensor(data)
+
+        def copy(leaf: Tensor, source: Tensor = data) -> Tensor:
+            new = source.detach().to(target or source.device, dtype or leaf.dtype, copy=True)
+            return (new.pin_memory() if pin_memory else new).requires_grad_(requires_grad)
+
+        target = data.device if device is NO_DEFAULT else as_device(device)
+        others = [data] if isinstance(data, Node) else []
+        return self.apply(copy, *others, batch_size=data.shape, device=target, filter_empty=False)
+
+    def _new(
+        self,
+        method: str,
+        size: Size,
+        arguments: tuple[Any, ...],
+        *,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        requires_grad: bool = False,
+        layout: torch.layout = torch.strided,
+        pin_memory: bool | None = None,
+        empty_lazy: bool = False,
+    ) -> Self:
+        target = self._device if device is NO_DEFAULT else as_device(device)
+        options = {"dtype": dtype, "device": target, "layout": layout, "pin_memory": pin_memory}
+
+        def make(leaf: Tensor, shape: Size) -> Tensor:
+            new: Tensor = getattr(leaf, method)(shape, *arguments, **options)
+            return new.requires_grad_() if requires_grad else new
+
+        return self._modelled(make, len(self._batch_size), size, target, empty_lazy)
+
+    def _modelled(
+        self,
+        make: Callable[[Tensor, Size], Tensor],
+        ndim: int,
+        size: Size,
+        device: torch.device | None,
+        empty_lazy: bool,
+    ) -> Self:
+        """Return the tree with ``size`` in place of its first ``ndim`` batch dimensions."""
+        old, dim = self._batch_size, self._stack_dim
+        batch_size = Size((*size, *old[ndim:]))
+        if dim is not None and dim >= ndim:
+            members = [m._emptied(False, device) if empty_lazy else m for m in self._members()]
+            members = [member._modelled(make, ndim, size, device, empty_lazy) for member in members]
+            return self._restack(members, dim - ndim + len(size), None)  # type: ignore[no-any-return]
+        if dim is not None and empty_lazy:
+            return self._like({}, batch_size, device, None)
+        entries = {}
+        for key, value in self._entries().items():
+            if isinstance(value, UnbatchedTensor):
+                entries[key] = for_batch(make(value, value.shape), batch_size)
+            elif isinstance(value, Tensor):
+                entries[key] = make(value, Size((*size, *value.shape[ndim:])))
+            else:
+                entries[key] = value._modelled(make, ndim, size, device, empty_lazy)
+        names = self._names if len(size) == ndim else None
+        return self._like(entries, batch_size, device, names)
+
+
+def _deep_copy(column: Any) -> Any:
+    return column._deep_copy()
+
+
+def _contiguous(leaf: Tensor) -> Tensor:
+    return leaf.contiguous()
+
+
+def _canonical(leaf: Tensor) -> Tensor:
+    if leaf.is_nested or leaf.stride() == torch.empty(leaf.shape, device="meta").stride():
+        return leaf.contiguous()
+    return leaf.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,358 @@
+"""Devices, dtypes and kinds of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core._arguments import NO_DEFAULT, DeviceLike, SizeLike, as_device, as_size
+from tensordict_core._jagged import jagged_parts
+from tensordict_core._node.kernels import is_branch
+from tensordict_core._ops.admission import same_objects
+from tensordict_core._ops.comparison import Comparison
+from tensordict_core._transfer import Transfer
+from tensordict_keys import KeyPath
+
+CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Cast(Protocol[T_co]):
+    def __call__(self, *, cast_filter: CastFilter | None = None) -> T_co: ...
+
+
+class CastMethod(Protocol):
+    """A method that casts to one dtype, and returns the class that it is called on."""
+
+    @overload
+    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
+    @overload
+    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Cast[T]: ...
+
+
+def _caster(dtype: torch.dtype) -> CastMethod:
+    def method(self: Any, *, cast_filter: CastFilter | None = None) -> Any:
+        return self.to(dtype, cast_filter=cast_filter)
+
+    method.__doc__ = f"Act as ``to({dtype}, cast_filter=cast_filter)``."
+    return cast(CastMethod, method)
+
+
+class Device(Comparison):
+    """Where the tensors are."""
+
+    # A typed class can declare which leaves its casts touch.
+    _cast_filter: CastFilter | None = None
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device that every entry is moved to, or ``None`` if each keeps its own."""
+        return self._device
+
+    @device.setter
+    def device(self, value: DeviceLike | None) -> None:
+        raise RuntimeError("The device cannot be assigned. Use td.to(device), or clear_device_().")
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype that all tensors share, or ``None``."""
+        dtypes = {leaf.dtype for leaf in self._leaf_outlines()}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether ``device`` is the CPU."""
+        return self._device is not None and self._device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether ``device`` is a CUDA device."""
+        return self._device is not None and self._device.type == "cuda"
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether ``device`` is the meta device."""
+        return self._device is not None and self._device.type == "meta"
+
+    def is_floating_point(self) -> bool:
+        """Tell whether every tensor has a floating-point dtype."""
+        return all(leaf.dtype.is_floating_point for leaf in self._leaf_outlines())
+
+    def _leaf_outlines(self) -> list[Any]:
+        """Return the tensors, with stubs for those that are remote."""
+        found = []
+        for value in self._layout().values():
+            if isinstance(value, Device):
+                found += value._leaf_outlines()
+            elif value.dtype is not None:
+                found.append(value)
+        return found
+
+    def to(
+        self,
+        *args: Any,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool | None = None,
+        memory_format: torch.memory_format | None = None,
+        batch_size: SizeLike | None = None,
+        other: Any = None,
+        non_blocking_pin: bool = False,
+        num_threads: int | None = None,
+        inplace: bool = False,
+        cast_filter: CastFilter | None = None,
+    ) -> Self:
+        """Return the tensors on another device, in another dtype, or both.
+
+        A consolidated container changes device in one copy. The result is locked if this container
+        is. A ``with`` block over it ends by storing what changed here, with the old dtype and device.
+
+        Args:
+            *args: A device, a dtype, both, or a tensor that has them; then ``non_blocking``.
+            device: The device of the result.
+            dtype: The dtype for every tensor, integers and booleans too.
+            non_blocking: ``True`` never waits for the copies, and ``False`` waits for each. By
+                default it waits once at the end, and only if the host could see them unfinished.
+            memory_format: The memory format for the tensors of four or five dimensions.
+            batch_size: The batch size of the result.
+            other: A tensordict whose device, and dtype if it has just one, are taken.
+            non_blocking_pin: Pin the tensors first, so that the copies overlap.
+            num_threads: How many threads do that pinning.
+            inplace: Replace the leaves of this container, and return it.
+            cast_filter: Takes the key, as a tuple, and the tensor; says whether to cast it.
+
+        Raises:
+            TypeError: If an argument is none of these.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> TensorDict(x=torch.zeros(2)).to("cpu", torch.float16)["x"].dtype
+            torch.float16
+        """
+        for arg in args if other is None else (*args, other):
+            if isinstance(arg, torch.dtype):
+                dtype = arg
+            elif isinstance(arg, bool):
+                non_blocking = arg
+            elif isinstance(arg, (Tensor, Device)):
+                device, dtype = arg.device, arg.dtype
+            elif arg is None or isinstance(arg, (torch.device, str, int)):
+                device = arg
+            else:
+                raise TypeError(f"to() takes a device, a dtype or a tensor, not {arg!r:.60}")
+        target = as_device(device)
+        if dtype is None and memory_format is None and target in (None, self._device):
+            if batch_size is not None:
+                self._set_batch_size(as_size(batch_size))
+            return self._on_exit(None)
+        if num_threads and not non_blocking_pin:
+            raise ValueError("num_threads counts the threads of non_blocking_pin=True.")
+        source = self.pin_memory(num_threads) if non_blocking_pin else self
+        result = source._converted(target, dtype, memory_format, non_blocking, cast_filter)
+        if non_blocking_pin and result._locked and not self._locked:
+            result._unlock()
+        if batch_size is not None:
+            result._set_batch_size(as_size(batch_size))
+        if inplace:
+            return self._become(result)
+        return result._locked_like(self)._writing_back(self, same_objects, cast=True)
+
+    def _converted(
+        self,
+        device: torch.device | None,
+        dtype: torch.dtype | None,
+        memory_format: torch.memory_format | None,
+        non_blocking: bool | None,
+        cast_filter: CastFilter | None,
+    ) -> Self:
+        cast_filter = cast_filter or self._cast_filter
+        if device is None and memory_format is None and cast_filter is None:
+            return self._map(lambda leaf: leaf.to(dtype=dtype))
+        if (
+            device
+            and self._packed
+            and dtype is None
+            and memory_format is None
+            and not is_compiling()
+        ):
+            moved: Self | None = self._packed.to(self, device, non_blocking is True)
+            if moved is not None:
+                return moved
+        transfer, source = Transfer(non_blocking), self._snapshot()
+        chosen = None
+        if cast_filter is not None and dtype is not None:
+            paths = [
+                (tuple(p for p in path if type(p) is str), t) for path, t in source._named_leaves()
+            ]
+            chosen = iter([cast_filter(path, leaf) for path, leaf in paths])
+
+        def convert(leaf: Tensor) -> Tensor:
+            wanted = dtype if chosen is None or next(chosen) else None
+            if device is not None:
+                transfer.note(leaf, device)
+            if memory_format is not None and leaf.ndim in (4, 5):
+                return leaf.to(device, wanted, transfer.non_blocking, memory_format=memory_format)
+            return leaf.to(device, wanted, transfer.non_blocking)
+
+        result = source._map(convert, device or NO_DEFAULT)
+        transfer.finish()
+        return result
+
+    def cpu(self, **kwargs: Any) -> Self:
+        """Act as ``to("cpu", **kwargs)``."""
+        return self.to("cpu", **kwargs)
+
+    def cuda(self, device: DeviceLike | None = None, **kwargs: Any) -> Self:
+        """Act as ``to``, onto the given CUDA device or the current one."""
+        index = torch.device("cuda", device) if isinstance(device, int) else device
+        return self.to(index or "cuda", **kwargs)
+
+    def clear_device_(self) -> Self:
+        """Set ``device`` to ``None`` at every level. No tensor moves."""
+        self._set_device(None)
+        return self
+
+    def auto_device_(self) -> Self:
+        """Set ``device`` to the one that all tensors are on, or to ``None`` if there is none."""
+        devices = {leaf.device for leaf in self._leaf_outlines()}
+        if devices:
+            self._set_device(devices.pop() if len(devices) == 1 else None)
+        return self
+
+    def _set_device(self, device: torch.device | None) -> None:
+        self._device = device
+        for value in self._layout().values():
+            if is_branch(value):
+                value._set_device(device)
+
+    def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
+        """Return the tensors in pinned memory. A consolidated container stays one block.
+
+        Args:
+            num_threads: How many threads copy. By default, the calling one.
+            inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            RuntimeError: If there is no accelerator, or a tensor is not on the CPU.
+        """
+        pinned: Self | None = None if self._packed is None or inplace else self._packed.pin(self)
+        if pinned is not None:
+            return pinned
+        if num_threads and num_threads > 1:
+            with ThreadPoolExecutor(num_threads) as pool:
+                pinned = self._refill(pool.map(Tensor.pin_memory, self._leaves()))
+        else:
+            pinned = self._map(Tensor.pin_memory)
+        return self._become(pinned) if inplace else pinned._locked_like(self)
+
+    def pin_memory_(self, num_threads: int | None = 0) -> Self:
+        """Act as ``pin_memory`` with ``inplace=True``."""
+        return self.pin_memory(num_threads, inplace=True)
+
+    def record_stream(self, stream: torch.Stream) -> Self:
+        """Tell the allocator that ``stream`` uses every tensor that is on an accelerator."""
+        for leaf in self._leaves():
+            if not (leaf.is_cpu or leaf.is_meta):
+                leaf.record_stream(stream)
+        return self
+
+    def share_memory_(self) -> Self:
+        """Move every tensor to shared memory, lock this container, and return it.
+
+        Another process then receives handles, and sees writes to the tensors. Python objects are
+        not shared.
+
+        Raises:
+            RuntimeError: If the tensors are memory-mapped, in a file or in a store.
+        """
+        found: list[Tensor] = []
+        remote: list[Any] = []
+        self._collect(found, remote)
+        if remote or any(_is_mapped(leaf) for leaf in found):
+            raise RuntimeError(
+                "memmap and shared memory are mutually exclusive, and so are a file or a store and "
+                "shared memory. Call to_tensordict() first."
+            )
+        for leaf in found:
+            for part in _dense_parts(leaf):
+                part.share_memory_()
+        self._lock()
+        return self._on_exit(None)
+
+    def is_shared(self) -> bool:
+        """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""
+        return (
+            self._all_leaves(
+                lambda leaf: not _is_mapped(leaf) and all(p.is_shared() for p in _dense_parts(leaf))
+            )
+            is True
+        )
+
+    def is_memmap(self) -> bool:
+        """Tell whether the tensors are memory-mapped."""
+        found = self._all_leaves(_is_mapped)
+        return self._directory is not None if found is None else found
+
+    @property
+    def saved_path(self) -> Path:
+        """The directory that the tensors are mapped from. Without one, ``AttributeError``."""
+        if self._directory is None:
+            raise AttributeError(
+                "This tensordict has no saved path: it is not mapped from a folder."
+            )
+        return self._directory
+
+    def _all_leaves(self, test: Callable[[Tensor], bool]) -> bool | None:
+        """Tell whether all tensors pass, and stop at the first that fails. ``None`` means no tensor."""
+        if self._remote:
+            return False
+        found = None
+        for value in self._parts().values():
+            passed = value._all_leaves(test) if isinstance(value, Device) else test(value)
+            if passed is False:
+                return False
+            found = found or passed
+        return found
+
+
+class Casts(Device):
+    """The short forms of ``to(dtype)``. Their names hide built-in ones, so they stand apart."""
+
+    def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:
+        """Act as ``to``, for a dtype or the name of a tensor type such as ``"torch.FloatTensor"``."""
+        return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
+
+    bfloat16 = _caster(torch.bfloat16)
+    bool = _caster(torch.bool)
+    complex32 = _caster(torch.complex32)
+    complex64 = _caster(torch.complex64)
+    complex128 = _caster(torch.complex128)
+    half = float16 = _caster(torch.float16)
+    float = float32 = _caster(torch.float32)
+    double = float64 = _caster(torch.float64)
+    int8 = _caster(torch.int8)
+    int16 = _caster(torch.int16)
+    int = int32 = _caster(torch.int32)
+    int64 = _caster(torch.int64)
+    uint8 = _caster(torch.uint8)
+    uint16 = _caster(torch.uint16)
+    uint32 = _caster(torch.uint32)
+    uint64 = _caster(torch.uint64)
+
+
+def _is_mapped(leaf: Tensor) -> bool:
+    return getattr(leaf, "_is_memmap", False)
+
+
+def _dense_parts(leaf: Tensor) -> list[Tensor]:
+    if leaf.layout is not torch.jagged:
+        return [leaf]
+    return [part for part in jagged_parts(leaf) if isinstance(part, Tensor)]

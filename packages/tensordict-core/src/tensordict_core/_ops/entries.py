@@ -1,0 +1,282 @@
+"""Reads, writes and removes one entry by its key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._errors import KeyThroughLeafError, locked_error
+from tensordict_core._index import whole
+from tensordict_core._jagged import leaf_shape
+from tensordict_core._kinds import class_of, is_non_tensor
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.writes import Writes
+from tensordict_core._ragged import read_ragged
+from tensordict_core._registry import containers
+from tensordict_core._transfer import BLOCKING, NON_BLOCKING
+from tensordict_keys import KeyPath, NestedKey, key_path, missing_key_error
+
+
+class Entries(Writes):
+    """The dictionary-like methods that concern a single key."""
+
+    def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
+        """Return an entry, or ``default`` if there is none.
+
+        A non-tensor entry comes in its wrapper; ``td[key]`` gives its content.
+
+        Args:
+            key: A string, or a tuple of strings for a nested entry.
+            default: What to return for a missing key.
+            **ragged: How to read a leaf whose shape differs between the members of a lazy stack:
+                ``as_list=True``; ``as_padded_tensor=True``, with ``padding_value`` and
+                ``padding_side``; or ``as_nested_tensor=True``, with ``layout``. A leaf that is
+                stored as one tensor comes as it is.
+
+        Raises:
+            KeyError: If ``key`` is not a valid key.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict({"arm": {"angle": torch.ones(2)}})
+            >>> td.get(("arm", "angle")), td.get(("arm", "speed"), 0)
+            (tensor([1., 1.]), 0)
+        """
+        if ragged:
+            value = read_ragged(self, key_path(key), **ragged)
+        else:
+            value = self._get(key) if type(key) is str else self._lookup(key_path(key))
+        if value is not None:
+            return value
+        if default is NO_DEFAULT:
+            raise self._missing(key_path(key))
+        return default
+
+    def get_non_tensor(self, key: NestedKey, default: Any = NO_DEFAULT) -> Any:
+        """Return the content of a non-tensor entry, or ``default`` if the key is missing.
+
+        Raises:
+            KeyError: If the key is missing and there is no default.
+        """
+        path = key_path(key)
+        value = self._require(path) if default is NO_DEFAULT else self._lookup(path)
+        return default if value is None else content_of(value)
+
+    def entry_class(self, key: NestedKey) -> type:
+        """Return the class of an entry without reading it. A missing key raises ``KeyError``."""
+        return class_of(self._require_outline(key_path(key)))
+
+    def is_non_tensor(self, key: NestedKey) -> bool:
+        """Tell whether an entry holds Python objects. A missing key raises ``KeyError``."""
+        return is_non_tensor(class_of(self._require_outline(key_path(key))))
+
+    def get_item_shape(self, key: NestedKey) -> Size:
+        """Return the shape of an entry without reading it, with -1 where it varies by row.
+
+        Raises:
+            KeyError: If the key is missing.
+        """
+        entry = self._require_outline(key_path(key))
+        if isinstance(entry, Node):
+            return entry._batch_size
+        return leaf_shape(entry) if isinstance(entry, Tensor) else Size(entry.shape)
+
+    def __contains__(self, key: object) -> bool:
+        if type(key) is str:
+            return key in self._keys()
+        path = key_path(key)
+        parent = self._branch(path[:-1])
+        return parent is not None and path[-1] in parent._keys()
+
+    def set(
+        self, key: NestedKey, item: Any, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """Store a value, make the levels that its key needs, and return this container.
+
+        Args:
+            key: A string, or a tuple of strings for a nested entry.
+            item: A tensor or a tensordict. A dictionary becomes a tensordict; numbers, and arrays
+                and lists of them, a tensor; any other list one object per row; and anything else
+                one object for all rows.
+            inplace: Copy into the entry if it exists, rather than replace it.
+            non_blocking: Do not wait for a copy between devices.
+
+        Raises:
+            KeyError: If ``key`` is not valid, or goes through a leaf.
+            RuntimeError: If the value does not start with the batch size, or a lock forbids it.
+            ValueError: If the container would come to contain itself.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(batch_size=[2]).set(("arm", "angle"), torch.ones(2))
+            >>> td["arm"].batch_size
+            torch.Size([2])
+        """
+        self._set_path(key_path(key), item, inplace, non_blocking)
+        return self
+
+    def set_(self, key: NestedKey, item: Any, *, non_blocking: bool = False) -> Self:
+        """Copy a value into an entry that exists, also under a lock, and return this container.
+
+        Raises:
+            KeyError: If the key is missing.
+            RuntimeError: If the value does not fit the entry.
+        """
+        path = key_path(key)
+        self._require_outline(path)
+        self._branch(path[:-1])._set_in_place(path[-1], item, non_blocking, may_add=False)
+        return self
+
+    def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
+        """Store any object, a list or a number too, as one value for all rows."""
+        self._set_path(key_path(key), containers.shared_object(value), False, False)
+        return self
+
+    def setdefault(self, key: NestedKey, default: Any, inplace: bool = False) -> Any:
+        """Store ``default`` as ``set`` would if the key is missing, and return the entry."""
+        path = key_path(key)
+        if self._look_at(path) is None:
+            self._set_path(path, default, inplace, False)
+        return self.get(path)
+
+    def create_nested(self, key: NestedKey) -> Self:
+        """Store an empty tensordict with this batch size, device and names under ``key``."""
+        self._set_path(key_path(key), {}, False, False)
+        return self
+
+    def del_(self, key: NestedKey) -> Self:
+        """Remove an entry, and return this container.
+
+        Raises:
+            KeyError: If the key is missing.
+            RuntimeError: If its level is locked.
+        """
+        path = key_path(key)
+        self._check_unlocked()
+        holders = self._holders_of(path)
+        if not holders:
+            raise self._missing(path)
+        for holder in holders:
+            holder._check_unlocked()
+        for holder in holders:
+            holder._drop(path[-1])
+        return self
+
+    def __delitem__(self, key: NestedKey) -> None:
+        self.del_(key)
+
+    def pop(self, key: NestedKey, default: Any = NO_DEFAULT) -> Any:
+        """Remove an entry and return it, or return ``default`` if the key is missing.
+
+        Raises:
+            KeyError: If the key is missing and there is no default.
+            RuntimeError: If its level is locked.
+        """
+        path = key_path(key)
+        entry = self._lookup(path)
+        if entry is None:
+            if default is NO_DEFAULT:
+                raise self._missing(path)
+            return default
+        value = entry._snapshot() if is_branch(entry) and entry._remote else self.get(path)
+        self.del_(path)
+        return value
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last entry and return it with its key. With none, raise ``KeyError``."""
+        keys = list(self._keys())
+        if not keys:
+            raise KeyError("popitem(): the tensordict is empty")
+        return keys[-1], self.pop(keys[-1])
+
+    def _holders_of(self, path: KeyPath) -> list[Any]:
+        """Return the levels that really store ``path``: one, or one per member of a lazy stack."""
+        if self._stack_dim is not None:
+            return [found for member in self._members() for found in member._holders_of(path)]
+        if len(path) == 1:
+            return [self] if path[0] in self._keys() else []
+        child = self._describe(path[0])
+        return child._holders_of(path[1:]) if is_branch(child) else []
+
+    def _require(self, path: KeyPath) -> Entry:
+        value = self._lookup(path)
+        if value is None:
+            raise self._missing(path)
+        return value
+
+    def _require_outline(self, path: KeyPath) -> Entry:
+        value = self._look_at(path)
+        if value is None:
+            raise self._missing(path)
+        return value
+
+    def _missing(self, path: KeyPath) -> KeyError:
+        """Return the error for a path that leads nowhere, from the level where it ends."""
+        child = self._describe(path[0])
+        if child is None or len(path) == 1:
+            return missing_key_error(path[0], self._keys(), type(self).__name__)
+        if not is_branch(child):
+            return KeyThroughLeafError(path[0], path[1])
+        error: KeyError = child._missing(path[1:])
+        return error
+
+    def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
+        key = path[0]
+        if len(path) > 1:
+            child = self._describe(key)
+            if is_branch(child):
+                child._set_path(path[1:], value, inplace, non_blocking)
+                return
+            if child is not None:
+                raise KeyThroughLeafError(key, path[1])
+            if self._stack_dim is not None and self._holders_of(path[:1]):
+                # Some members have this level already, and must keep what it holds.
+                for member in self._members():
+                    if key not in member._keys():
+                        member._set_path(path[:1], {}, False, False)
+                self._set_path(path, value, inplace, non_blocking)
+                return
+            # The new levels are built aside, so that a refused value leaves none behind.
+            value = {path[1:]: value}
+        elif inplace and key in self._keys():
+            self._set_in_place(key, value, non_blocking, may_add=True)
+            return
+        if self._locked:
+            raise locked_error()
+        entry = self._admit(key, value, NON_BLOCKING if non_blocking else BLOCKING)
+        self._refuse_cycle(key, entry)
+        self._put(key, entry)
+
+    def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
+        source = self._as_source({key: value}, self._batch_size)
+        self._write(whole(self._batch_size), source, may_add, non_blocking)
+
+    def _as_source(self, values: Mapping[Any, Any], size: Size) -> Any:
+        """Return ``values`` as a tensordict of batch size ``size``, to be copied into this one.
+
+        What goes into an entry of objects stays an object, even a number or a dictionary.
+        """
+        source = containers.dense._of({}, size, None, None)
+        for key, value in values.items():
+            path = key_path(key)
+            if not isinstance(value, (Tensor, Node)):
+                target = self._look_at(path)
+                if is_branch(target) and isinstance(value, Mapping):
+                    value = target._as_source(value, size)
+                elif is_non_tensor(class_of(target)):
+                    by_row = size and isinstance(value, list)
+                    column = containers.object_column
+                    value = column.from_list(value) if by_row else containers.shared_object(value)
+            source._merge_path(path, value)
+        return source
+
+
+def content_of(entry: Any) -> Any:
+    """Return what ``td[key]`` gives for an entry: a column's objects, or the entry itself."""
+    return entry._content() if isinstance(entry, Node) and entry._is_objects else entry  # type: ignore[attr-defined]

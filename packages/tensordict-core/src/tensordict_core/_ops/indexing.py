@@ -1,0 +1,234 @@
+"""``td[...]``: an entry for a key, and rows for anything that indexes a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, Self, TypeAlias, overload
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._index import EVERYTHING, Index, parse_index
+from tensordict_core._kinds import class_of, is_non_tensor
+from tensordict_core._move import Move
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Stub
+from tensordict_core._ops.admission import starts_with
+from tensordict_core._ops.entries import content_of
+from tensordict_core._ops.renaming import Renaming
+from tensordict_core._registry import containers
+from tensordict_core._values import as_entry
+from tensordict_keys import NestedKey, key_path
+
+_Item: TypeAlias = (
+    "int | slice | EllipsisType | range | list[Any] | Tensor | np.ndarray[Any, Any] | None"
+)
+Rows: TypeAlias = "_Item | tuple[_Item, ...]"
+
+
+class Indexing(Renaming):
+    """Reads and writes rows."""
+
+    @overload
+    def __getitem__(self, index: Rows) -> Self: ...
+    @overload
+    def __getitem__(self, index: NestedKey) -> Any: ...
+    def __getitem__(self, index: Any) -> Any:
+        """Return the entry for a key, or the rows for an index into the batch dimensions.
+
+        Raises:
+            KeyError: If the key is missing.
+            IndexError: If a tensor with the batch size as its shape would refuse the index.
+        """
+        if is_key_like(index):
+            return content_of(self._require(key_path(index)))
+        if index is Ellipsis or (type(index) is tuple and not index):
+            return self
+        return self._index(parse_index(index, self._batch_size))
+
+    def __getitems__(self, indices: Sequence[int]) -> Self:
+        """Return several rows at once. A ``DataLoader`` reads its batches this way."""
+        return self._read(parse_index((indices,), self._batch_size))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Store an entry as ``set`` does, or write rows in place.
+
+        Rows take a tensordict, a dictionary, or a tensor or a number for all leaves. A key that is
+        new is allocated, with zeros in the other rows. A refused value changes nothing.
+        """
+        if is_key_like(index):
+            self._set_path(key_path(index), value, False, False)
+        else:
+            self._write_rows(index, value, may_add=True)
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._batch_size:
+            raise TypeError(
+                "iteration over a 0-d tensordict. For its entries, use keys(), values() or items()."
+            )
+        size = self._batch_size
+        return (self._index(parse_index(row, size)) for row in range(size[0]))
+
+    def __bool__(self) -> bool:
+        raise RuntimeError(
+            "Converting a tensordict to boolean value is not permitted. Use is_empty(), all() or "
+            "any(), or compare it with None."
+        )
+
+    def get_at(self, key: NestedKey, index: Rows, default: Any = None) -> Any:
+        """Return ``td.get(key)[index]``, or ``default``. A file or a store reads only those rows."""
+        path = key_path(key)
+        entry = self._require_outline(path) if default is NO_DEFAULT else self._look_at(path)
+        if entry is None:
+            return default
+        parent = self._branch(path[:-1])
+        if type(entry) is Stub and parent._remote:
+            return parent._get_at(path[-1], parse_index(index, entry.shape))
+        return parent._get(path[-1])[index]
+
+    def set_at_(
+        self, key: NestedKey, value: Any, index: Rows, *, non_blocking: bool = False
+    ) -> Self:
+        """Do ``td.get(key)[index] = value`` on any container, and return this one.
+
+        Raises:
+            KeyError: If the key is missing.
+            RuntimeError: If the value does not fit.
+        """
+        path = key_path(key)
+        entry = self._require_outline(path)
+        if is_branch(entry):
+            entry._write_rows(index, value, may_add=False, non_blocking=non_blocking)
+            return self
+        parent = self._branch(path[:-1])
+        objects = is_non_tensor(class_of(entry))
+        by_batch = objects or (isinstance(entry, Tensor) and entry.is_nested)
+        rows = parse_index(index, parent._batch_size if by_batch else entry.shape)
+        rows.check_bounds()
+        if objects:
+            value = parent._as_source({path[-1]: value}, rows.size)._get(path[-1])
+        elif isinstance(value, (list, tuple, np.ndarray)):
+            value = as_entry(value)
+        parent._run_plan(
+            lambda plan: parent._plan_entry(path[-1], rows, value, plan, False), False, non_blocking
+        )
+        return self
+
+    def _write_rows(
+        self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
+    ) -> None:
+        rows = parse_index(index, self._batch_size)
+        self._write(rows, self._rows_from(value, rows), may_add, non_blocking)
+
+    def _rows_from(self, value: Any, rows: Index) -> Any:
+        """Return what a user assigns to ``rows`` as a container of their size, or as a tensor."""
+        if isinstance(value, Mapping) and not isinstance(value, Node):
+            return self._as_source(value, rows.size)
+        if isinstance(value, (list, tuple, np.ndarray)):
+            if len(value) and isinstance(value[0], Mapping):
+                value = [
+                    containers.dense(row, rows.size[1:]) if isinstance(row, dict) else row
+                    for row in value
+                ]
+            value = as_entry(list(value) if isinstance(value, tuple) else value)
+        if isinstance(value, (Tensor, bool, int, float, complex, np.generic)):
+            return value
+        if not is_branch(value):
+            raise TypeError(
+                "Rows take a tensordict, a dictionary, a tensor or a number, "
+                f"not {type(value).__name__}."
+            )
+        return value if starts_with(value._batch_size, rows.size) else value._filling(rows.size)
+
+    def _filling(self, size: Size) -> Self:
+        """Return this container with the batch size ``size``, to be written into such rows."""
+        own = self._batch_size
+        broadcasts = len(own) <= len(size) and all(
+            have in (1, want) for have, want in zip(reversed(own), reversed(size), strict=False)
+        )
+        if not (broadcasts and own):
+            try:
+                return self._fitted(size)
+            except RuntimeError as error:
+                if not broadcasts:
+                    raise RuntimeError(
+                        f"Cannot write a tensordict of batch size {list(own)} into rows of batch "
+                        f"size {list(size)}: {error}"
+                    ) from None
+        return self._expanded(size, spreads=False)
+
+    def _expanded(self, size: Size, spreads: bool = True) -> Self:
+        """Return views that repeat the rows to fill ``size``, to which they broadcast."""
+        own = self._batch_size
+        ndim, extra = len(own), len(size) - len(own)
+        grown = [dim for dim in range(ndim) if own[dim] != size[extra + dim]]
+        lengths = [*size[:extra], *[size[extra + d] if d in grown else -1 for d in range(ndim)]]
+        move = Move(
+            lambda leaf: leaf.expand(lengths + [-1] * (leaf.ndim - ndim)),
+            ndim,
+            size,
+            [*[None] * extra, *range(ndim)],
+            grown,
+            spreads=spreads and (extra > 0 or bool(grown)),
+        )
+        return self._rebatch(move)
+
+    def _along(self, dim: int, item: Any) -> Self:
+        """Index one batch dimension, and return the rows in memory."""
+        return self._read(parse_index((*[EVERYTHING] * dim, item), self._batch_size))
+
+    def masked_select(self, mask: Tensor, *, inplace: bool = False) -> Self:
+        """Return a copy of the rows where ``mask`` is true, along one dimension.
+
+        Args:
+            mask: Booleans, shaped as the batch size or as its first dimensions.
+            inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            IndexError: If the mask does not match the batch size.
+        """
+        while mask.ndim > len(self._batch_size) and mask.shape[-1] == 1:
+            mask = mask.squeeze(-1)
+        result = self._read(parse_index(mask.to(torch.bool), self._batch_size))
+        return self._become(result) if inplace else result
+
+    def _become(self, result: Any) -> Self:
+        """Take the leaves, batch sizes, devices and names of a result that has the same keys."""
+        levels: list[tuple[Any, Any]] = []
+        _pair_levels(self, result, levels)
+        for node, new in levels:
+            node._device = new._device
+            if node._stack_dim is not None:
+                continue
+            node._reshape_batch(new._batch_size)
+            node._rename_dims(new._names)
+            for key, value in new._entries().items():
+                if not is_branch(value):
+                    node._put(key, value)
+        return self._on_exit(None)
+
+
+def _pair_levels(node: Any, new: Any, levels: list[tuple[Any, Any]]) -> None:
+    node._check_unlocked()
+    lazy = node._stack_dim is not None
+    if node._remote or (
+        lazy and (new._stack_dim, new._batch_size) != (node._stack_dim, node._batch_size)
+    ):
+        raise NotImplementedError(
+            f"{type(node).__name__} cannot replace its leaves in place. Call to_tensordict() first."
+        )
+    levels.append((node, new))
+    theirs = new._parts()
+    for key, value in node._parts().items():
+        if is_branch(value):
+            _pair_levels(value, theirs[key], levels)
+
+
+def is_key_like(index: Any) -> bool:
+    """Tell a key from an index: a key is a string, or a tuple that starts with a key."""
+    while isinstance(index, tuple) and index:
+        index = index[0]
+    return isinstance(index, str)

@@ -1,0 +1,376 @@
+"""Joins several containers into one, key by key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core._errors import blame
+from tensordict_core._jagged import cat_nested, leaf_shape, nest
+from tensordict_core._kinds import class_of, is_tensor_class
+from tensordict_core._move import Names, batch_dim
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.split import Split
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor, for_batch
+
+
+class Join(Split):
+    """Several containers into one. The result has the class of the first."""
+
+    @classmethod
+    def stack(cls, input: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+        """Stack containers along a new batch dimension, as ``torch.stack`` does.
+
+        Args:
+            input: Containers with the same batch size, keys and shapes.
+            dim: Where the new dimension goes.
+            out: A container to write the result into.
+
+        Raises:
+            RuntimeError: If the inputs differ in batch size, keys or shapes.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> torch.stack([TensorDict(step=0), TensorDict(step=1)])["step"]
+            tensor([0, 1])
+        """
+        items = _checked(input, "stack")
+        if not isinstance(items[0], Node):
+            return torch.stack(items, dim, out=out)
+        dim = batch_dim(dim, len(items[0]._batch_size) + 1)
+        if out is None:
+            return items[0]._stack(items, dim)
+        return out._stack_into(items, dim)
+
+    @classmethod
+    def cat(cls, input: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+        """Concatenate containers along a batch dimension, as ``torch.cat`` does.
+
+        Args:
+            input: Containers with the same keys, that differ in shape only along ``dim``.
+            dim: The batch dimension.
+            out: A container to write the result into.
+
+        Raises:
+            RuntimeError: If the inputs differ in keys, or in another dimension.
+        """
+        items = _checked(input, "concatenate")
+        if not isinstance(items[0], Node):
+            return torch.cat(items, dim, out=out)
+        return items[0]._cat(items, batch_dim(dim, len(items[0]._batch_size)))._into(out)
+
+    @classmethod
+    def lazy_stack(
+        cls,
+        input: Sequence[Any],
+        dim: int = 0,
+        *,
+        out: Any = None,
+        device: Any = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+    ) -> Any:
+        """Stack containers without a copy. They may differ in keys and shapes.
+
+        Args:
+            input: The members. Tensors are stacked at once, and tensorclasses keep their class.
+            dim: Where the new dimension goes.
+            out: A container to write the result into.
+            device: A device to move the members to.
+            stack_dim_name: The name of the new dimension.
+            strict_shape: Refuse members whose batch sizes differ.
+
+        Raises:
+            RuntimeError: If the members differ in device or in their number of batch dimensions.
+        """
+        items = _checked(input, "stack")
+        if not isinstance(items[0], Node):
+            return torch.stack(items, dim, out=out)
+        if device is not None:
+            items = [item.to(device) for item in items]
+        result = items[0]._stack_lazily(items, dim, stack_dim_name, strict_shape)
+        return result._into(out)
+
+    @classmethod
+    def maybe_dense_stack(
+        cls, input: Sequence[Any], dim: int = 0, *, out: Any = None, strict: bool = False
+    ) -> Any:
+        """Act as ``stack``, but stack lazily each level whose keys or shapes differ.
+
+        With ``strict``, such a level is an error after all.
+        """
+        items = _checked(input, "stack")
+        if strict or not isinstance(items[0], Node):
+            return cls.stack(items, dim, out=out)
+        dim = batch_dim(dim, len(items[0]._batch_size) + 1)
+        return items[0]._stack(items, dim, lazily_if_needed=True)._into(out)
+
+    def to_lazystack(self, dim: int = 0) -> Any:
+        """Return a lazy stack of the views along the batch dimension ``dim``."""
+        dim = batch_dim(dim, len(self._batch_size))
+        rows = self._unbind(dim)
+        if not rows:
+            return self._copy()
+        return rows[0]._stack_lazily(rows, dim, self._names and self._names[dim], False)
+
+    def densify(self, layout: torch.layout = torch.strided) -> Any:
+        """Return this tree with its lazy stacks made dense.
+
+        Leaves whose shapes differ become nested tensors of the given ``layout``. A member that
+        lacks a tensor gets one with no elements.
+        """
+        if self._stack_dim is None:
+            entries = self._parts()
+            parts = {k: v.densify(layout) if is_branch(v) else v for k, v in entries.items()}
+            unchanged = all(parts[key] is value for key, value in entries.items())
+            return self if unchanged else self._rebuild(parts, self._device)
+        members = [member.densify(layout) for member in self._members()]
+        keys = dict.fromkeys([key for member in members for key in member._keys()])
+        entries = {key: _densified(members, key, self._stack_dim, layout) for key in keys}
+        return self._like(entries, self._batch_size, self._device, self._names)
+
+    def _stack_lazily(
+        self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
+    ) -> Any:
+        return containers.lazy(
+            *items, stack_dim=dim, stack_dim_name=name, strict_shape=strict_shape
+        )
+
+    def _stack_into(self, items: list[Any], dim: int) -> Self:
+        size = items[0]._batch_size
+        size = Size((*size[:dim], len(items), *size[dim:]))
+        if self._batch_size != size:
+            raise RuntimeError(
+                f"out has the batch size {list(self._batch_size)}, but the stack has {list(size)}."
+            )
+        if self._stack_dim != dim:
+            return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)  # type: ignore[no-any-return]
+        for member, item in zip(self._members(), items, strict=True):
+            member.update(item, clone=True, inplace=True)
+        return self
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        """Stack ``items``, of which this container is the first."""
+        old = self._batch_size
+        same_size = all([item._batch_size == old for item in items])
+        if (inner := _shared_stack_dim(items)) is not None and same_size:
+            groups = zip(*[item._members() for item in items], strict=True)
+            place = dim if dim <= inner else dim - 1
+            members = [group[0]._stack(list(group), place, lazily_if_needed) for group in groups]
+            return self._restack(
+                members, inner + (dim <= inner), self._names and self._names[inner]
+            )
+        if lazily_if_needed and not (same_size and _stack_densely(items)):
+            return self._stack_lazily(items, dim)
+        if not same_size:
+            sizes = [list(item._batch_size) for item in items]
+            raise RuntimeError(
+                f"stacking tensordicts requires them to have congruent batch sizes, got {sizes}"
+            )
+        size = Size((*old[:dim], len(items), *old[dim:]))
+        entries = {}
+        for key, values in _columns(items, "stack"):
+            try:
+                if isinstance(values[0], Node):
+                    _check_kinds(values)
+                    entries[key] = values[0]._stack(values, dim, lazily_if_needed)
+                elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
+                    entries[key] = _one_unbatched(values, size)
+                else:
+                    entries[key] = _stack_tensors(key, values, dim)
+            except Exception as error:
+                blame(error, key)
+                raise
+        names = _common_names(items)
+        names = names and (*names[:dim], None, *names[dim:])
+        return self._like(entries, size, _common_device(items), names)
+
+    def _cat(self, items: list[Any], dim: int) -> Any:
+        """Concatenate ``items``, of which this container is the first."""
+        size = cat_size(items, dim)
+        inner = self._stack_dim
+        if inner == dim:
+            members = [row for item in items for row in item._unbind(dim)]
+            copies = [member._map(torch.clone) for member in members]
+            return self._restack(copies, dim, self._names and self._names[dim])
+        if inner is not None and _shared_stack_dim(items) == inner and size[inner]:
+            groups = zip(*[item._members() for item in items], strict=True)
+            members = [group[0]._cat(list(group), dim - (dim > inner)) for group in groups]
+            return self._restack(members, inner, self._names and self._names[inner])
+        entries = {}
+        for key, values in _columns(items, "concatenate"):
+            try:
+                if isinstance(values[0], Node):
+                    _check_kinds(values)
+                    entries[key] = values[0]._cat(values, dim)
+                elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
+                    entries[key] = _one_unbatched(values, size)
+                else:
+                    entries[key] = (cat_nested if values[0].is_nested else torch.cat)(values, dim)
+            except Exception as error:
+                blame(error, key, *values[:2])
+                raise
+        return self._like(entries, size, _common_device(items), _common_names(items))
+
+    def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
+        """Return a lazy stack of other members, in the class that wraps this one if any does."""
+        return containers.lazy(*members, stack_dim=dim, stack_dim_name=name)
+
+
+def _checked(items: Sequence[Any], verb: str) -> list[Any]:
+    found = list(items)
+    if not found:
+        raise RuntimeError(f"Cannot {verb} an empty list of tensordicts.")
+    _check_kinds(found)
+    return found
+
+
+def _check_kinds(values: list[Any]) -> None:
+    first = values[0]
+    if all([type(value) is type(first) for value in values]):
+        return
+    kinds = {(isinstance(value, Node), is_branch(value)) for value in values}
+    if len(kinds) > 1:
+        names = sorted({type(value).__name__ for value in values})
+        raise RuntimeError(f"Cannot join entries of different kinds: {', '.join(names)}.")
+
+
+def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:
+    """Return each key with its entry in every item."""
+    rows = [item._entries() for item in items]
+    first = rows[0]
+    if all([len(row) == len(first) for row in rows]):
+        try:
+            return [(key, [row[key] for row in rows]) for key in first]
+        except KeyError:
+            pass
+    odd = sorted({key for row in rows for key in row if any(key not in other for other in rows)})
+    raise ExclusiveKeysError(
+        f"The sets of keys in the tensordicts to {verb} are exclusive: not all have {odd}. "
+        "lazy_stack() and maybe_dense_stack() accept that."
+    )
+
+
+class ExclusiveKeysError(RuntimeError, KeyError):
+    """Containers to be joined differ in their keys."""
+
+    __str__ = RuntimeError.__str__
+
+
+def cat_size(items: list[Any], dim: int) -> Size:
+    sizes = [item._batch_size for item in items]
+    first = sizes[0]
+    for size in sizes:
+        if size != first and (len(size), size[:dim], size[dim + 1 :]) != (
+            len(first),
+            first[:dim],
+            first[dim + 1 :],
+        ):
+            raise RuntimeError(
+                f"Cannot concatenate the batch sizes {list(first)} and {list(size)} along {dim}."
+            )
+    return Size((*first[:dim], sum([size[dim] for size in sizes]), *first[dim + 1 :]))
+
+
+def _stack_tensors(key: str, values: list[Tensor], dim: int) -> Tensor:
+    try:
+        return torch.stack(values, dim)
+    except (RuntimeError, TypeError):
+        _check_kinds(values)
+        shapes = list(dict.fromkeys([leaf_shape(value) for value in values]))
+        if len(shapes) == 1:
+            raise
+        raise RuntimeError(
+            f"The shapes of the tensors to stack is incompatible: {shapes[1]} vs {shapes[0]} "
+            f"for key {key}."
+        ) from None
+
+
+def _one_unbatched(values: list[Tensor], size: Size) -> Tensor:
+    first = values[0]
+    for value in values[1:]:
+        if value is not first and not is_compiling() and not _same_values(first, value):
+            raise RuntimeError(
+                "Cannot join UnbatchedTensor entries that differ: one would be lost."
+            )
+    return for_batch(first, size)
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    if not isinstance(second, UnbatchedTensor) or first.shape != second.shape:
+        return False
+    return first.is_meta or bool(
+        ((first == second) | ((first != first) & (second != second))).all()
+    )
+
+
+def _shared_stack_dim(items: list[Any]) -> int | None:
+    """Return the stack dimension if all items are lazy stacks along it, with members."""
+    dim: int | None = items[0]._stack_dim
+    if dim is None or not items[0]._batch_size[dim]:
+        return None
+    return dim if all(item._stack_dim == dim for item in items) else None
+
+
+def _common_names(items: list[Any]) -> Names | None:
+    names: Names | None = items[0]._names
+    if names is not None and any(item._names not in (None, names) for item in items):
+        return None
+    return names
+
+
+def _common_device(items: list[Any]) -> torch.device | None:
+    device: torch.device | None = items[0]._device
+    if device is not None and any([item._device != device for item in items]):
+        return None
+    return device
+
+
+def _stack_densely(items: list[Any]) -> bool:
+    """Tell whether the top levels of these containers agree in keys, kinds and shapes."""
+
+    def signature(item: Any) -> dict[str, Any]:
+        return {
+            key: leaf_shape(value) if isinstance(value, Tensor) else _kind_or_shape(value)
+            for key, value in item._outline().items()
+        }
+
+    if any(len(item._all_keys()) != len(item._keys()) for item in items):
+        return False
+    first = signature(items[0])
+    ragged = any(isinstance(shape, Size) and -1 in shape for shape in first.values())
+    return not ragged and all(signature(item) == first for item in items[1:])
+
+
+def _kind_or_shape(value: Any) -> Any:
+    return value.shape if is_tensor_class(class_of(value)) else is_branch(value)
+
+
+def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> Entry:
+    found = [member._get(key) for member in members]
+    model = next(value for value in found if value is not None)
+    if isinstance(model, Node):
+        absent = containers.shared_object(None) if model._is_objects else {}
+        pairs = zip(members, found, strict=True)
+        rows = [member._admit(key, absent) if value is None else value for member, value in pairs]
+        stack = rows[0]._stack_lazily(rows, dim)
+        return stack if model._is_objects else stack.densify(layout)
+    ndim = min(len(members[0]._batch_size), model.ndim - 1)
+    blank = (
+        model.new_zeros((*model.shape[:ndim], 0, *model.shape[ndim + 1 :])) if model.ndim else None
+    )
+    leaves = [blank if value is None else value for value in found]
+    if any(leaf is None for leaf in leaves):
+        raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
+    if all(leaf.shape == model.shape for leaf in leaves):
+        return torch.stack(leaves, dim)
+    if dim:
+        raise RuntimeError(f"Cannot nest {key!r}: a nested tensor needs the stack dimension first.")
+    return nest(leaves, layout)

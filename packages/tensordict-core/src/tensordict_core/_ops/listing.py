@@ -1,0 +1,199 @@
+"""Lists keys and entries."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, KeysView
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._ops.entries import Entries
+from tensordict_keys import KEY_SEPARATOR, KeyPath, unravel_key_to_tuple
+
+IsLeaf: TypeAlias = Callable[[type], bool]
+
+
+class Listing(Entries):
+    """The dictionary-like methods that concern all keys."""
+
+    # Deprecated: ``("a", "b") in td.keys()`` is true without ``include_nested``.
+    _finds_nested_keys = False
+    # ``key in td.keys(leaves_only=True)`` is false for a nested container.
+    _checks_leaf_membership = False
+
+    def keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf | None = None,
+        *,
+        sort: bool = False,
+    ) -> Keys:
+        """Return a live view of the keys, in the order in which they were added.
+
+        Args:
+            include_nested: Also list nested keys, as tuples, each before the key of its level.
+            leaves_only: Leave out the keys of nested containers.
+            is_leaf: Says of an entry's class whether it is a leaf; see ``default_is_leaf``.
+            sort: List them alphabetically.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> list(TensorDict({"arm": {"angle": 0.5}, "step": 3}).keys(include_nested=True))
+            [('arm', 'angle'), 'arm', 'step']
+        """
+        return Keys(self, include_nested, leaves_only, is_leaf, sort)
+
+    def items(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf | None = None,
+        *,
+        sort: bool = False,
+    ) -> Iterable[tuple[Any, Any]]:
+        """Return each key with its entry. The arguments and the order are those of ``keys``."""
+        if not (include_nested or leaves_only or sort):
+            return self._entries().items()
+        return iter(self._list(include_nested, leaves_only, is_leaf, sort, read=True))
+
+    def values(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf | None = None,
+        *,
+        sort: bool = False,
+    ) -> Iterable[Any]:
+        """Return the entries. The arguments and the order are those of ``keys``."""
+        if not (include_nested or leaves_only or sort):
+            return self._entries().values()
+        if include_nested and leaves_only and is_leaf is None and not sort:
+            return iter(_leaf_values(self, []))
+        found = self._list(include_nested, leaves_only, is_leaf, sort, read=True)
+        return iter([value for _, value in found])
+
+    def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
+        """Return the non-tensor entries with their keys; nested ones too if ``include_nested``."""
+        found = self._list(include_nested, True, is_non_tensor, False, read=False)
+        return tuple([(key, self._lookup(unravel_key_to_tuple(key))) for key, _ in found])
+
+    @property
+    def sorted_keys(self) -> list[str]:
+        """The keys of the top level, in alphabetical order."""
+        return sorted(self._keys())
+
+    @property
+    def depth(self) -> int:
+        """How many levels lie above the deepest leaf, not counting this one."""
+        keys = [key for key, _ in self._list(True, True, None, False, read=False)]
+        return max([len(key) - 1 for key in keys if type(key) is tuple], default=0)
+
+    def is_empty(self) -> bool:
+        """Tell whether there is no leaf at any level."""
+        return all(is_branch(value) and value.is_empty() for value in self._layout().values())
+
+    def _list(
+        self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool, read: bool
+    ) -> list[tuple[Any, Any]]:
+        """Return keys with their entries, or with stubs for costly leaves unless ``read``."""
+        found: list[tuple[Any, Any]] = []
+        _walk(self, (), nested, leaves_only, is_leaf, read, found)
+        if sort:
+            found.sort(key=lambda item: KEY_SEPARATOR.join(unravel_key_to_tuple(item[0])))
+        return found
+
+
+def _walk(
+    node: Node,
+    prefix: KeyPath,
+    nested: bool,
+    leaves_only: bool,
+    is_leaf: IsLeaf | None,
+    read: bool,
+    found: list[tuple[Any, Any]],
+) -> None:
+    if read and node._stack_dim is not None and getattr(is_leaf, "opens_stacks", False):
+        entries = {str(at): member for at, member in node._parts().items()}
+    else:
+        entries = node._entries() if read else node._outline()
+    for key, value in entries.items():
+        if is_leaf is not None:
+            leaf = is_leaf(class_of(value))
+        else:
+            leaf = type(value) is Tensor or not is_branch(value)
+        if not leaf:
+            if nested and is_branch(value):
+                _walk(value, (*prefix, key), nested, leaves_only, is_leaf, read, found)
+            if leaves_only:
+                continue
+        found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
+
+
+def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
+    for value in node._entries().values():
+        if type(value) is Tensor or not is_branch(value):
+            found.append(value)
+        else:
+            _leaf_values(value, found)
+    return found
+
+
+class Keys(KeysView[Any]):
+    """The keys of a container, as a set that follows its changes."""
+
+    __slots__ = ("_is_leaf", "_leaves_only", "_nested", "_node", "_sort")
+
+    def __init__(
+        self, node: Listing, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
+    ) -> None:
+        self._node = node
+        self._nested = nested
+        self._leaves_only = leaves_only
+        self._is_leaf = is_leaf
+        self._sort = sort
+
+    def _listed(self) -> list[Any]:
+        if not (self._nested or self._leaves_only or self._sort):
+            return list(self._node._keys())
+        found = self._node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
+        return [key for key, _ in found]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._listed())
+
+    def __len__(self) -> int:
+        return len(self._listed())
+
+    def __contains__(self, key: object) -> bool:
+        node = self._node
+        if type(key) is str and not self._leaves_only:
+            return key in node._keys()
+        path = unravel_key_to_tuple(key)
+        if not path:
+            return False
+        if len(path) > 1 and not self._nested:
+            return node._finds_nested_keys and _found_with_warning(node, path)
+        if not (self._leaves_only and node._checks_leaf_membership):
+            return path in node
+        entry = node._look_at(path)
+        return entry is not None and (self._is_leaf or default_is_leaf)(class_of(entry))
+
+    def __repr__(self) -> str:
+        return f"keys({self._listed()})"
+
+
+def _found_with_warning(node: Listing, path: KeyPath) -> bool:
+    found = path in node
+    if found and not is_compiling():
+        warnings.warn(
+            f"{path!r} is a nested key, and keys() will stop finding it in TensorDict 0.17. "
+            "Test `key in td`, or pass include_nested=True.",
+            FutureWarning,
+            stacklevel=3,
+        )
+    return found

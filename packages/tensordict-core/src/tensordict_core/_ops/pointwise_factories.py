@@ -1,0 +1,182 @@
+"""Makes the element-wise methods, which differ only in their kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast, overload
+
+from torch import Tensor
+
+from tensordict_core._elementwise import Kernel, compute, compute_in_place, kernel
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_keys import key_path, key_tree
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_OTHER = """
+    Args:
+        other: A number; a tensor that broadcasts with the batch size, and so gives one value per
+            row; or a tensordict, whose leaves are matched by key."""
+_ALPHA = """
+        alpha: A factor for ``other``."""
+_DEFAULT = """
+        default: For keys that only one tensordict has: ``"intersection"`` leaves them out, and a
+            tensor stands in for the missing leaf."""
+_RAISES = """
+
+    Raises:
+        KeyError: If only one tensordict has a tensor under some key.
+        RuntimeError: If the shapes do not broadcast.
+    """
+
+
+class _Binary(Protocol[T_co]):
+    def __call__(self, other: Any, *, default: Tensor | str | None = None) -> T_co: ...
+
+
+class _Scaled(Protocol[T_co]):
+    def __call__(
+        self, other: Any, *, alpha: float | None = None, default: Tensor | str | None = None
+    ) -> T_co: ...
+
+
+class _ScaledInPlace(Protocol[T_co]):
+    def __call__(self, other: Any, alpha: float | None = None) -> T_co: ...
+
+
+class BinaryMethod(Protocol):
+    """A method that takes one more operand, and returns the class that it is called on."""
+
+    @overload
+    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
+    @overload
+    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Binary[T]: ...
+
+
+class ScaledMethod(Protocol):
+    """A ``BinaryMethod`` that also takes ``alpha``."""
+
+    @overload
+    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
+    @overload
+    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Scaled[T]: ...
+
+
+class ScaledInPlaceMethod(Protocol):
+    """The in-place form of a ``ScaledMethod``."""
+
+    @overload
+    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
+    @overload
+    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _ScaledInPlace[T]: ...
+
+
+def _named(method: Any, name: str, details: str = "") -> Any:
+    summary = f"Return ``Tensor.{name}`` of every tensor."
+    if name.endswith("_"):
+        summary = (
+            f"Run ``Tensor.{name}`` on every tensor, also under a lock. Return this container."
+        )
+    method.__name__, method.__qualname__ = name, f"TensorDictBase.{name}"
+    method.__doc__ = inspect.cleandoc(f"{summary}\n{details}")
+    return method
+
+
+def unary(name: str) -> Callable[[T], T]:
+    """Return the method that runs ``Tensor.<name>``, in place if the name says so."""
+    op = kernel(name)
+
+    def new(self: Any) -> Any:
+        return compute(self, op, (), {})
+
+    def in_place(self: Any) -> Any:
+        compute_in_place(self, op, (), {})
+        return self
+
+    return cast(Callable[[T], T], _named(in_place if name.endswith("_") else new, name))
+
+
+def binary(name: str, op: Kernel | None = None) -> BinaryMethod:
+    """Return the method that runs ``Tensor.<name>(other)``."""
+    chosen = op or kernel(name)
+
+    def method(self: Any, other: Any, *, default: Tensor | str | None = None) -> Any:
+        mine, theirs = with_same_keys(self, other, default)
+        return compute(mine, chosen, (theirs,), {})
+
+    return cast(BinaryMethod, _named(method, name, _OTHER + _DEFAULT + _RAISES))
+
+
+def binary_in_place(name: str, op: Kernel | None = None) -> Callable[[T, Any], T]:
+    """Return the method that runs ``Tensor.<name>(other)`` in place."""
+    chosen = op or kernel(name)
+
+    def method(self: Any, other: Any) -> Any:
+        compute_in_place(self, chosen, (other,), {})
+        return self
+
+    return cast(Callable[[T, Any], T], _named(method, name, _OTHER + _RAISES))
+
+
+def scaled(name: str, op: Kernel | None = None) -> ScaledMethod:
+    """Return the method that runs ``Tensor.<name>(other, alpha=alpha)``."""
+    chosen = op or kernel(name)
+
+    def method(
+        self: Any, other: Any, *, alpha: float | None = None, default: Tensor | str | None = None
+    ) -> Any:
+        mine, theirs = with_same_keys(self, other, default)
+        return compute(mine, chosen, (theirs,), {} if alpha is None else {"alpha": alpha})
+
+    return cast(ScaledMethod, _named(method, name, _OTHER + _ALPHA + _DEFAULT + _RAISES))
+
+
+def scaled_in_place(name: str) -> ScaledInPlaceMethod:
+    """Return the method that runs ``Tensor.<name>(other, alpha=alpha)`` in place."""
+    op = kernel(name)
+
+    def method(self: Any, other: Any, alpha: float | None = None) -> Any:
+        compute_in_place(self, op, (other,), {} if alpha is None else {"alpha": alpha})
+        return self
+
+    return cast(ScaledInPlaceMethod, _named(method, name, _OTHER + _ALPHA + _RAISES))
+
+
+def operator(fn: Callable[[Tensor, Any], Any]) -> Callable[[T, Any], T]:
+    """Return the special method that runs ``fn(leaf, other)`` on every tensor."""
+    op = Kernel(fn)
+
+    def method(self: Any, other: Any) -> Any:
+        return compute(self, op, (other,), {})
+
+    return method
+
+
+def with_same_keys(mine: Any, theirs: Any, default: Any) -> tuple[Any, Any]:
+    """Return two operands with the keys that only one has left out, or filled with ``default``."""
+    if default is None or not isinstance(theirs, Node):
+        return mine, theirs
+    if not isinstance(default, str):
+        return _filled(mine, theirs, default), _filled(theirs, mine, default)
+    if default != "intersection":
+        raise ValueError(f"default must be a tensor or 'intersection', got {default!r}")
+    other: Any = theirs
+    shared = [key for key in mine.keys(True, True) if other._look_at(key_path(key)) is not None]
+    return mine._select(key_tree(shared), True), other._select(key_tree(shared), True)
+
+
+def _filled(node: Any, model: Any, default: Any) -> Any:
+    """Return ``node`` with ``default`` under each key of a tensor that only ``model`` has."""
+    entries = dict(node._entries())
+    for key, value in model._entries().items():
+        if is_branch(value):
+            below = entries.get(key)
+            entries[key] = _filled(
+                value._select({}, False) if below is None else below, value, default
+            )
+        elif isinstance(value, Tensor) and key not in entries:
+            stand_in = default if isinstance(default, Tensor) else value.new_tensor(default)
+            entries[key] = stand_in.to(value.device).expand_as(value)
+    return node._like(entries, node._batch_size, node._device, node._names)

@@ -1,0 +1,183 @@
+"""Operations that copy rows into another order or number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from torch import Size, Tensor
+
+from tensordict_core._arguments import SizeLike, as_dims, as_size
+from tensordict_core._move import Move, batch_dim
+from tensordict_core._node.operands import with_ndim
+from tensordict_core._ops.shape import Shape
+
+
+class Rearrange(Shape):
+    """Copies of the batch. With ``inplace=True``, the container takes them and is returned."""
+
+    def _dims(self, dims: SizeLike) -> list[int]:
+        return [batch_dim(dim, len(self._batch_size)) for dim in as_size(dims)]
+
+    def _rearranged(self, fn: Any, size: Sequence[int], changed: Sequence[int]) -> Self:
+        ndim = len(self._batch_size)
+        return self._rebatch(Move(fn, ndim, Size(size), range(ndim), changed))
+
+    def flip(self, dims: SizeLike) -> Self:
+        """Reverse the rows along the batch dimensions ``dims``. A ``with`` block writes back."""
+        along = self._dims(dims)
+        result = self._rearranged(lambda leaf: leaf.flip(along), self._batch_size, along)
+        return result._locked_like(self)._writing_back(self, lambda td: td.flip(along))
+
+    def fliplr(self) -> Self:
+        """Reverse the rows along the second batch dimension."""
+        return self.flip(1)
+
+    def flipud(self) -> Self:
+        """Reverse the rows along the first batch dimension."""
+        return self.flip(0)
+
+    def roll(
+        self, shifts: SizeLike, dims: SizeLike | None = None, *, inplace: bool = False
+    ) -> Self:
+        """Shift the rows, and bring those that fall off the end back at the start.
+
+        A ``with`` block writes back.
+
+        Args:
+            shifts: By how many places, for each of ``dims``.
+            dims: The batch dimensions. By default, the rows in row-major order.
+            inplace: Replace the leaves of this container, and return it.
+        """
+        steps, size = list(as_size(shifts)), self._batch_size
+        along = list(range(len(size))) if dims is None else self._dims(dims)
+
+        def roll(leaf: Tensor) -> Tensor:
+            if dims is not None:
+                return leaf.roll(steps, along)
+            rows = leaf.reshape(size.numel(), *leaf.shape[len(size) :])
+            return rows.roll(steps, 0).reshape(leaf.shape)
+
+        result = self._rearranged(roll, size, along)
+        if inplace:
+            return self._become(result)
+        back = [-step for step in steps]
+        return result._locked_like(self)._writing_back(self, lambda td: td.roll(back, dims))
+
+    def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
+        """Turn the batch ``k`` quarters in the plane of two dimensions. ``with`` writes back.
+
+        Raises:
+            RuntimeError: If ``dims`` are not two different batch dimensions.
+        """
+        plane = self._dims(dims)
+        if len(plane) != 2 or plane[0] == plane[1]:
+            raise RuntimeError(f"rot90 needs two different batch dimensions, got {list(dims)}.")
+        order = list(range(len(self._batch_size)))
+        if k % 2:
+            order[plane[0]], order[plane[1]] = plane[1], plane[0]
+        size = Size([self._batch_size[dim] for dim in order])
+        result = self._rebatch(
+            Move(lambda leaf: leaf.rot90(k, plane), len(order), size, order, plane)
+        )
+        return result._locked_like(self)._writing_back(self, lambda td: td.rot90(-k, plane))
+
+    def repeat(self, *repeats: SizeLike, inplace: bool = False) -> Self:
+        """Lay copies of the whole batch end to end.
+
+        Args:
+            *repeats: How many, for each batch dimension.
+            inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            ValueError: If there is not one count for each batch dimension.
+        """
+        counts, old = as_dims(repeats), self._batch_size
+        if len(counts) != len(old):
+            raise ValueError(f"repeat needs {len(old)} counts, one per batch dimension: {counts}")
+        result = self._rearranged(
+            lambda leaf: leaf.repeat(counts + [1] * (leaf.ndim - len(old))),
+            [length * count for length, count in zip(old, counts, strict=True)],
+            [dim for dim, count in enumerate(counts) if count != 1],
+        )
+        return self._become(result) if inplace else result._locked_like(self)
+
+    def tile(self, dims: SizeLike) -> Self:
+        """Act as ``repeat``. Counts or batch dimensions that are missing lead, and are one."""
+        counts, old = list(as_size(dims)), self._batch_size
+        extra = len(counts) - len(old)
+        source = self._expanded(Size([*[1] * extra, *old]), spreads=False) if extra > 0 else self
+        return source.repeat([*[1] * -extra, *counts])._locked_like(self)
+
+    def repeat_interleave(
+        self,
+        repeats: Tensor | int,
+        dim: int | None = None,
+        *,
+        output_size: int | None = None,
+        inplace: bool = False,
+    ) -> Self:
+        """Put copies of each row right after it.
+
+        Args:
+            repeats: How many of each row there will be: one number, or one for each.
+            dim: The batch dimension. By default the batch is flattened first.
+            output_size: The resulting length, which spares a device the wait to sum ``repeats``.
+            inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            IndexError: If ``dim`` is not a batch dimension.
+        """
+        source = self.flatten() if dim is None else self
+        size = list(source._batch_size)
+        at = batch_dim(dim or 0, len(size))
+        if output_size is not None:
+            size[at] = output_size
+        elif isinstance(repeats, Tensor):
+            size[at] = int(repeats.expand(size[at]).sum())
+        else:
+            size[at] *= repeats
+
+        def repeat(leaf: Tensor) -> Tensor:
+            counts = repeats.to(leaf.device) if isinstance(repeats, Tensor) else repeats
+            return leaf.repeat_interleave(counts, at, output_size=size[at])
+
+        result = source._rearranged(repeat, size, (at,))
+        return self._become(result) if inplace else result._locked_like(self)
+
+    def gather(self, dim: int, index: Tensor, out: Any = None, *, inplace: bool = False) -> Self:
+        """Pick rows along a batch dimension, as ``torch.gather`` picks elements.
+
+        Args:
+            dim: The batch dimension that ``index`` counts along.
+            index: Positions, with one dimension for each batch dimension. Its shape becomes the
+                batch size. Dimensions that it lacks at the end are taken whole.
+            out: A container to write the result into.
+            inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            RuntimeError: If ``index`` does not fit, or ``out`` comes with ``inplace``.
+        """
+        old = self._batch_size
+        at = batch_dim(dim, len(old))
+        if not at < index.ndim <= len(old):
+            raise RuntimeError(
+                f"Cannot gather along dimension {dim} of the batch size {list(old)} with an index "
+                f"of shape {list(index.shape)}."
+            )
+        if inplace and out is not None:
+            raise RuntimeError("gather takes either out or inplace=True, not both.")
+
+        def gather(leaf: Tensor) -> Tensor:
+            picks = with_ndim(index.to(leaf.device), leaf.ndim, index.ndim)
+            return leaf.gather(at, picks.expand(*index.shape, *leaf.shape[index.ndim :]))
+
+        result = self._rearranged(gather, (*index.shape, *old[index.ndim :]), range(index.ndim))
+        return self._become(result) if inplace else result._into(out)
+
+    def _into(self, out: Any) -> Self:
+        """Return this result, or ``out`` after copying the result into it."""
+        if out is None:
+            return self
+        out.update(self, inplace=True)
+        return out  # type: ignore[no-any-return]

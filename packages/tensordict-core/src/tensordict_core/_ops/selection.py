@@ -1,0 +1,266 @@
+"""Keeps some entries and leaves out the others. No tensor is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from torch import Tensor
+
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._errors import KeyThroughLeafError
+from tensordict_core._kinds import is_non_tensor, is_tensor_class
+from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.listing import Listing
+from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
+
+KeySet = Iterable[NestedKey] | Mapping[NestedKey, NestedKey] | Callable[[KeyPath, Tensor], bool]
+
+
+class Selection(Listing):
+    """Subsets of the keys."""
+
+    def select(
+        self,
+        *keys: NestedKey,
+        inplace: bool = False,
+        strict: bool = True,
+        as_tensordict: bool = False,
+    ) -> Self:
+        """Return a container with only these entries, over the same tensors.
+
+        A nested level that is selected whole is shared with the result, unless it is locked.
+
+        Args:
+            *keys: The entries to keep.
+            inplace: Remove the others from this container, and return it.
+            strict: Raise for a missing key, rather than skip it.
+            as_tensordict: Return what a typed class or a module wraps, not that class.
+
+        Raises:
+            KeyError: If a key is not valid, or is missing and ``strict``.
+            RuntimeError: If ``inplace`` meets a lock.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict({"step": 3, "arm": {"angle": 0.5, "speed": 2.0}})
+            >>> list(td.select(("arm", "speed")).keys(True, True))
+            [('arm', 'speed')]
+        """
+        if inplace:
+            doomed: list[tuple[Any, str]] = []
+            self._find_unselected(key_tree(keys), strict, doomed)
+            result = self._drop_all(doomed)
+        else:
+            result = self._select(key_tree(keys), strict)
+        return result._unwrapped() if as_tensordict else result  # type: ignore[no-any-return]
+
+    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
+        """Return a container without these entries, over the same tensors.
+
+        Missing keys are skipped. A nested level that loses nothing is shared with the result,
+        unless it is locked.
+
+        Args:
+            *keys: The entries to leave out.
+            inplace: Remove them from this container, and return it.
+
+        Raises:
+            KeyError: If a key is not valid.
+            RuntimeError: If ``inplace`` meets a lock.
+        """
+        if not inplace:
+            return self._exclude(key_tree(keys))
+        paths = [key_path(key) for key in keys]
+        return self._drop_all(
+            [(node, path[-1]) for path in paths for node in self._holders_of(path)]
+        )
+
+    def clear(self) -> Self:
+        """Remove every entry. A lock makes this a ``RuntimeError``."""
+        return self.select(inplace=True)
+
+    def filter_empty_(self) -> Self:
+        """Remove the nested levels that hold no leaf. A lock makes this a ``RuntimeError``."""
+        for key, value in list(self._outline().items()):
+            if is_branch(value):
+                if value.is_empty():
+                    self.del_(key)
+                else:
+                    value.filter_empty_()
+        return self
+
+    def filter_non_tensor_data(self) -> Self:
+        """Return a container without the non-tensor entries."""
+        parts = {
+            key: value.filter_non_tensor_data() if is_branch(value) else value
+            for key, value in self._parts().items()
+            if not is_non_tensor(value)
+        }
+        return self._rebuild(parts, self._device)
+
+    def split_keys(
+        self,
+        *key_sets: KeySet,
+        inplace: bool = False,
+        default: Any = NO_DEFAULT,
+        strict: bool = True,
+        reproduce_struct: bool = False,
+    ) -> tuple[Self, ...]:
+        """Deal the entries out to one container per set of keys, and a last one for the rest.
+
+        Args:
+            *key_sets: Each is a list of keys, a dictionary from keys to their new names, or a
+                test ``fn(path, tensor)``. It chooses among what the earlier ones have left.
+            inplace: Take the entries out of this container, which is then the last result.
+            default: With ``strict=False``, what to store for a missing key. ``None`` skips it.
+            strict: Raise for a missing key.
+            reproduce_struct: Give every result all the nested levels, empty or not.
+
+        Raises:
+            KeyError: If a key is missing and ``strict``. Nothing has changed then.
+            RuntimeError: If ``inplace`` meets a lock.
+        """
+        rest, results, taken = self._copy(), [], []
+        for key_set in key_sets:
+            names = rest._chosen_by(key_set)
+            present = [path for path in names if strict or path in rest]
+            result = rest._select(key_tree(present), strict)
+            if moves := {old: names[old] for old in present if names[old] != old}:
+                result = result.rename_keys(moves)  # type: ignore[attr-defined]
+            for path in names:
+                if path not in rest and default is not NO_DEFAULT and default is not None:
+                    result._set_path(names[path], default, False, False)
+            if reproduce_struct:
+                result._add_levels_of(self)
+            rest = rest._exclude(key_tree(present))
+            results.append(result)
+            taken += present
+        if inplace:
+            rest = self.exclude(*taken, inplace=True)
+        return (*results, rest if reproduce_struct else rest.filter_empty_())
+
+    def separates(
+        self,
+        *keys: NestedKey,
+        default: Any = NO_DEFAULT,
+        strict: bool = True,
+        filter_empty: bool = True,
+    ) -> Self:
+        """Take entries out of this container, and return them in a new one.
+
+        Args:
+            *keys: The entries to take.
+            default: What the result holds for a missing key, which is then no error.
+            strict: Raise for a missing key. If not, and without a default, it holds ``None``.
+            filter_empty: Also remove the levels that this leaves empty.
+
+        Raises:
+            KeyError: If a key is missing, ``strict`` is true and there is no default.
+            RuntimeError: If this container is locked.
+        """
+        paths = [key_path(key) for key in keys]
+        present = [path for path in paths if (strict and default is NO_DEFAULT) or path in self]
+        result = self._select(key_tree(present), True)._copy()
+        for path in paths:
+            if path not in present:
+                result._set_path(path, None if default is NO_DEFAULT else default, False, False)
+        self.exclude(*present, inplace=True)
+        if filter_empty:
+            self._prune(present)
+        return result
+
+    def _chosen_by(self, key_set: KeySet) -> dict[KeyPath, KeyPath]:
+        if isinstance(key_set, Mapping):
+            return {key_path(old): key_path(new) for old, new in key_set.items()}
+        if callable(key_set):
+            test, items = key_set, self._list(True, True, is_tensor_class, False, read=True)
+            key_set = [key for key, value in items if test(key_path(key), value)]
+        return {key_path(key): key_path(key) for key in key_set}
+
+    def _add_levels_of(self, model: Listing) -> None:
+        for key, value in model._outline().items():
+            if is_branch(value) and key not in self._keys():
+                self._put(key, value._select({}, False))
+            if is_branch(value) and is_branch(child := self._describe(key)):
+                child._add_levels_of(value)
+
+    def _prune(self, removed: Iterable[KeyPath]) -> None:
+        """Remove the levels that have nothing left since ``removed`` were taken out."""
+        for path in removed:
+            for end in range(len(path) - 1, 0, -1):
+                level = self._branch(path[:end])
+                if level is None:
+                    continue
+                if not level._is_bare() or self._branch(path[: end - 1])._is_tensorclass:
+                    break
+                self.del_(path[:end])
+
+    def _is_bare(self) -> bool:
+        if self._stack_dim is None:
+            return not self._keys()
+        return all(member._is_bare() for member in self._members())
+
+    def _select(self, tree: KeyTree, strict: bool) -> Self:
+        if self._stack_dim is not None:
+            return self._each_member(lambda member: member._select(tree, strict))
+        entries = {}
+        for key, below in tree.items():
+            value = self._get(key) if below is None else self._describe(key)
+            if below is None and value is not None:
+                entries[key] = value if type(value) is Tensor else _shareable(value)
+            elif below is not None and is_branch(value):
+                entries[key] = value._select(below, strict)
+            elif strict:
+                raise self._missing((key, *(below or ())))
+        return self._like(entries, self._batch_size, self._device, self._names)
+
+    def _exclude(self, tree: KeyTree) -> Self:
+        if self._stack_dim is not None:
+            return self._each_member(lambda member: member._exclude(tree))
+        entries = {}
+        for key, value in self._outline().items():
+            if key in tree:
+                below = tree[key]
+                if below is None:
+                    continue
+                if is_branch(value):
+                    entries[key] = value._exclude(below)
+                    continue
+            if type(value) is not Tensor:
+                value = _shareable(self._get(key) if self._remote else value)
+            entries[key] = value
+        return self._like(entries, self._batch_size, self._device, self._names)
+
+    def _find_unselected(self, tree: KeyTree, strict: bool, doomed: list[tuple[Any, str]]) -> None:
+        if self._stack_dim is not None:
+            for member in self._members():
+                member._find_unselected(tree, strict, doomed)
+            return
+        outline = self._outline()
+        for key in tree:
+            if strict and key not in outline:
+                raise self._missing((key,))
+        for key, value in outline.items():
+            below = tree.get(key)
+            if below is not None and is_branch(value):
+                value._find_unselected(below, strict, doomed)
+            elif below is not None and strict:
+                raise KeyThroughLeafError(key, next(iter(below)))
+            elif below is not None or key not in tree:
+                doomed.append((self, key))
+
+    def _drop_all(self, doomed: list[tuple[Any, str]]) -> Self:
+        self._check_unlocked()
+        for node, _ in doomed:
+            node._check_unlocked()
+        for node, key in doomed:
+            if key in node._keys():
+                node._drop(key)
+        return self
+
+
+def _shareable(entry: Entry) -> Entry:
+    """Return an entry for an unlocked result in memory: itself, unless it is locked or remote."""
+    return entry._copy() if is_branch(entry) and (entry._locked or entry._remote) else entry

@@ -1,0 +1,128 @@
+"""Cuts a batch into pieces. The pieces are views."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from torch import Size, Tensor
+
+from tensordict_core._errors import blame
+from tensordict_core._index import EVERYTHING, parse_index
+from tensordict_core._move import batch_dim, names_or_none
+from tensordict_core._node.kernels import is_branch, move_entry
+from tensordict_core._ops.rearrange import Rearrange
+
+
+class Split(Rearrange):
+    """One container into several."""
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        """Return each row along a batch dimension. For any other, raise ``IndexError``."""
+        dim = batch_dim(dim, len(self._batch_size))
+        if self._remote:
+            rows = [(*[EVERYTHING] * dim, row) for row in range(self._batch_size[dim])]
+            return tuple([self._index(parse_index(row, self._batch_size)) for row in rows])
+        return tuple(self._unbind(dim))
+
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Cut a batch dimension into pieces.
+
+        Args:
+            split_size: The length of every piece but perhaps the last, or of each in turn.
+            dim: The batch dimension.
+
+        Raises:
+            RuntimeError: If the lengths do not add up to that of the dimension.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> [len(piece) for piece in TensorDict(batch_size=[5]).split(2)]
+            [2, 2, 1]
+        """
+        dim = batch_dim(dim, len(self._batch_size))
+        total = self._batch_size[dim]
+        if isinstance(split_size, Sequence):
+            lengths = list(split_size)
+        elif split_size > 0 or (split_size == 0 and total == 0):
+            starts = range(0, total or 1, split_size or 1)
+            lengths = [min(split_size, total - start) for start in starts]
+        else:
+            raise RuntimeError(f"split_size must be positive, got {split_size}.")
+        if sum(lengths) != total or any(length < 0 for length in lengths):
+            raise RuntimeError(f"The lengths {lengths} do not add up to the size {total}.")
+        return tuple(self._cut(dim, lengths, lambda leaf: leaf.split_with_sizes(lengths, dim)))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        """Cut a batch dimension into at most ``chunks`` pieces, all equal but perhaps the last.
+
+        Raises:
+            ValueError: If ``chunks`` is not positive.
+        """
+        if chunks < 1:
+            raise ValueError(f"chunks must be a strictly positive integer, got {chunks}.")
+        total = self._batch_size[batch_dim(dim, len(self._batch_size))]
+        return self.split(-(-total // chunks) if total else [0] * chunks, dim)
+
+    def tensor_split(
+        self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
+    ) -> tuple[Self, ...]:
+        """Cut a batch dimension into so many pieces of nearly equal length, or at given rows.
+
+        Raises:
+            ValueError: If the number of pieces is not positive.
+        """
+        dim = batch_dim(dim, len(self._batch_size))
+        cuts = indices_or_sections
+        cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
+        if isinstance(cuts, Sequence):
+            bounds = itertools.pairwise([None, *cuts, None])
+            return tuple([self._along(dim, slice(start, stop)) for start, stop in bounds])
+        if cuts < 1:
+            raise ValueError(f"The number of sections must be positive, got {cuts}.")
+        length, longer = divmod(self._batch_size[dim], cuts)
+        return self.split([length + 1] * longer + [length] * (cuts - longer), dim)
+
+    def _unbind(self, dim: int) -> list[Self]:
+        return self._cut(dim, None, lambda leaf: leaf.unbind(dim))
+
+    def _cut(
+        self, dim: int, lengths: Sequence[int] | None, cut: Callable[[Tensor], Sequence[Tensor]]
+    ) -> list[Self]:
+        """Cut ``dim`` into pieces of these lengths, or into single rows that lose it."""
+        old, names, device = self._batch_size, self._names, self._device
+        if self._stack_dim is not None:
+            return [self._along(dim, item) for item in piece_indices(lengths, old[dim])]
+        if lengths is None:
+            sizes = [Size((*old[:dim], *old[dim + 1 :]))] * old[dim]
+            names = names and names_or_none(names[:dim] + names[dim + 1 :])
+        else:
+            sizes = [Size((*old[:dim], length, *old[dim + 1 :])) for length in lengths]
+        pieces: list[dict[str, Any]] = [{} for _ in sizes]
+        try:
+            for key, value in self._parts().items():
+                if type(value) is Tensor and not value.is_nested:
+                    column: Sequence[Any] = cut(value)
+                elif is_branch(value) or getattr(value, "_is_objects", False):
+                    column = value._cut(dim, lengths, cut)
+                else:
+                    rows = [
+                        (*[EVERYTHING] * dim, item) for item in piece_indices(lengths, old[dim])
+                    ]
+                    indices = [parse_index(row, old) for row in rows]
+                    column = [move_entry(value, index, index.size) for index in indices]
+                for piece, part in zip(pieces, column, strict=True):
+                    piece[key] = part
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        like = self._like
+        return [like(piece, size, device, names) for piece, size in zip(pieces, sizes, strict=True)]
+
+
+def piece_indices(lengths: Sequence[int] | None, total: int) -> Sequence[Any]:
+    """Return the index of each piece along the dimension that is cut."""
+    if lengths is None:
+        return range(total)
+    return [slice(*bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(lengths)])]

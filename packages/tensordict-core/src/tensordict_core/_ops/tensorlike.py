@@ -1,0 +1,161 @@
+"""Gradients and sizes in memory, which complete the chain of operations that others build on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._errors import blame_path
+from tensordict_core._jagged import jagged_parts
+from tensordict_core._node.kernels import Node
+from tensordict_core._node.operands import counterparts
+from tensordict_core._ops.admission import same_objects
+from tensordict_core._ops.copies import Copies
+from tensordict_core._registry import containers, torch_functions
+
+
+class TensorLike(Copies):
+    """All that a container needs to act as a tensor."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        handler = torch_functions.get(func)
+        return NotImplemented if handler is None else handler(*args, **(kwargs or {}))
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether any tensor requires gradients."""
+        return any(getattr(leaf, "requires_grad", False) for leaf in self._leaf_outlines())
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set ``requires_grad`` on every tensor. One that cannot have it raises ``RuntimeError``."""
+        self._map(lambda leaf: leaf.requires_grad_(requires_grad))
+        return self
+
+    @property
+    def data(self) -> Any:
+        """The same tree over ``Tensor.data``: the same memory, outside autograd."""
+        return self._map(lambda leaf: leaf.data, NO_DEFAULT, same_objects)._locked_like(self)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        def assign(leaf: Tensor, new: Tensor) -> None:
+            leaf.data = new
+
+        self.apply(assign, value)
+
+    @property
+    def grad(self) -> Any:
+        """The same tree over the gradients that exist, or ``None`` if there is none."""
+        return self.apply(lambda leaf: leaf.grad, filter_empty=True, propagate_lock=True)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        def assign(leaf: Tensor, new: Tensor | None = None) -> None:
+            leaf.grad = new
+
+        self.apply(assign, *([] if value is None else [value]), default=None)
+
+    def zero_grad(self, set_to_none: bool = True) -> Self:
+        """Drop the gradient of every tensor, or fill it with zeros if not ``set_to_none``."""
+        for leaf in self._leaves():
+            if set_to_none:
+                leaf.grad = None
+            elif leaf.grad is not None:
+                leaf.grad.detach_().zero_()
+        return self
+
+    def detach(self) -> Self:
+        """Return the same tree over tensors that share memory with these but not their graph."""
+        return self._map(torch.detach, NO_DEFAULT, same_objects)._locked_like(self)
+
+    def detach_(self) -> Self:
+        """Cut every tensor from its graph, in place."""
+        self._map(lambda leaf: leaf.detach_() if leaf.requires_grad else leaf)
+        return self
+
+    def backward(
+        self,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Node | Sequence[Tensor] | None = None,
+    ) -> None:
+        """Run one backward pass from all the tensors that require gradients.
+
+        Args:
+            gradient: A tensordict with the gradient of each. Without it, each must be a scalar.
+            retain_graph: As in ``torch.autograd.backward``.
+            create_graph: As in ``torch.autograd.backward``.
+            inputs: A tensordict or tensors, to which alone gradients are added.
+
+        Raises:
+            KeyError: If ``gradient`` lacks one.
+            RuntimeError: If no tensor requires gradients, or a gradient does not fit.
+        """
+        outputs = [(path, leaf) for path, leaf in self._named_leaves() if leaf.requires_grad]
+        if not outputs:
+            raise RuntimeError("No tensor of this tensordict requires gradients.")
+        gradients = [_gradient_for(self, gradient, path, leaf) for path, leaf in outputs]
+        if isinstance(inputs, Node):
+            inputs = [leaf for leaf in inputs._leaves() if leaf.requires_grad]
+        roots = [leaf for _, leaf in outputs]
+        torch.autograd.backward(roots, gradients, retain_graph, create_graph, inputs=inputs)
+
+    def param_count(self, *, count_duplicates: bool = True) -> int:
+        """Return the number of elements. A tensor under several keys can be counted once."""
+        return sum(count for count, _ in self._extents(count_duplicates))
+
+    def data_ptr(self, *, storage: bool = False) -> Any:
+        """Return a tensordict with the address of each tensor, or of its ``storage``.
+
+        The members of a lazy stack appear under the keys ``"0"``, ``"1"`` and so on.
+        """
+        addresses = {
+            tuple(map(str, path)): leaf.untyped_storage().data_ptr() if storage else leaf.data_ptr()
+            for path, leaf in self._named_leaves()
+        }
+        return containers.dense(addresses, device="cpu")
+
+    def _extents(self, count_duplicates: bool) -> list[tuple[int, int]]:
+        """Return the number of elements of each tensor, and the size of one."""
+        leaves = self._leaf_outlines()
+        if not count_duplicates:
+            leaves = list({id(leaf): leaf for leaf in leaves}.values())
+        return [(_elements(leaf), leaf.dtype.itemsize) for leaf in leaves]
+
+    def bytes(self, *, count_duplicates: bool = True) -> int:
+        """Return the size of the tensors in bytes. One under several keys can be counted once."""
+        return sum(count * size for count, size in self._extents(count_duplicates))
+
+
+def _elements(leaf: Any) -> int:
+    if not isinstance(leaf, Tensor):
+        return Size(leaf.shape).numel()
+    return jagged_parts(leaf)[0].numel() if leaf.layout is torch.jagged else leaf.numel()
+
+
+def _gradient_for(root: Any, gradient: Any, path: tuple[Any, ...], leaf: Tensor) -> Any:
+    try:
+        if gradient is None:
+            if leaf.numel() != 1:
+                raise RuntimeError("grad can be implicitly created only for scalar outputs")
+            return torch.ones_like(leaf)
+        for part in path:
+            root, gradient = root._parts()[part], counterparts(root, gradient)[part]
+        if gradient.shape != leaf.shape:
+            raise RuntimeError(f"The gradient has the shape {list(gradient.shape)}.")
+    except (KeyError, RuntimeError) as error:
+        blame_path(error, path, leaf)
+        raise
+    return gradient

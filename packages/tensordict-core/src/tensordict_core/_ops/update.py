@@ -1,0 +1,429 @@
+"""Writes many entries at once."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core._errors import batch_error, blame
+from tensordict_core._index import parse_index, whole
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.admission import starts_with
+from tensordict_core._ops.indexing import Indexing, Rows
+from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._ops.rollback import remember
+from tensordict_core._torch_private import foreach, in_transform
+from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
+
+Source = Node | Mapping[Any, Any]
+_copy_each: Any = foreach("copy_")
+
+
+class Options(NamedTuple):
+    """How ``update`` writes each entry."""
+
+    clone: bool = False
+    inplace: bool = False
+    non_blocking: bool = False
+    is_leaf: IsLeaf | None = None
+    resize: bool = False
+
+
+PLAIN = Options()
+
+
+class Update(Indexing):
+    """Merges another tree into this one."""
+
+    def update(
+        self,
+        input_dict_or_td: Source | None = None,
+        clone: bool = False,
+        inplace: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        is_leaf: IsLeaf | None = None,
+        update_batch_size: bool = False,
+        ignore_lock: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """``set`` each entry of the input, merge nested levels, and return this container.
+
+        If an entry is refused, those before it stay written. ``update_atomic`` takes them back.
+
+        Args:
+            input_dict_or_td: A tensordict, or a mapping that may be nested and have tuple keys.
+            clone: Store copies of the values.
+            inplace: Copy into the entries that exist, rather than replace them.
+            non_blocking: Do not wait for copies between devices.
+            keys_to_update: Write only these keys.
+            is_leaf: Says of a nested container's class whether it replaces what is there whole.
+            update_batch_size: Take the batch size of the input if the two contradict each other.
+                The input must then have every key of this container.
+            ignore_lock: Deprecated. It warns, and the lock holds all the same.
+            **kwargs: More top-level entries. They win over those of the input.
+
+        Raises:
+            KeyError: If a key is not valid.
+            RuntimeError: If a value does not start with the batch size, or a lock forbids it.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict({"arm": {"angle": 0.5}})
+            >>> list(td.update({"arm": {"speed": 2.0}}, step=3).keys(True, True))
+            [('arm', 'angle'), ('arm', 'speed'), 'step']
+        """
+        if ignore_lock:
+            _warn("ignore_lock has no effect, and goes in TensorDict 0.17.", DeprecationWarning)
+        options = PLAIN
+        if clone or inplace or non_blocking or is_leaf or update_batch_size:
+            options = Options(clone, inplace, non_blocking, is_leaf, update_batch_size)
+        only = None if keys_to_update is None else key_tree(keys_to_update)
+        source = _with_keywords(input_dict_or_td, kwargs)
+        if self._remote:
+            self._atomically(lambda: self._update(source, options, only))
+        elif source is not self or clone:
+            self._update(source, options, only)
+        return self
+
+    def update_atomic(
+        self,
+        input_dict_or_td: Source | None = None,
+        clone: bool = False,
+        inplace: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        is_leaf: IsLeaf | None = None,
+        update_batch_size: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """Act as ``update``, with its arguments and errors, but write everything or nothing.
+
+        It keeps what it overwrites until it is done, which with ``inplace`` costs a copy of those
+        tensors. Another process that shares them may see the values before they are taken back.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(batch_size=[2])
+            >>> try:
+            ...     td.update_atomic(fits=torch.ones(2), too_long=torch.ones(3))
+            ... except RuntimeError:
+            ...     list(td.keys())
+            []
+        """
+        source = _with_keywords(input_dict_or_td, kwargs)
+        only = None if keys_to_update is None else key_tree(keys_to_update)
+        written = _keys_of(source) if only is None else only
+        undo: list[Callable[[], object]] = []
+        remember(self, written, inplace, undo)
+        try:
+            self._update(
+                source, Options(clone, inplace, non_blocking, is_leaf, update_batch_size), only
+            )
+        except BaseException:
+            with torch.no_grad():
+                for step in undo:
+                    step()
+            raise
+        return self
+
+    def update_(
+        self,
+        input_dict_or_td: Source | None = None,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Copy each entry of the input into the one that exists here, also under a lock.
+
+        Between consolidated containers of one layout, this is one copy per dtype.
+
+        Args:
+            input_dict_or_td: A tensordict, or a mapping that may be nested and have tuple keys.
+            clone: Copy the values first, in case they share memory with this container.
+            non_blocking: Do not wait for copies between devices.
+            keys_to_update: Write only these keys.
+            **kwargs: More top-level entries. They win over those of the input.
+
+        Raises:
+            KeyError: If a key is missing here.
+            RuntimeError: If a value does not fit its entry.
+        """
+        source: Any = _with_keywords(input_dict_or_td, kwargs)
+        if clone or keys_to_update is not None or not isinstance(source, Node):
+            source = self._prepared(source, self._batch_size, clone, keys_to_update)
+        if source is not self and not self._copy_quickly(source, non_blocking):
+            rows = whole(self._batch_size)
+            self._write(rows, self._rows_from(source, rows), False, non_blocking)
+        return self
+
+    def copy_(self, tensordict: Source, non_blocking: bool = False) -> Self:
+        """Act as ``update_``."""
+        return self.update_(tensordict, non_blocking=non_blocking)
+
+    def update_at_(
+        self,
+        input_dict_or_td: Source,
+        idx: Rows,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Sequence[NestedKey] | None = None,
+    ) -> Self:
+        """Act as ``update_``, with its arguments and errors, on the rows ``idx``."""
+        rows = parse_index(idx, self._batch_size)
+        source = self._prepared(input_dict_or_td, rows.size, clone, keys_to_update)
+        self._write_rows(rows, source, False, non_blocking)
+        return self
+
+    def copy_at_(
+        self, tensordict: Source, idx: Rows, non_blocking: bool = False, *, fast: bool = True
+    ) -> Self:
+        """Act as ``update_at_``.
+
+        Raises:
+            RuntimeError: With ``fast``, if the input is not a tensordict or ``idx`` would copy the
+                rows: this guards a hot loop against the slower ways.
+        """
+        rows = parse_index(idx, self._batch_size)
+        if fast and (rows.advanced or not isinstance(tensordict, Node)):
+            raise RuntimeError(
+                "copy_at_(fast=True) takes a tensordict, and integers and slices as the index. "
+                "Pass fast=False for anything else."
+            )
+        self._write_rows(rows, tensordict, False, non_blocking)
+        return self
+
+    def replace(self, *args: Source, **kwargs: Any) -> Self:
+        """Return a new tree over the same leaves, updated with one mapping and with keywords.
+
+        Raises:
+            RuntimeError: If there is more than one positional argument, or it is no mapping.
+        """
+        if len(args) > 1 or not all(isinstance(arg, (Node, Mapping)) for arg in args):
+            raise RuntimeError("replace() takes one dictionary or tensordict, and keywords.")
+        result = self._copy()
+        result._update(_with_keywords(args[0] if args else None, kwargs), PLAIN, None)
+        return result
+
+    def _merge_path(self, path: KeyPath, value: Any) -> None:
+        """Store one value, and merge it with the level that is there if it is one too."""
+        self._update({path: value}, PLAIN, None)
+
+    def _prepared(
+        self, source: Any, size: torch.Size, clone: bool, keys: Sequence[NestedKey] | None
+    ) -> Any:
+        only = None if keys is None else key_tree(keys)
+        if not isinstance(source, Node):
+            source = self._as_source(source if only is None else _limited(source, only), size)
+        if only is not None:
+            source = source._select(only, False)
+        return source._map(torch.clone) if clone else source
+
+    def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
+        """Copy in few kernels if both sides are plain tensors in memory. If not, return false."""
+        block, theirs = self._packed, source._packed
+        if block is not None and theirs is not None and not block.has_objects:
+            runs = None if is_compiling() else block.runs([theirs])
+            if runs is not None:
+                _copy_each(runs[0], runs[1], non_blocking)
+                return True
+        targets: list[Tensor] = []
+        values: list[Tensor] = []
+        if in_transform() or is_compiling() or not _pair_plain(self, source, targets, values):
+            return False
+        if targets:
+            try:
+                _copy_each(targets, values, non_blocking)
+            except RuntimeError:
+                return False  # The general path names the entry.
+        return True
+
+    def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
+        if isinstance(source, Update):
+            if options.resize:
+                self._resize_for(source, options, only)
+            if self._stack_dim is not None and len(source._batch_size) > self._stack_dim:
+                self._update_members(source, options, only)
+                return
+            source = source._entries()
+        for key, value in list(source.items()):
+            if type(key) is not str:
+                key, *rest = key_path(key)
+                value = {tuple(rest): value} if rest else value
+            if only is None:
+                self._update_entry(key, value, options, None)
+            elif key in only:
+                self._update_entry(key, value, options, only[key])
+
+    def _update_entry(self, key: str, value: Any, options: Options, only: KeyTree | None) -> None:
+        nested = is_branch(value) or (isinstance(value, Mapping) and not isinstance(value, Node))
+        if nested and not (options.is_leaf and is_branch(value) and options.is_leaf(type(value))):
+            target = self._describe(key)
+            if is_branch(target):
+                try:
+                    target._update(value, options, only)
+                except Exception as error:
+                    blame(error, key)
+                    raise
+                return
+            if target is None and self._stack_dim is not None and self._stores((key,)):
+                self._update_members(
+                    self._as_source({key: value}, self._batch_size), options, {key: only}
+                )
+                return
+        if only is not None:
+            if not nested:
+                return
+            value = value._select(only, False) if is_branch(value) else _limited(value, only)
+        value = _cloned(value) if options.clone else value
+        self._set_path((key,), value, options.inplace, options.non_blocking)
+
+    def _update_members(self, source: Any, options: Options, only: KeyTree | None) -> None:
+        dim, members = self._stack_dim, self._members()
+        rows = source._unbind(dim)
+        # Of a longer lazy stack, the members past the end are left out.
+        if len(rows) < len(members) or (len(rows) > len(members) and source._stack_dim != dim):
+            raise batch_error("the update", self._batch_size, source._batch_size)
+        for member, row in zip(members, rows, strict=False):
+            member._update(row, options, only)
+
+    def _resize_for(self, source: Any, options: Options, only: KeyTree | None) -> None:
+        mine, theirs = self._batch_size, source._batch_size
+        if starts_with(mine, theirs):
+            return
+        if starts_with(theirs, mine):
+            _warn(
+                f"The batch size stays {list(mine)}, as the input's {list(theirs)} starts with it. "
+                "From TensorDict 0.17 on, update_batch_size=True will replace it.",
+                FutureWarning,
+            )
+            return
+        if options.inplace or only is not None:
+            raise RuntimeError(
+                "update_batch_size=True cannot change the batch size together with inplace=True or "
+                "keys_to_update."
+            )
+        self._check_unlocked()
+        leaves = self._list(True, True, None, False, read=False)
+        if lacking := [key for key, _ in leaves if key not in source]:
+            raise RuntimeError(
+                f"update_batch_size=True needs every key in the input, which lacks {lacking}."
+            )
+        self._resize(source)
+
+    def _resize(self, source: Any) -> None:
+        """Take the batch size of ``source``, whose entries are about to replace all of these."""
+        size = source._batch_size
+        if len(size) != len(self._batch_size):
+            self._rename_dims(None)
+        self._reshape_batch(size)
+        for key, value in self._outline().items():
+            if is_branch(value) and key not in source._keys():
+                value._set_batch_size(size)
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    if not is_compiling():
+        warnings.warn(message, category, stacklevel=3)
+
+
+def _with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
+    if source is None:
+        return keywords
+    if not isinstance(source, (Node, dict, Mapping)):
+        raise TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
+    if not keywords:
+        return source
+    if not isinstance(source, Update):
+        return {**source, **keywords}
+    merged = source._unwrapped()._copy()
+    try:
+        merged._update(keywords, PLAIN, None)
+    except RuntimeError:
+        # A keyword has to fit the container that is updated, not the input.
+        return {**source._entries(), **keywords}
+    return merged
+
+
+def _keys_of(source: Any) -> KeyTree:
+    """Return the keys that an update with ``source`` may write."""
+    paths: list[KeyPath] = []
+    _add_paths(source, (), paths)
+    return key_tree(paths)
+
+
+def _add_paths(source: Any, prefix: KeyPath, paths: list[KeyPath]) -> None:
+    if isinstance(source, Node) and source._stack_dim is not None:
+        for member in source._members():
+            _add_paths(member, prefix, paths)
+        return
+    for key, value in (source._outline() if isinstance(source, Node) else source).items():
+        path, count = (*prefix, *key_path(key)), len(paths)
+        if is_branch(value) or isinstance(value, Mapping):
+            _add_paths(value, path, paths)
+        if len(paths) == count:
+            paths.append(path)
+
+
+def _limited(values: Mapping[Any, Any], only: KeyTree) -> dict[KeyPath, Any]:
+    """Return the part of a nested mapping that lies under ``only``."""
+    kept = {}
+    for key, value in values.items():
+        path = key_path(key)
+        below: KeyTree | None = only
+        for part in path:
+            below = None if below is None else below.get(part, {})
+        if below is None:
+            kept[path] = value
+        elif below and is_branch(value):
+            kept[path] = value._select(below, False)
+        elif below and isinstance(value, Mapping):
+            kept[path] = _limited(value, below)
+    return kept
+
+
+def _cloned(value: Any) -> Entry:
+    if isinstance(value, Node):
+        return value._map(torch.clone, objects=lambda column: column._deep_copy())
+    if isinstance(value, Mapping):
+        return {key: _cloned(item) for key, item in value.items()}
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def _pair_plain(node: Node, source: Node, targets: list[Tensor], values: list[Tensor]) -> bool:
+    """Pair the leaves of ``source`` with those of ``node``, unless one needs more than a copy."""
+    if (
+        node._remote
+        or source._remote
+        or node._stack_dim is not None
+        or source._stack_dim is not None
+    ):
+        return False
+    if node._batch_size != source._batch_size:
+        return False
+    mine = node._entries()
+    for key, value in source._entries().items():
+        target = mine.get(key)
+        if isinstance(value, Tensor) and isinstance(target, Tensor):
+            if target.ndim != value.ndim or target.is_nested:
+                return False
+            targets.append(target)
+            values.append(value)
+        elif not (
+            is_branch(value) and is_branch(target) and _pair_plain(target, value, targets, values)
+        ):
+            return False
+    return True

@@ -1,0 +1,88 @@
+"""What a package needs to add a container or a storage format.
+
+A backend derives from ``TensorDictBase`` and writes the methods of ``Storage``. Those methods, and
+the kernels of ``Node``, start with an underscore because users of a container never call them.
+"""
+
+from tensordict_core._arguments import (
+    NO_DEFAULT,
+    DeviceLike,
+    NoDefault,
+    SizeLike,
+    as_device,
+    as_names,
+    as_size,
+)
+from tensordict_core._containers.objects import Mirror, ObjectColumn, same_object
+from tensordict_core._containers.view import IndexView
+from tensordict_core._containers.wrapper import Wrapper
+from tensordict_core._convert.build import register_dataclass_converter
+from tensordict_core._errors import blame, locked_error
+from tensordict_core._index import Index, parse_index, whole
+from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape
+from tensordict_core._kinds import class_of
+from tensordict_core._move import Move, Names, names_or_none
+from tensordict_core._node.kernels import Node, is_branch, move_entry
+from tensordict_core._node.protocol import Entry, Packed, Parts, Storage, Stub
+from tensordict_core._registry import find_class, register_class
+from tensordict_core._torch_private import (
+    any_requires_grad,
+    disabled_torch_function,
+    foreach,
+    in_transform,
+    nested_sizes,
+    no_subclass_dispatch,
+    ragged_dim,
+)
+from tensordict_core._transfer import BLOCKING, Transfer
+from tensordict_core._upward import optional_import
+
+__all__ = [
+    "BLOCKING",
+    "NO_DEFAULT",
+    "DeviceLike",
+    "Entry",
+    "Index",
+    "IndexView",
+    "Mirror",
+    "Move",
+    "Names",
+    "NoDefault",
+    "Node",
+    "ObjectColumn",
+    "Packed",
+    "Parts",
+    "SizeLike",
+    "Storage",
+    "Stub",
+    "Transfer",
+    "Wrapper",
+    "any_requires_grad",
+    "as_device",
+    "as_names",
+    "as_size",
+    "blame",
+    "class_of",
+    "disabled_torch_function",
+    "find_class",
+    "foreach",
+    "in_transform",
+    "is_branch",
+    "jagged_from_parts",
+    "jagged_parts",
+    "leaf_shape",
+    "locked_error",
+    "move_entry",
+    "names_or_none",
+    "nested_sizes",
+    "no_subclass_dispatch",
+    "optional_import",
+    "parse_index",
+    "ragged_dim",
+    "register_class",
+    "register_dataclass_converter",
+    "register_pytree",
+    "same_object",
+    "whole",
+]
