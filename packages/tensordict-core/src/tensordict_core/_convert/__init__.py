@@ -1,0 +1,1 @@
+"""Conversions between tensordicts and the containers of Python, NumPy and torch."""

@@ -1,0 +1,235 @@
+"""Loads a state dict in three steps: read it as a tree, check all of it, and only then write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._arguments import as_size
+from tensordict_core._convert.state import PER_ROW, SHARED
+from tensordict_core._errors import batch_error, blame_path, locked_error
+from tensordict_core._jagged import leaf_shape
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Stub
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_keys import shortest_key
+
+Path = tuple[str, ...]
+_OBJECT_CLASSES = ("NonTensorData", "MetaData")
+_LEGACY_KEYS = ("__batch_size", "__device")
+
+
+@dataclass
+class Saved:
+    """One level of a state dict. An entry is a tensor, a column of objects or another level."""
+
+    batch_size: Size | None = None
+    entries: dict[str, Any] = field(default_factory=dict)
+    unset: list[str] = field(default_factory=list)
+
+
+def load_state(
+    node: Node, state: Mapping[str, Any], strict: bool, assign: bool, is_flat: bool | None
+) -> None:
+    """Write ``state`` into ``node``, or raise before anything has changed."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state_dict must be a mapping, got {type(state).__name__}.")
+    saved = _read(state, node, is_flat)
+    if strict:
+        _check_keys(node, saved)
+    _check_writes(node, saved, assign, ())
+    with torch.no_grad():
+        _write(node, saved, assign, ())
+
+
+def _read(state: Mapping[str, Any], node: Any, is_flat: bool | None) -> Any:
+    # A state dict of a module has records too, which say nothing of use here.
+    records = getattr(state, "_metadata", {})
+    saved = _from_record(records.get("", {}))
+    if not isinstance(saved, Saved):
+        return saved
+    if "__batch_size" in state:
+        saved.batch_size = as_size(state["__batch_size"])
+    for name in sorted(records, key=len):
+        if name and "batch_size" in records[name]:
+            level, _, key = _place(saved, node, name, records, is_flat)
+            level.entries[key] = _from_record(records[name])
+    for name, value in state.items():
+        if name not in _LEGACY_KEYS:
+            level, target, key = _place(saved, node, name, records, is_flat)
+            is_level = isinstance(value, Mapping) and not isinstance(value, Node)
+            level.entries[key] = _read(value, _child(target, key), is_flat) if is_level else value
+    return saved
+
+
+def _from_record(record: Mapping[str, Any]) -> Any:
+    size = None if "batch_size" not in record else as_size(record["batch_size"])
+    if PER_ROW in record:
+        return containers.object_column._of(list(record[PER_ROW]), size)
+    if record.get("_type") in _OBJECT_CLASSES:
+        kind = containers.metadata if record["_type"] == "MetaData" else containers.shared_object
+        return kind(record[SHARED]["data"], batch_size=size)
+    saved = Saved(size)
+    for key, value in record.get(SHARED, {}).items():
+        if value is None:
+            saved.unset.append(key)
+        else:
+            saved.entries[key] = containers.shared_object(value, batch_size=size)
+    return saved
+
+
+def _place(
+    saved: Saved, node: Any, name: str, records: Mapping[str, Any], is_flat: bool | None
+) -> tuple[Saved, Any, str]:
+    """Return the level that a dotted name lies in, its counterpart, and the rest of the name.
+
+    A key may have dots of its own, so a dot counts only where a level is known to end.
+    """
+    start = 0
+    while is_flat is not False and (node is None or name[start:] not in node._keys()):
+        dots = [at for at in range(start, len(name)) if name[at] == "."]
+        known = [
+            at for at in dots if name[:at] in records or _child(node, name[start:at]) is not None
+        ]
+        if not (ends := known or (dots if is_flat else [])):
+            break
+        key, start = name[start : ends[0]], ends[0] + 1
+        saved, node = saved.entries.setdefault(key, Saved()), _child(node, key)
+        if not isinstance(saved, Saved):
+            raise RuntimeError(f"The state dict has both {name!r} and a leaf above it.")
+    return saved, node, name[start:]
+
+
+def _child(node: Any, key: str) -> Any:
+    entry = None if node is None else node._describe(key)
+    return entry if is_branch(entry) else None
+
+
+def _check_keys(node: Node, saved: Saved) -> None:
+    theirs = dict(_saved_paths(saved, ()))
+    mine = dict(_held_paths(node, ()))
+    unexpected = [path for path, is_leaf in theirs.items() if is_leaf and not mine.get(path)]
+    # The PyPI release saves per-row objects as an empty level: they stay as they are.
+    missing = [
+        path
+        for path, is_leaf in mine.items()
+        if is_leaf
+        and not theirs.get(path)
+        and (path not in theirs or _is_tensor(node._look_at(path)))
+    ]
+    unexpected = [path for path in unexpected if not _is_unset_field(node, path)]
+    if unexpected or missing:
+        raise RuntimeError(
+            "Cannot load state-dict because the key sets don't match. Only the state dict has "
+            f"{[shortest_key(path) for path in unexpected]}, and only the tensordict has "
+            f"{[shortest_key(path) for path in missing]}. strict=False loads what is there."
+        )
+
+
+def _is_unset_field(node: Node, path: Path) -> bool:
+    levels = [(node._branch(path[:depth]), key) for depth, key in enumerate(path)]
+    return any(level is not None and key in level._unset_fields() for level, key in levels)
+
+
+def _saved_paths(saved: Saved, above: Path) -> Iterator[tuple[Path, bool]]:
+    yield from (((*above, key), False) for key in saved.unset)
+    for key, value in saved.entries.items():
+        yield (*above, key), not isinstance(value, Saved)
+        if isinstance(value, Saved):
+            yield from _saved_paths(value, (*above, key))
+
+
+def _held_paths(node: Node, above: Path) -> Iterator[tuple[Path, bool]]:
+    for key, value in node._outline().items():
+        yield (*above, key), not is_branch(value)
+        if is_branch(value):
+            yield from _held_paths(value, (*above, key))
+
+
+def _is_tensor(entry: object) -> bool:
+    return isinstance(entry, Tensor) or (isinstance(entry, Stub) and entry.dtype is not None)
+
+
+def _shape(entry: Any) -> Size:
+    return leaf_shape(entry) if isinstance(entry, Tensor) else Size(entry.shape)
+
+
+def _check_writes(node: Any, saved: Saved, assign: bool, above: Path) -> None:
+    size = node._batch_size if saved.batch_size is None else saved.batch_size
+    held = node._outline()
+    for key, entry in held.items():
+        if _is_tensor(entry) and key not in saved.entries:
+            _check_batch((*above, key), size, entry)
+    for key, value in saved.entries.items():
+        path, entry = (*above, key), held.get(key)
+        if entry is not None and is_branch(entry) != isinstance(value, Saved):
+            if isinstance(value, Saved) and not value.entries and not _is_tensor(entry):
+                continue
+            raise RuntimeError(f"{shortest_key(path)!r} is a leaf on one side only.")
+        if is_branch(entry):
+            _check_writes(entry, value, assign, path)
+        elif node.is_locked and (entry is None or (assign and _is_tensor(entry))):
+            raise locked_error()
+        elif isinstance(value, Tensor):
+            _check_batch(path, size, value)
+            if _is_tensor(entry) and not assign:
+                _check_fit(path, entry, value)
+
+
+def _check_batch(path: Path, size: Size, leaf: Any) -> None:
+    kind = leaf.kind if isinstance(leaf, Stub) else type(leaf)
+    if not issubclass(kind, UnbatchedTensor) and _shape(leaf)[: len(size)] != size:
+        raise batch_error(shortest_key(path), size, _shape(leaf))
+
+
+def _check_fit(path: Path, entry: Any, value: Tensor) -> None:
+    mine, theirs = _sizes(entry), _sizes(value)
+    if mine != theirs:
+        raise RuntimeError(
+            f"Failed to update {shortest_key(path)!r}: its shape is {mine}, but in the state dict "
+            f"it is {theirs}. assign=True replaces the tensor."
+        )
+
+
+def _sizes(leaf: Any) -> list[Any]:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        return [list(row.shape) for row in leaf.unbind(0)]
+    return list(leaf.shape)
+
+
+def _write(node: Any, saved: Saved, assign: bool, above: Path) -> None:
+    old, size = node._batch_size, saved.batch_size
+    if size is not None and size != old:
+        # Old and new entries both fit the dimensions on which the two sizes agree.
+        agree = [mine == theirs for mine, theirs in zip(old, size, strict=False)]
+        node.batch_size = old[: [*agree, False].index(False)]
+    for key, value in saved.entries.items():
+        if not isinstance(value, Saved):
+            _write_leaf(node, (*above, key), value, assign)
+            continue
+        if key not in node._keys():
+            node.set(key, {})
+        if (child := _child(node, key)) is not None:
+            _write(child, value, assign, (*above, key))
+    for key in saved.unset:
+        if key in node._keys():
+            node.set(key, None, inplace=node.is_locked)
+    if size is not None and size != node._batch_size:
+        node.batch_size = size
+
+
+def _write_leaf(node: Any, path: Path, value: Any, assign: bool) -> None:
+    try:
+        if isinstance(value, Tensor) and not assign and path[-1] not in node._keys():
+            value = value.clone()
+        node.set(
+            path[-1], value, inplace=node.is_locked or (isinstance(value, Tensor) and not assign)
+        )
+    except Exception as error:
+        blame_path(error, path, value)
+        raise

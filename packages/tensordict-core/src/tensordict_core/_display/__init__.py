@@ -1,0 +1,1 @@
+"""Text and HTML pictures of a tree, made without reading its tensors."""

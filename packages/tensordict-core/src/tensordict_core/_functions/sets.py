@@ -1,0 +1,76 @@
+"""Treats the rows of a tensordict as a set, with one of its tensors as their identity."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict_core._base import TensorCollection
+from tensordict_core._move import batch_dim
+from tensordict_keys import NestedKey, key_path
+
+
+def isin(
+    input: TensorCollection, reference: TensorCollection, key: NestedKey, dim: int = 0
+) -> Tensor:
+    """Tell for each row of ``input`` whether some row of ``reference`` has the same ``key``.
+
+    Args:
+        input: The rows to look for.
+        reference: The rows to look among.
+        key: The tensor whose slices are compared.
+        dim: The batch dimension along which the rows lie.
+
+    Raises:
+        KeyError: If either has no tensor under ``key``.
+        ValueError: If their numbers of batch dimensions differ, or ``dim`` is none of them.
+    """
+    wanted, known = _identity(input, key), _identity(reference, key)
+    if input.ndim != reference.ndim:
+        raise ValueError(
+            f"The number of batch dimensions must be the same, got {input.ndim} in the input and "
+            f"{reference.ndim} in the reference."
+        )
+    dim = batch_dim(dim, input.ndim)
+    groups = _groups(torch.cat([wanted, known], dim), dim)[1]
+    return torch.isin(groups[: wanted.shape[dim]], groups[wanted.shape[dim] :])
+
+
+def remove_duplicates(
+    input: TensorCollection, key: NestedKey, dim: int = 0, *, return_indices: bool = False
+) -> Any:
+    """Return a copy of the first row for each value of ``key``, in the order of those values.
+
+    Args:
+        input: The rows.
+        key: The tensor whose slices are compared.
+        dim: The batch dimension along which the rows lie.
+        return_indices: Also return, for each row of ``input``, the row that stands for it.
+
+    Raises:
+        KeyError: If there is no tensor under ``key``.
+        ValueError: If ``dim`` is not a batch dimension.
+    """
+    identity = _identity(input, key)
+    dim = batch_dim(dim, input.ndim)
+    count, groups = _groups(identity, dim)
+    rows = torch.arange(groups.numel(), device=groups.device)
+    firsts = rows.new_zeros(count).scatter_reduce_(0, groups, rows, "amin", include_self=False)
+    unique = input[(*[slice(None)] * dim, firsts)]._snapshot()
+    return (unique, groups) if return_indices else unique
+
+
+def _identity(td: TensorCollection, key: NestedKey) -> Tensor:
+    leaf = td._lookup(key_path(key))
+    if not isinstance(leaf, Tensor):
+        found = "not found" if leaf is None else f"a {type(leaf).__name__}"
+        raise KeyError(f"The key {key!r} must hold a tensor, but is {found}.")
+    return leaf.detach()
+
+
+def _groups(leaf: Tensor, dim: int) -> tuple[int, Tensor]:
+    """Return how many distinct slices there are, and the rank of each slice among them."""
+    distinct, groups = torch.unique(leaf, dim=dim, return_inverse=True)
+    return distinct.shape[dim], groups

@@ -1,0 +1,75 @@
+"""Reads that must see all of the data: none of them passes over a part of a lazy stack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict_core._jagged import cat_nested
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._torch_private import no_subclass_dispatch
+from tensordict_core._unbatched import UnbatchedTensor
+
+
+def all_entries(node: Node, method: str) -> dict[str, Entry]:
+    """Return the entries of one level, those of a lazy stack stacked.
+
+    Raises:
+        RuntimeError: If the members of a lazy stack differ in their keys.
+    """
+    if node._stack_dim is None:
+        return node._parts()
+    if exclusive := exclusive_keys(node):
+        raise RuntimeError(
+            f"the method {method} cannot complete when there are exclusive keys. Only some "
+            f"members of the lazy stack have {exclusive}: exclude these keys, or work on the "
+            "members one by one."
+        )
+    return node._entries()
+
+
+def exclusive_keys(node: Node) -> list[str]:
+    """Return the keys of this level that some members of a lazy stack have and others lack."""
+    if node._stack_dim is None:
+        return []
+    common, found = set(node._keys()), set()
+    for member in node._members():
+        found.update(member._keys(), exclusive_keys(member))
+    return sorted(found - common)
+
+
+def keyed_leaves(node: Node, method: str) -> dict[tuple[str, ...], Entry]:
+    """Return the tensors and columns of objects by key, depth first, as ``all_entries`` does."""
+    found = {}
+    for key, value in all_entries(node, method).items():
+        if is_branch(value):
+            found.update({(key, *path): leaf for path, leaf in keyed_leaves(value, method).items()})
+        else:
+            found[(key,)] = value
+    return found
+
+
+def keyed_tensors(node: Node, method: str) -> dict[tuple[str, ...], Tensor]:
+    """Act as ``keyed_leaves``, without the objects."""
+    leaves = keyed_leaves(node, method)
+    return {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
+
+
+def flat_values(leaf: Tensor) -> Tensor:
+    """Return the elements of any tensor as an ordinary one with a single dimension."""
+    if leaf.layout is torch.jagged:
+        return cat_nested([leaf], 0).values().flatten()
+    if leaf.is_nested:
+        return torch.cat([row.flatten() for row in leaf.unbind(0)])
+    if isinstance(leaf, UnbatchedTensor):
+        with no_subclass_dispatch():
+            return leaf.reshape(-1)
+    return leaf.flatten()
+
+
+def python_value(column: Any) -> Any:
+    """Return the object that all rows share, or the nested list of one object per row."""
+    return column.data if column._is_shared_object else column.tolist()

@@ -1,0 +1,328 @@
+"""Class methods that build a container from the containers of Python and NumPy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, cast
+
+from torch import Size
+
+from tensordict_core._arguments import DeviceLike, SizeLike
+from tensordict_core._convert import build
+from tensordict_core._convert.build import Batching, batching, strict_batching
+from tensordict_core._convert.pytree import described
+from tensordict_core._convert.structured import Array, is_struct_array, struct_fields
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._registry import containers
+from tensordict_keys import NestedKey
+
+
+class Construction(TensorLike):
+    """The ``from_*`` methods. Each builds a dense tensordict, which the class then adopts."""
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Any],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> Self:
+        """Build a tensordict from a nested dictionary, without copying its tensors.
+
+        Values are converted as :meth:`from_any` does it. A number becomes a tensor, except under
+        a ``batch_size`` with dimensions, where it stays an object that all rows share.
+
+        Args:
+            input_dict: The entries, under strings or tuples of strings.
+            auto_batch_size: Give each level the longest shape that its entries start with.
+                By default this is done if ``batch_dims`` is given.
+            batch_size: The batch size. It wins over ``auto_batch_size``.
+            device: Where the tensors are moved to.
+            batch_dims: The most dimensions that a batch size found from the entries may have.
+            names: The names of the batch dimensions.
+
+        Raises:
+            ValueError: If both ``batch_size`` and ``batch_dims`` are given.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> data = {"x": torch.ones(2, 3), "id": ["a", "b"]}
+            >>> TensorDict.from_dict(data, auto_batch_size=True)
+            TensorDict(batch_size=[2], fields={id: NonTensorStack, x: f32[3]})
+        """
+        how = batching(batch_size, auto_batch_size, batch_dims)
+        if is_branch(input_dict) and how.size is device is names is None and not how.is_auto:
+            return cls._adopt(input_dict)
+        fields = build.mapping_fields(input_dict, "from_dict")
+        return cls._adopt(build.build(fields, how, device, names))
+
+    def from_dict_instance(
+        self,
+        input_dict: Mapping[Any, Any],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> Self:
+        """Act as :meth:`from_dict`, but give each level the class that it has in this container.
+
+        This undoes :meth:`to_dict` on a tree with typed levels. No value of this container is used.
+        """
+        how = batching(batch_size, auto_batch_size, batch_dims)
+        fields = build.mapping_fields(input_dict, "from_dict_instance")
+        return cast(Self, build.with_classes_of(self, build.build(fields, how, device, names)))
+
+    @classmethod
+    def from_any(
+        cls,
+        obj: Any,
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: SizeLike | None = None,
+    ) -> Any:
+        """Convert an object by its type, and likewise all that it contains.
+
+        A mapping, a tuple, a dataclass instance, a structured array or an open HDF5 file becomes
+        a tensordict. A list becomes a tensor if it is an array of numbers, and otherwise a
+        ``NonTensorStack``. Anything else is returned as it is.
+
+        Args:
+            obj: What to convert.
+            auto_batch_size: As in :meth:`from_dict`, for an object that becomes a tensordict.
+            batch_dims: Likewise.
+            device: Likewise.
+            batch_size: Likewise.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> TensorDict.from_any({"pair": (torch.ones(2), [1, 2])}, auto_batch_size=True)
+            TensorDict(batch_size=[2], fields={pair: {0: f32[], 1: i64[]}})
+        """
+        if isinstance(obj, list):
+            return build.from_values(obj)
+        given: dict[str, Any] = {"batch_dims": batch_dims, "device": device}
+        given |= {"auto_batch_size": auto_batch_size, "batch_size": batch_size}
+        if is_struct_array(obj):
+            return cls.from_struct_array(obj, **given)
+        if "h5py" in sys.modules and isinstance(obj, sys.modules["h5py"].File):
+            return containers.dense.from_h5(obj, **given)
+        if (fields := build.fields_of(obj)) is None:
+            return obj
+        read = batching if isinstance(obj, Mapping) else strict_batching
+        how = read(batch_size, auto_batch_size or batch_dims is not None, batch_dims)
+        return cls._adopt(build.build(fields, how, device))
+
+    @classmethod
+    def from_list(
+        cls,
+        input: Sequence[Any],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+        lazy: bool | None = None,
+    ) -> Self:
+        """Stack rows, given as dictionaries or tensordicts, along a new first dimension.
+
+        Args:
+            input: The rows. Each passes through :meth:`from_dict`.
+            auto_batch_size: As in :meth:`from_dict`.
+            batch_size: The batch size of the result, which starts with the number of rows.
+            device: As in :meth:`from_dict`.
+            batch_dims: The most batch dimensions of the result, the new one included.
+            names: The names of the batch dimensions of the result.
+            lazy: Whether the stack is lazy. By default only if the rows differ in shapes or keys.
+
+        Raises:
+            ValueError: If ``batch_size`` does not start with the number of rows.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> TensorDict.from_list([{"x": 1.0}, {"x": 2.0}])["x"]
+            tensor([1., 2.])
+        """
+        how = batching(batch_size, auto_batch_size, batch_dims)
+        if how.size is not None and how.size[:1] != (len(input),):
+            raise ValueError(f"batch_size={list(how.size)} does not start with {len(input)} rows.")
+        size = None if how.size is None else how.size[1:]
+        each = Batching(size, how.is_auto, None if batch_dims is None else max(batch_dims - 1, 0))
+        dense = containers.dense
+        stack = (
+            dense.maybe_dense_stack if lazy is None else dense.lazy_stack if lazy else dense.stack
+        )
+        result = stack([_row(row, each, device) for row in input], 0)
+        if names is not None:
+            result.names = names
+        return cls._adopt(result)
+
+    @classmethod
+    def from_tuple(
+        cls,
+        obj: Sequence[Any],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: SizeLike | None = None,
+    ) -> Self:
+        """Build a tensordict with the keys ``"0"``, ``"1"`` and so on from the items of ``obj``.
+
+        The options are those of :meth:`from_dict`.
+
+        Raises:
+            TypeError: If ``batch_size`` comes with ``auto_batch_size`` or ``batch_dims``.
+        """
+        how = strict_batching(batch_size, auto_batch_size, batch_dims)
+        return cls._adopt(build.build(build.numbered(obj), how, device))
+
+    @classmethod
+    def from_namedtuple(
+        cls,
+        named_tuple: Any,
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: SizeLike | None = None,
+    ) -> Self:
+        """Build a tensordict from the fields of a named tuple, or of what ``torch.max`` returns.
+
+        The options are those of :meth:`from_dict`.
+
+        Raises:
+            TypeError: If it is no named tuple, or the batch size is asked for in two ways.
+        """
+        how = strict_batching(batch_size, auto_batch_size, batch_dims)
+        return cls._adopt(build.build(build.named_fields(named_tuple), how, device))
+
+    @classmethod
+    def from_dataclass(
+        cls,
+        dataclass: Any,
+        *,
+        dest_cls: type | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        as_tensorclass: bool = False,
+        device: DeviceLike | None = None,
+        batch_size: SizeLike | None = None,
+    ) -> Any:
+        """Build a tensordict from the fields of a dataclass instance.
+
+        Args:
+            dataclass: The instance.
+            dest_cls: The tensorclass to build, with ``as_tensorclass``. By default a new one.
+            auto_batch_size: As in :meth:`from_dict`.
+            batch_dims: As in :meth:`from_dict`.
+            as_tensorclass: Return a tensorclass, which takes ``tensordict-typed``.
+            device: As in :meth:`from_dict`.
+            batch_size: As in :meth:`from_dict`.
+
+        Raises:
+            TypeError: If it is no such instance, if the batch size is asked for in two ways, or
+                if ``dest_cls`` comes without ``as_tensorclass``.
+        """
+        how = strict_batching(batch_size, auto_batch_size, batch_dims)
+        if as_tensorclass:
+            return build.dataclass_converter()(
+                dataclass,
+                dest_cls=dest_cls,
+                auto_batch_size=how.is_auto,
+                batch_dims=batch_dims,
+                device=device,
+                batch_size=batch_size,
+            )
+        if dest_cls is not None:
+            raise TypeError("dest_cls names a tensorclass, so it needs as_tensorclass=True.")
+        return cls._adopt(build.build(build.dataclass_fields(dataclass), how, device))
+
+    @classmethod
+    def from_struct_array(
+        cls,
+        struct_array: Array,
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: SizeLike | None = None,
+    ) -> Self:
+        """Build a tensordict over a structured array, whose shape is the default batch size.
+
+        A field of numbers shares the array's memory if torch can view it, and is copied if it is
+        misaligned, read-only or in another byte order. Any other field becomes one object per row.
+        The options are those of :meth:`from_dict`.
+
+        Raises:
+            TypeError: If the array has no fields, or the batch size is asked for in two ways.
+        """
+        if not is_struct_array(struct_array):
+            raise TypeError("from_struct_array expects a NumPy array with named fields.")
+        how = strict_batching(batch_size, auto_batch_size, batch_dims)
+        if how.size is None and not how.is_auto:
+            how = how._replace(size=Size(struct_array.shape))
+        return cls._adopt(build.build(struct_fields(struct_array), how, device))
+
+    @classmethod
+    def from_pytree(
+        cls,
+        pytree: Any,
+        *,
+        batch_size: SizeLike | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+    ) -> Any:
+        """Build a tensordict from which :meth:`to_pytree` rebuilds a nest of Python containers.
+
+        Each level notes its class, a list, tuple or dictionary, in the entry ``"_pytree_type"``.
+        Numbers and arrays become tensors. The options are those of :meth:`from_dict`.
+
+        Raises:
+            NotImplementedError: If a leaf is anything else but a tensor or a tensordict.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> (TensorDict.from_pytree([torch.ones(1), {7: torch.ones(1)}]) * 2).to_pytree()
+            [tensor([2.]), {7: tensor([2.])}]
+        """
+        fields = described(pytree)
+        if not isinstance(fields, dict):
+            return fields
+        how = batching(batch_size, auto_batch_size or None, batch_dims)
+        return cls._adopt(build.build(fields, how, None))
+
+    @classmethod
+    def fromkeys(cls, keys: Iterable[NestedKey], value: Any = 0) -> Self:
+        """Build a tensordict without batch dimensions that has ``value`` under every key.
+
+        Args:
+            keys: The keys, which may be nested.
+            value: A number gives each key its own tensor. A tensor is shared by all keys.
+        """
+        return cls._adopt(containers.dense(dict.fromkeys(keys, value)))
+
+
+def _row(row: Any, how: Batching, device: DeviceLike | None) -> Any:
+    if not isinstance(row, Node):
+        return build.build(build.mapping_fields(row, "from_list"), how, device)
+    own: Any = row if device is None else cast(Any, row).to(device)
+    if how.is_auto:
+        return own._copy().auto_batch_size_(how.max_dims)
+    if how.size is not None and how.size != own._batch_size:
+        own = own._copy()
+        own.batch_size = how.size
+    return own

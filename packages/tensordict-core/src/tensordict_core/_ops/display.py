@@ -1,0 +1,35 @@
+"""How a container prints, in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict_core._display.compact import compact
+from tensordict_core._display.detailed import detailed, objects_text
+from tensordict_core._display.html import html_tree
+from tensordict_core._display.options import get_printoptions
+from tensordict_core._display.outline import outline
+from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._registry import containers
+
+
+class Display(TensorLike):
+    """``repr`` and its HTML counterpart."""
+
+    def __repr__(self) -> str:
+        if self._is_objects:
+            return objects_text(self)
+        options = get_printoptions()
+        if not options["compact"]:
+            return detailed(outline(self, options), options)
+        if isinstance(self, getattr(containers, "params", ())):
+            source: Any = self._unwrapped()
+            return f"{type(self).__name__}(params={source!r})"
+        return compact(outline(self, options), options)
+
+    def _repr_html_(self) -> str | None:
+        """Return a tree that folds, or ``None`` to have a notebook show the text."""
+        options = get_printoptions()
+        if self._is_objects or not (options["html"] and options["compact"]):
+            return None
+        return html_tree(outline(self, options), options)

@@ -1,0 +1,1 @@
+"""Padding: of batch dimensions, of nested tensors, and of samples of unequal lengths."""

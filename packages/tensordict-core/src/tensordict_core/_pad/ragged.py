@@ -1,0 +1,87 @@
+"""Fills rows of unequal lengths up to the longest, in a fixed number of kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._errors import blame
+from tensordict_core._jagged import cat_nested, jagged_parts
+from tensordict_core._node.kernels import Node, is_branch
+
+
+def length_mask(lengths: Tensor, longest: int, side: str = "right") -> Tensor:
+    """Return one row per length, which is true where the data lies once ``side`` is padded."""
+    places = torch.arange(longest, device=lengths.device)
+    return places < lengths[:, None] if side == "right" else places >= longest - lengths[:, None]
+
+
+def spread_rows(values: Tensor, mask: Tensor, fill: float) -> Tensor:
+    """Return ``fill`` in the shape of ``mask``, with the rows of ``values`` where it is true."""
+    blank = values.new_full((mask.numel(), *values.shape[1:]), fill)
+    # The count is known, so the device is not waited for and the compiler sees static shapes.
+    order = torch.argsort(~mask.flatten(), stable=True)
+    return blank.index_put_((order[: values.shape[0]],), values).unflatten(0, mask.shape)
+
+
+def without_nested(node: Node, fill: float) -> Any:
+    """Return the tree with each nested tensor padded, and with no -1 left in a batch size."""
+    if node._stack_dim is not None and -1 in node._batch_size:
+        return without_nested(densified(node), fill)
+    parts = {}
+    try:
+        for key, value in node._parts().items():
+            if is_branch(value):
+                parts[key] = without_nested(value, fill)
+            elif isinstance(value, Node):
+                parts[key] = value._copy()
+            else:
+                parts[key] = _padded(value, fill) if value.is_nested else value
+    except Exception as error:
+        blame(error, key, value)
+        raise
+    if -1 not in node._batch_size:
+        return node._rebuild(parts, node._device)
+    size = valid_rows(node).shape
+    parts = {key: _fitted(value, size) for key, value in parts.items()}
+    return node._like(parts, size, node._device, node._names)
+
+
+def densified(node: Any) -> Any:
+    """Return a lazy stack of unequal batch sizes as a dense tree of nested tensors."""
+    return node if node._stack_dim is None else node.densify(layout=torch.strided)
+
+
+def valid_rows(node: Node) -> Tensor:
+    """Return, in the padded batch size of a ragged batch, which rows hold data."""
+    ndim = len(node._batch_size)
+    leaf = next((leaf for leaf in node._leaves() if leaf.is_nested), None)
+    if leaf is None:
+        raise RuntimeError("The batch size is ragged, but no nested tensor says by how much.")
+    rows = [row.new_ones(row.shape[: ndim - 1], dtype=torch.bool) for row in leaf.unbind(0)]
+    return _padded_rows(rows, False)
+
+
+def _fitted(entry: Any, size: Size) -> Any:
+    return entry._fitted(size) if isinstance(entry, Node) and -1 in entry._batch_size else entry
+
+
+def _padded(leaf: Tensor, fill: float) -> Tensor:
+    if leaf.layout is not torch.jagged:
+        return _padded_rows(list(leaf.unbind(0)), fill)
+    values, offsets, _, dim = jagged_parts(cat_nested([leaf], 0))
+    lengths = offsets.diff()
+    mask = length_mask(lengths, int(lengths.max()) if lengths.numel() else 0)
+    return spread_rows(values.movedim(dim - 1, 0), mask, fill).movedim(1, dim).contiguous()
+
+
+def _padded_rows(rows: list[Tensor], fill: float) -> Tensor:
+    """Stack tensors that may differ in any dimension."""
+    largest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
+    padded = []
+    for row in rows:
+        missing = [want - have for want, have in zip(largest, row.shape, strict=True)]
+        padded.append(torch.constant_pad_nd(row, [n for m in missing[::-1] for n in (0, m)], fill))
+    return torch.stack(padded)

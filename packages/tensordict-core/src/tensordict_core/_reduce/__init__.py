@@ -1,0 +1,1 @@
+"""How a reduction runs over a tree, and the factories of the methods that start one."""

@@ -1,0 +1,28 @@
+"""The norm of every leaf, in one kernel where torch has one: clipping gradients needs it often."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict_core._node.kernels import Node
+from tensordict_core._reduce.walks import over_elements
+from tensordict_core._torch_private import foreach
+from tensordict_core._unbatched import UnbatchedTensor
+
+_foreach_norm = foreach("norm")
+
+
+def norms(node: Node, dtype: torch.dtype | None) -> Any:
+    """Return the tree of the Euclidean norms of the leaves."""
+    pooled = over_elements(node, lambda leaf: leaf)
+    leaves = pooled._leaves()
+    if _foreach_norm is not None and dtype is None and leaves and all(map(_suits_foreach, leaves)):
+        return pooled._refill(iter(_foreach_norm(leaves)))
+    return over_elements(pooled, lambda leaf: torch.linalg.vector_norm(leaf.to(dtype)))
+
+
+def _suits_foreach(leaf: Tensor) -> bool:
+    return leaf.is_floating_point() and not isinstance(leaf, UnbatchedTensor)
