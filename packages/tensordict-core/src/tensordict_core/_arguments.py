@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
 import torch
 from torch import Size
@@ -43,9 +43,9 @@ def as_size(size: Any) -> Size:
     if size is None:
         return NO_BATCH
     if isinstance(size, (int, torch.SymInt)):
-        return Size([size])
+        return Size([cast(int, size)])
     try:
-        if isinstance(size, (list, tuple)) or getattr(size, "ndim", 1):
+        if isinstance(size, (list, tuple)) or getattr(size, "ndim", None) != 0:
             return Size(size)
         return Size([operator.index(size)])
     except TypeError:

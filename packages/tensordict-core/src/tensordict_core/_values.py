@@ -39,7 +39,7 @@ def _as_tensor(value: Any) -> Tensor | None:
         return None
     if all(type(item) in (bool, int, float) for item in value):
         return torch.tensor(value)
-    rows = []
+    rows: list[Tensor] = []
     for item in value:
         row = _as_tensor(item)
         if row is None or (rows and row.shape != rows[0].shape):

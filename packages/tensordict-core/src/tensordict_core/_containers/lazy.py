@@ -121,7 +121,7 @@ class LazyStackedTensorDict(TensorDictBase):
         dim = self._stack_dim
         if members:
             inner: Sequence[int] = members[0]._batch_size
-            if not all([member._batch_size == inner for member in members]):
+            if [member._batch_size for member in members].count(inner) != len(members):
                 inner = common_shape([member._batch_size for member in members])
             self._device = members[0]._device
         else:
@@ -247,7 +247,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if not self._stacked_members:
             return ()
         first, *others = [member._keys() for member in self._stacked_members]
-        return [key for key in first if all([key in keys for keys in others])]
+        return [key for key in first if all(key in keys for keys in others)]
 
     def _get(self, key: str) -> Entry | None:
         values = [member._get(key) for member in self._stacked_members]
@@ -292,7 +292,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if not values:
             return None
         first, dim = values[0], self._stack_dim
-        if is_branch(first) and all([is_branch(value) for value in values]):
+        if is_branch(first) and (len(set(map(type, values))) == 1 or all(map(is_branch, values))):
             return self._joined(key, values)
         if isinstance(first, UnbatchedTensor):
             return first
@@ -306,10 +306,10 @@ class LazyStackedTensorDict(TensorDictBase):
         members = self._stacked_members
         if isinstance(value, Tensor) and value.is_nested and self._stack_dim == 0:
             value = list(value.unbind(0))
-        if isinstance(value, list) and value and all(isinstance(v, (Tensor, Node)) for v in value):
-            if self._stack_dim == 0 and len(value) == len(members):
-                pairs = zip(members, value, strict=True)
-                return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
+        one_each = self._stack_dim == 0 and isinstance(value, list) and len(value) == len(members)
+        if one_each and value and all(isinstance(item, (Tensor, Node)) for item in value):
+            pairs = zip(members, value, strict=True)
+            return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
         return super()._admit(key, value, transfer)
 
     def _put(self, key: str, value: Entry) -> None:
@@ -362,8 +362,8 @@ class LazyStackedTensorDict(TensorDictBase):
     def _read(self, index: Index) -> Any:
         return lazy_rows.read(self, index.over(self._batch_size))
 
-    def _unbind(self, dim: int) -> list[Any]:
-        return self._members() if dim == self._stack_dim else super()._unbind(dim)
+    def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
+        return lazy_rows.cut(self, dim, lengths)
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         for position, rows, part in lazy_rows.route(self, index, source):

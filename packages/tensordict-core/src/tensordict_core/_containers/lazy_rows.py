@@ -13,6 +13,7 @@ from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, advanced_span, parse_index
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node
+from tensordict_core._ops.split import piece_indices
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -92,11 +93,26 @@ def _nested(pieces: list[Any], lengths: Sequence[int], places: Sequence[int], na
 
 def _without_rows(stack: Any, move: Move) -> Any:
     """Return a result with no row. It is dense, since there is no member left to keep its keys."""
-    dim, size, members = stack._stack_dim, stack._batch_size, stack._members()
+    size, members = stack._batch_size, stack._members()
     if not members or -1 in size:
         return stack._like({}, move.size_of(size), stack._device, move.names_of(stack._names))
     model = stack._rebuild({0: members[0]}, stack._device)._stacked()._expanded(size, spreads=False)
     return model._read(move) if type(move) is Index else model._rebatch(move)
+
+
+def cut(stack: Any, dim: int, lengths: Sequence[int] | None) -> list[Any]:
+    """Cut a dimension into pieces of these lengths, or into single rows that lose it."""
+    own, members = stack._stack_dim, stack._members()
+    if dim == own and lengths is None:
+        return list(members)
+    if dim == own or not members:
+        return [read(stack, index) for index in piece_indices(stack._batch_size, dim, lengths)]
+    if stack._batch_size[dim] < 0:
+        raise RuntimeError(f"Cannot cut a dimension that varies, in {list(stack._batch_size)}.")
+    columns = [member._cut(dim - (dim > own), lengths) for member in members]
+    place = own - (lengths is None and dim < own)
+    name = stack._stack_dim_name
+    return [containers.lazy._of(list(row), place, name) for row in zip(*columns, strict=True)]
 
 
 def _split(index: Index, dim: int) -> tuple[Any, tuple[Any, ...]]:
@@ -176,7 +192,7 @@ def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
     item, rest = _split(index, dim)
     if not _goes_member_by_member(index, dim, item, rest):
         start, width = advanced_span(index.items)
-        parts = [_sized(value, index)]
+        parts: Sequence[Any] = [_sized(value, index)]
         for length in index.size[start : start + width]:
             parts = [row for part in parts for row in _rows(part, start, length)]
         picks = zip(_each_pick(index), parts, strict=True)

@@ -13,6 +13,7 @@ from tensordict_core._containers.objects import ObjectColumn, same_object
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim
+from tensordict_core._ops.split import cut_tensor
 from tensordict_core._registry import containers
 
 
@@ -97,7 +98,7 @@ class NonTensorDataBase(ObjectColumn):
     def _spread(self) -> Any:
         return self
 
-    def _cut(self, dim: int, lengths: Sequence[int] | None, cut: Any) -> list[Self]:
+    def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         old = self._batch_size
         middles = [()] * old[dim] if lengths is None else [(length,) for length in lengths]
         return [self._fitted(Size((*old[:dim], *middle, *old[dim + 1 :]))) for middle in middles]
@@ -211,10 +212,8 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         return stack
 
     @classmethod
-    def from_list(cls, non_tensors: Any, **unsupported: Any) -> Any:
+    def from_list(cls, non_tensors: Sequence[Any]) -> Self:  # type: ignore[override]
         """Build one from nested lists. Each level whose lists have one length is a dimension."""
-        if unsupported:
-            raise TypeError(f"NonTensorStack.from_list() takes no {', '.join(unsupported)}.")
         rows, size = list(non_tensors), [len(non_tensors)]
         while rows and all(
             isinstance(row, list) and row and len(row) == len(rows[0]) for row in rows
@@ -332,11 +331,11 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         row._at, row._mirror = at, self._mirror
         return row
 
-    def _cut(self, dim: int, lengths: Sequence[int] | None, cut: Any) -> list[Any]:
+    def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         old = self._cell_numbers()
         if lengths is None and old.ndim == 1:
             return [self._cell(at) for at in old.tolist()]
-        return [self._showing(piece, old) for piece in cut(old)]
+        return [self._showing(piece, old) for piece in cut_tensor(old, dim, lengths)]
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         index = index.over(self._batch_size)

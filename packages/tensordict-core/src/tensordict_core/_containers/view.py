@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Size, Tensor
@@ -17,6 +17,7 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_keys import KeyPath
 
 T = TypeVar("T")
 
@@ -104,6 +105,13 @@ class IndexView(TensorDictBase):
 
     def _drop(self, key: str) -> None:
         self._parent._drop(key)
+
+    def _move_entry(self, old: KeyPath, new: KeyPath) -> None:
+        # Keys are the parent's: moving only these rows would lose the others.
+        self._parent._move_entry(old, new)
+
+    def _take_over(self, other: Any) -> Self:
+        raise NotImplementedError("A view cannot replace all its keys. Do it on the parent.")
 
     def _get_at(self, key: str, index: Index) -> Entry:
         if index.ndim > len(self._batch_size):

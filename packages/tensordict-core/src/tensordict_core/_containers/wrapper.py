@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Size, Tensor
+from torch import Size
 
 from tensordict_core._base import TensorCollection
 from tensordict_core._index import Index
@@ -144,13 +144,8 @@ class Wrapper(TensorCollection):
     def _index(self, index: Index) -> Self:
         return self._wrap(self._source._index(index))
 
-    def _unbind(self, dim: int) -> list[Self]:
-        return [self._wrap(row) for row in self._source._unbind(dim)]
-
-    def _cut(
-        self, dim: int, lengths: Sequence[int] | None, cut: Callable[[Tensor], Sequence[Tensor]]
-    ) -> list[Self]:
-        return [self._wrap(piece) for piece in self._source._cut(dim, lengths, cut)]
+    def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
+        return [self._wrap(piece) for piece in self._source._cut(dim, lengths)]
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         if self._stack_dim is None:

@@ -125,7 +125,7 @@ class Node(Storage):
             device: The device of the result, if it is another.
             objects: Gives what becomes of a column of objects. By default it is copied.
         """
-        parts = {}
+        parts: Parts = {}
         try:
             for key, value in self._parts().items():
                 if type(value) is Tensor or not isinstance(value, Node):

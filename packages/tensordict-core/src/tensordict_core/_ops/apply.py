@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Size, Tensor
@@ -40,8 +40,6 @@ class Job:
     is_leaf: IsLeaf | None = None
     named: bool = False
     nested_keys: bool = False
-    # Results are converted, and checked against the batch size and the device.
-    checked: bool = True
 
 
 class Apply(Join):
@@ -135,7 +133,7 @@ class Apply(Join):
             raise RuntimeError("inplace=True goes with neither out nor another batch_size.")
         result: Self = self._applied(job, others, ())
         if result is None:
-            return result if out is None or job.filter_empty else out  # type: ignore[no-any-return]
+            return result if out is None or job.filter_empty else out
         if names is not NO_DEFAULT:
             result._set_names(as_names(names, len(result._batch_size)))
         if out is not None:
@@ -168,7 +166,7 @@ class Apply(Join):
                 if job.inplace:
                     if new is not value or (self._remote and not is_branch(value)):
                         self._set_path((key,), new, True, False)
-                elif type(new) is Tensor and (not job.checked or _fits(new, size, ndim, device)):
+                elif type(new) is Tensor and _fits(new, size, ndim, device):
                     entries[key] = new
                 else:
                     entries[key] = result._admit(key, new)
@@ -181,7 +179,7 @@ class Apply(Join):
 
     def _applied_to_members(self, job: Job, others: Sequence[Any], prefix: KeyPath) -> Any:
         theirs = [None if other is None else counterparts(self, other) for other in others]
-        each = Job(**{**vars(job), "batch_size": None}) if job.batch_size is not None else job
+        each = job if job.batch_size is None else replace(job, batch_size=None)
         members = self._members()
         results = [
             member._applied(each, [rows and rows[at] for rows in theirs], prefix)

@@ -230,6 +230,9 @@ class Batch(Locking):
                 if is_branch(value):
                     value._set_names(value._names_under(names, len(self._batch_size)))
 
+    def _name_of(self, dim: int) -> str | None:
+        return None if self._names is None else self._names[dim]
+
     def _names_under(self, names: Names | None, ndim: int) -> Names | None:
         """Return the names that this level has below a parent of ``ndim`` dimensions."""
         own = self._names or (None,) * len(self._batch_size)
@@ -248,5 +251,7 @@ def rows_shape(entry: Any) -> Size | None:
     if isinstance(entry, Node):
         return None if getattr(entry, "_is_shared_object", False) else entry._batch_size
     assert isinstance(entry, Stub)
-    free = issubclass(entry.kind, UnbatchedTensor) or getattr(entry.kind, "_is_shared_object", 0)
+    free = issubclass(entry.kind, UnbatchedTensor) or getattr(
+        entry.kind, "_is_shared_object", False
+    )
     return None if free else entry.shape

@@ -229,7 +229,7 @@ class Copies(Casts):
             return self._restack(members, dim - ndim + len(size), None)  # type: ignore[no-any-return]
         if dim is not None and empty_lazy:
             return self._like({}, batch_size, device, None)
-        entries = {}
+        entries: dict[str, Any] = {}
         for key, value in self._entries().items():
             if isinstance(value, UnbatchedTensor):
                 entries[key] = for_batch(make(value, value.shape), batch_size)

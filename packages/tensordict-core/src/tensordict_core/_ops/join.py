@@ -42,7 +42,7 @@ class Join(Split):
             tensor([0, 1])
         """
         items = _checked(input, "stack")
-        if not isinstance(items[0], Node):
+        if not isinstance(items[0], Join):
             return torch.stack(items, dim, out=out)
         dim = batch_dim(dim, len(items[0]._batch_size) + 1)
         if out is None:
@@ -62,7 +62,7 @@ class Join(Split):
             RuntimeError: If the inputs differ in keys, or in another dimension.
         """
         items = _checked(input, "concatenate")
-        if not isinstance(items[0], Node):
+        if not isinstance(items[0], Join):
             return torch.cat(items, dim, out=out)
         return items[0]._cat(items, batch_dim(dim, len(items[0]._batch_size)))._into(out)
 
@@ -91,7 +91,7 @@ class Join(Split):
             RuntimeError: If the members differ in device or in their number of batch dimensions.
         """
         items = _checked(input, "stack")
-        if not isinstance(items[0], Node):
+        if not isinstance(items[0], Join):
             return torch.stack(items, dim, out=out)
         if device is not None:
             items = [item.to(device) for item in items]
@@ -107,7 +107,7 @@ class Join(Split):
         With ``strict``, such a level is an error after all.
         """
         items = _checked(input, "stack")
-        if strict or not isinstance(items[0], Node):
+        if strict or not isinstance(items[0], Join):
             return cls.stack(items, dim, out=out)
         dim = batch_dim(dim, len(items[0]._batch_size) + 1)
         return items[0]._stack(items, dim, lazily_if_needed=True)._into(out)
@@ -118,7 +118,7 @@ class Join(Split):
         rows = self._unbind(dim)
         if not rows:
             return self._copy()
-        return rows[0]._stack_lazily(rows, dim, self._names and self._names[dim], False)
+        return rows[0]._stack_lazily(rows, dim, self._name_of(dim), False)
 
     def densify(self, layout: torch.layout = torch.strided) -> Any:
         """Return this tree with its lazy stacks made dense.
@@ -159,14 +159,12 @@ class Join(Split):
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         """Stack ``items``, of which this container is the first."""
         old = self._batch_size
-        same_size = all([item._batch_size == old for item in items])
+        same_size = [item._batch_size for item in items].count(old) == len(items)
         if (inner := _shared_stack_dim(items)) is not None and same_size:
             groups = zip(*[item._members() for item in items], strict=True)
             place = dim if dim <= inner else dim - 1
             members = [group[0]._stack(list(group), place, lazily_if_needed) for group in groups]
-            return self._restack(
-                members, inner + (dim <= inner), self._names and self._names[inner]
-            )
+            return self._restack(members, inner + (dim <= inner), self._name_of(inner))
         if lazily_if_needed and not (same_size and _stack_densely(items)):
             return self._stack_lazily(items, dim)
         if not same_size:
@@ -178,7 +176,7 @@ class Join(Split):
         entries = {}
         for key, values in _columns(items, "stack"):
             try:
-                if isinstance(values[0], Node):
+                if isinstance(values[0], Join):
                     _check_kinds(values)
                     entries[key] = values[0]._stack(values, dim, lazily_if_needed)
                 elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
@@ -199,15 +197,15 @@ class Join(Split):
         if inner == dim:
             members = [row for item in items for row in item._unbind(dim)]
             copies = [member._map(torch.clone) for member in members]
-            return self._restack(copies, dim, self._names and self._names[dim])
+            return self._restack(copies, dim, self._name_of(dim))
         if inner is not None and _shared_stack_dim(items) == inner and size[inner]:
             groups = zip(*[item._members() for item in items], strict=True)
             members = [group[0]._cat(list(group), dim - (dim > inner)) for group in groups]
-            return self._restack(members, inner, self._names and self._names[inner])
+            return self._restack(members, inner, self._name_of(inner))
         entries = {}
         for key, values in _columns(items, "concatenate"):
             try:
-                if isinstance(values[0], Node):
+                if isinstance(values[0], Join):
                     _check_kinds(values)
                     entries[key] = values[0]._cat(values, dim)
                 elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
@@ -234,7 +232,7 @@ def _checked(items: Sequence[Any], verb: str) -> list[Any]:
 
 def _check_kinds(values: list[Any]) -> None:
     first = values[0]
-    if all([type(value) is type(first) for value in values]):
+    if [type(value) for value in values].count(type(first)) == len(values):
         return
     kinds = {(isinstance(value, Node), is_branch(value)) for value in values}
     if len(kinds) > 1:
@@ -246,7 +244,7 @@ def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:
     """Return each key with its entry in every item."""
     rows = [item._entries() for item in items]
     first = rows[0]
-    if all([len(row) == len(first) for row in rows]):
+    if [len(row) for row in rows].count(len(first)) == len(rows):
         try:
             return [(key, [row[key] for row in rows]) for key in first]
         except KeyError:
@@ -328,7 +326,7 @@ def _common_names(items: list[Any]) -> Names | None:
 
 def _common_device(items: list[Any]) -> torch.device | None:
     device: torch.device | None = items[0]._device
-    if device is not None and any([item._device != device for item in items]):
+    if device is not None and [item._device for item in items].count(device) != len(items):
         return None
     return device
 
@@ -366,7 +364,7 @@ def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> 
     blank = (
         model.new_zeros((*model.shape[:ndim], 0, *model.shape[ndim + 1 :])) if model.ndim else None
     )
-    leaves = [blank if value is None else value for value in found]
+    leaves: list[Any] = [blank if value is None else value for value in found]
     if any(leaf is None for leaf in leaves):
         raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
     if all(leaf.shape == model.shape for leaf in leaves):

@@ -146,7 +146,9 @@ class Renaming(WriteBack):
     def _move_entry(self, old: KeyPath, new: KeyPath) -> None:
         if self._stack_dim is not None:
             for member in self._members():
-                member._move_entry(old, new)
+                # Views of one parent share their keys, so an earlier member may have done it.
+                if member._stores(old):
+                    member._move_entry(old, new)
         elif old[0] == new[0] and len(old) > 1 and len(new) > 1:
             self._branch(old[:1])._move_entry(old[1:], new[1:])
         else:
@@ -190,11 +192,11 @@ class Renaming(WriteBack):
         entries = dict(zip(join_keys(paths, separator), values, strict=True))
         return self._like(entries, self._batch_size, self._device, self._names)
 
-    def _unflattened(self, separator: str) -> Self:
+    def _unflattened(self, separator: str) -> Any:
         if self._stack_dim is not None:
             return self._each_member(lambda member: member._unwrapped()._unflattened(separator))
         flat = self._parts()
-        if any([type(value) is not Tensor and is_branch(value) for value in flat.values()]):
+        if [key for key, value in flat.items() if type(value) is not Tensor and is_branch(value)]:
             return self._unflattened_into_levels(separator)
         size, device, names = self._batch_size, self._device, self._names
         entries: dict[str, Any] = {}
@@ -207,9 +209,9 @@ class Renaming(WriteBack):
             level[path[-1]] = value
         return self._like(entries, size, device, names)
 
-    def _unflattened_into_levels(self, separator: str) -> Self:
+    def _unflattened_into_levels(self, separator: str) -> Any:
         """Unflatten a tree that has nested levels already, which the split keys may lead into."""
-        result = self._like({}, self._batch_size, self._device, self._names)
+        result: Any = self._like({}, self._batch_size, self._device, self._names)
         paths: list[KeyPath] = []
         for key, value in self._parts().items():
             (path,) = split_keys([key], separator)

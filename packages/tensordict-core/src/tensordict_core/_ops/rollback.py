@@ -25,7 +25,7 @@ def remember(node: Any, written: KeyTree | None, inplace: bool, undo: Steps) -> 
         return
     if node._remote:
         chosen = dict.fromkeys(node._keys() if written is None else written)
-        saved = node._select(chosen, False)._entries()
+        saved = node._select(chosen, False).clone()._entries()
         undo.append(partial(_restore_remote, node, list(node._keys()), saved))
         return
     entries = dict(node._entries())

@@ -54,7 +54,7 @@ class Selection(Listing):
             result = self._drop_all(doomed)
         else:
             result = self._select(key_tree(keys), strict)
-        return result._unwrapped() if as_tensordict else result  # type: ignore[no-any-return]
+        return result._unwrapped() if as_tensordict else result
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
         """Return a container without these entries, over the same tensors.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from torch import Size, Tensor
 
 from tensordict_core._errors import blame
-from tensordict_core._index import EVERYTHING, parse_index
+from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._move import batch_dim, names_or_none
 from tensordict_core._node.kernels import is_branch, move_entry
 from tensordict_core._ops.rearrange import Rearrange
@@ -22,8 +22,7 @@ class Split(Rearrange):
         """Return each row along a batch dimension. For any other, raise ``IndexError``."""
         dim = batch_dim(dim, len(self._batch_size))
         if self._remote:
-            rows = [(*[EVERYTHING] * dim, row) for row in range(self._batch_size[dim])]
-            return tuple([self._index(parse_index(row, self._batch_size)) for row in rows])
+            return self._windows(dim, None)
         return tuple(self._unbind(dim))
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
@@ -52,7 +51,9 @@ class Split(Rearrange):
             raise RuntimeError(f"split_size must be positive, got {split_size}.")
         if sum(lengths) != total or any(length < 0 for length in lengths):
             raise RuntimeError(f"The lengths {lengths} do not add up to the size {total}.")
-        return tuple(self._cut(dim, lengths, lambda leaf: leaf.split_with_sizes(lengths, dim)))
+        if self._remote:
+            return self._windows(dim, lengths)
+        return tuple(self._cut(dim, lengths))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Cut a batch dimension into at most ``chunks`` pieces, all equal but perhaps the last.
@@ -84,16 +85,18 @@ class Split(Rearrange):
         length, longer = divmod(self._batch_size[dim], cuts)
         return self.split([length + 1] * longer + [length] * (cuts - longer), dim)
 
-    def _unbind(self, dim: int) -> list[Self]:
-        return self._cut(dim, None, lambda leaf: leaf.unbind(dim))
+    def _windows(self, dim: int, lengths: Sequence[int] | None) -> tuple[Self, ...]:
+        """Cut a remote container as indexing would, without reading all of it."""
+        return tuple(
+            [self._index(index) for index in piece_indices(self._batch_size, dim, lengths)]
+        )
 
-    def _cut(
-        self, dim: int, lengths: Sequence[int] | None, cut: Callable[[Tensor], Sequence[Tensor]]
-    ) -> list[Self]:
+    def _unbind(self, dim: int) -> list[Self]:
+        return self._cut(dim, None)
+
+    def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         """Cut ``dim`` into pieces of these lengths, or into single rows that lose it."""
         old, names, device = self._batch_size, self._names, self._device
-        if self._stack_dim is not None:
-            return [self._along(dim, item) for item in piece_indices(lengths, old[dim])]
         if lengths is None:
             sizes = [Size((*old[:dim], *old[dim + 1 :]))] * old[dim]
             names = names and names_or_none(names[:dim] + names[dim + 1 :])
@@ -103,14 +106,11 @@ class Split(Rearrange):
         try:
             for key, value in self._parts().items():
                 if type(value) is Tensor and not value.is_nested:
-                    column: Sequence[Any] = cut(value)
+                    column: Sequence[Any] = cut_tensor(value, dim, lengths)
                 elif is_branch(value) or getattr(value, "_is_objects", False):
-                    column = value._cut(dim, lengths, cut)
+                    column = value._cut(dim, lengths)
                 else:
-                    rows = [
-                        (*[EVERYTHING] * dim, item) for item in piece_indices(lengths, old[dim])
-                    ]
-                    indices = [parse_index(row, old) for row in rows]
+                    indices = piece_indices(old, dim, lengths)
                     column = [move_entry(value, index, index.size) for index in indices]
                 for piece, part in zip(pieces, column, strict=True):
                     piece[key] = part
@@ -121,8 +121,14 @@ class Split(Rearrange):
         return [like(piece, size, device, names) for piece, size in zip(pieces, sizes, strict=True)]
 
 
-def piece_indices(lengths: Sequence[int] | None, total: int) -> Sequence[Any]:
-    """Return the index of each piece along the dimension that is cut."""
-    if lengths is None:
-        return range(total)
-    return [slice(*bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+def cut_tensor(leaf: Tensor, dim: int, lengths: Sequence[int] | None) -> Sequence[Tensor]:
+    """Cut one tensor as ``_cut`` cuts a container."""
+    return leaf.unbind(dim) if lengths is None else leaf.split_with_sizes(lengths, dim)
+
+
+def piece_indices(size: Size, dim: int, lengths: Sequence[int] | None) -> list[Index]:
+    """Return the index of each piece."""
+    items: Sequence[Any] = range(size[dim])
+    if lengths is not None:
+        items = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+    return [parse_index((*[EVERYTHING] * dim, item), size) for item in items]

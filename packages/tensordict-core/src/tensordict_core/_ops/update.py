@@ -347,7 +347,7 @@ def _with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
         raise TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
     if not keywords:
         return source
-    if not isinstance(source, Update):
+    if not isinstance(source, Node):
         return {**source, **keywords}
     merged = source._unwrapped()._copy()
     try:

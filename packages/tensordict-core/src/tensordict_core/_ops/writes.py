@@ -143,7 +143,7 @@ class Writes(Admission):
     def _objects_step(
         self, key: str, index: Index, target: Any, value: Any
     ) -> Callable[[], object]:
-        column = value if isinstance(value, Node) else containers.shared_object(value)
+        column: Any = value if isinstance(value, Node) else containers.shared_object(value)
         index = index.over(target.shape)
         column = column._broadcast_rows(index.size)
         if self._remote:
