@@ -1,0 +1,111 @@
+"""Decides whether a value in a field of a tensorclass becomes a tensor or stays what it is."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+from torch.compiler import is_compiling
+
+from tensordict_core import NonTensorData, TensorDict
+from tensordict_core.backend import Node, is_branch
+from tensordict_typed._options import Options
+from tensordict_typed._schema import Field, Schema
+
+_NUMBERS = (bool, int, float)
+
+
+def storable(field: Field, value: Any, options: Options, size: Size) -> Any:
+    """Return ``value`` in the form that a tensordict of batch size ``size`` will store rightly."""
+    if options.autocast:
+        converted = _as_annotated(field.settled(), value, size)
+        if converted is not None:
+            return converted
+    if options.tensor_only or isinstance(value, (Tensor, Node, list)):
+        return value
+    if isinstance(value, dict):
+        # Kept as an object, its tensors would not follow the rows.
+        container = container_class(field)
+        if container is not None:
+            return _as_container(container, value, size)
+    elif not options.nocast and _becomes_tensor(field, value, size):
+        return value
+    return NonTensorData(value, batch_size=size)
+
+
+def container_class(field: Field) -> Any | None:
+    """Return the container class that a field is annotated with, if it allows nothing else."""
+    classes = field.settled().classes
+    if len(classes) == 1 and issubclass(classes[0], Node) and not classes[0]._is_objects:
+        return classes[0]
+    return None
+
+
+def check_tensor_only(schema: Schema) -> None:
+    """Refuse the annotations that allow anything but tensors, containers and ``None``."""
+    for field in schema.fields.values():
+        stated = [hint for hint in field.hints if hint is not type(None)]
+        allowed = [cls for cls in field.classes if issubclass(cls, (Tensor, Node))]
+        if len(allowed) != len(stated):
+            raise TypeError(
+                f"tensor_only requires tensor or container types, but the field {field.name!r} of "
+                f"{schema.title} is annotated {field.annotation!r}."
+            )
+
+
+def _becomes_tensor(field: Field, value: Any, size: Size) -> bool:
+    if not isinstance(value, _NUMBERS):
+        return isinstance(value, (np.ndarray, torch.SymInt, torch.SymFloat))
+    classes = field.settled().classes
+    if not classes or any(cls not in _NUMBERS for cls in classes):
+        return True
+    if not size and not is_compiling():
+        warnings.warn(
+            f"The field {field.name!r} of {field.owner.__name__} stores this "
+            f"{type(value).__name__} as a tensor, and will keep the number itself from TensorDict "
+            "0.17 on. Pass a tensor, or define the class with nocast=True.",
+            FutureWarning,
+            stacklevel=2,
+        )
+    return not size
+
+
+def _as_annotated(field: Field, value: Any, size: Size) -> Any | None:
+    """Convert to the one class that the annotation names. ``None`` means that it names none."""
+    stated = [hint for hint in field.hints if hint is not type(None)]
+    if len(stated) != 1 or not field.classes or (isinstance(value, Node) and value._is_objects):
+        return None
+    target: Any = field.classes[0]
+    try:
+        if issubclass(target, Tensor):
+            return value if isinstance(value, Tensor) else torch.as_tensor(value)
+        if issubclass(target, Node):
+            return _as_container(target, value, size)
+        if target is np.ndarray:
+            return NonTensorData(np.asarray(value), batch_size=size)
+        if not isinstance(stated[0], type):
+            return None
+        return NonTensorData(value if isinstance(value, target) else target(value), batch_size=size)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CastError(
+            f"Failed to cast the value of {field.name!r} to {target.__name__}: {error}"
+        ) from error
+
+
+def _as_container(target: Any, value: Any, size: Size) -> Any:
+    if isinstance(value, target):
+        return value
+    if is_branch(value):
+        return target._adopt(value._unwrapped())
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{type(value).__name__} is neither a container nor a mapping")
+    builder = target if hasattr(target, "_schema") else TensorDict
+    return builder.from_dict(value, batch_size=size)
+
+
+class CastError(TypeError, ValueError):
+    """A value cannot be converted to the type of its field."""

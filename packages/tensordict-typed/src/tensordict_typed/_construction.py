@@ -1,0 +1,161 @@
+"""Writes the constructor of each tensorclass."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tensordict_core import TensorDict
+from tensordict_core.backend import as_size
+from tensordict_typed._casting import storable
+from tensordict_typed._declared import Declared, set_slot
+from tensordict_typed._schema import Schema
+
+_KEYWORDS = ("batch_size", "device", "names", "lock")
+Init = Callable[..., None]
+
+
+def generated_init(schema: Schema) -> Init:
+    """Return a constructor that takes the fields of ``schema``, as that of a dataclass does."""
+    keywords = tuple(name for name in _KEYWORDS if name not in schema.arguments)
+    takes_batch_size = "batch_size" in keywords
+    names = schema.names if schema.is_plain else None
+
+    def __init__(self: Any, /, *args: Any, **values: Any) -> None:
+        batch_size = values.pop("batch_size", None) if takes_batch_size else None
+        device = dim_names = lock = None
+        extras: list[Any] = []
+        if args or tuple(values) != names:
+            given = {name: values.pop(name) for name in keywords if name in values}
+            device, dim_names, lock = given.get("device"), given.get("names"), given.get("lock")
+            values, extras = _bind(schema, self._schema, args, values)
+        if self._is_initialising:
+            _lay_out_again(self, batch_size, device, dim_names, lock)
+            _assign_each(self, values)
+            self._run_post_init(extras)
+            return
+        _store(self, values, batch_size, device, dim_names)
+        if self._has_post_init:
+            self._run_post_init(extras)
+        if lock or (lock is None and self._is_immutable):
+            self._lock()
+
+    __init__.__qualname__ = f"{schema.title}.__init__"
+    setattr(__init__, "__signature__", _signature(schema, keywords))  # noqa: B010
+    return __init__
+
+
+def opening_init(written: Init) -> Init:
+    """Return a constructor that gives the instance its storage, and then runs the author's."""
+    declared = inspect.signature(written).parameters
+    keywords = tuple(name for name in _KEYWORDS if name not in declared)
+
+    @functools.wraps(written)
+    def __init__(self: Any, /, *args: Any, **values: Any) -> None:
+        fields = self._schema.fields
+        given = {k: values.pop(k) for k in keywords if k in values and k not in fields}
+        layout = given.get("batch_size"), given.get("device"), given.get("names")
+        if self._is_initialising:
+            _lay_out_again(self, *layout, given.get("lock"))
+            written(self, *args, **values)
+            return
+        set_slot(self, "_tensordict", TensorDict(None, *layout))
+        set_slot(self, "_is_initialising", True)
+        set_slot(self, "_lock_at_end", given.get("lock", self._is_immutable))
+        for name, field in fields.items():
+            if field.has_default or field.factory:
+                self._assign(name, field.initial_value())
+        written(self, *args, **values)
+        set_slot(self, "_is_initialising", False)
+        if self._lock_at_end:
+            self._lock()
+
+    return __init__
+
+
+def _bind(
+    schema: Schema, actual: Schema, args: tuple[Any, ...], given: dict[str, Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """Return the value of each field, and the arguments for ``__post_init__``.
+
+    ``actual`` is the schema of the instance, whose constructor may hand its own fields up.
+    """
+    title = f"{schema.title}.__init__()"
+    if len(args) > len(schema.positional):
+        raise TypeError(
+            f"{title} takes {len(schema.positional)} field(s) by position, but got {len(args)}."
+        )
+    for name, value in zip(schema.positional, args, strict=False):
+        if name in given:
+            raise ArgumentError(f"{title} got multiple values for the field {name!r}.")
+        given[name] = value
+    for name in given:
+        if name not in schema.arguments and (name in schema.fields or name not in actual.fields):
+            raise ArgumentError(
+                f"{title} got an unexpected keyword argument {name!r}. " + actual.hint_for(name)
+            )
+    missing = [k for k, field in schema.arguments.items() if field.required and k not in given]
+    if missing:
+        raise TypeError(
+            f"{title} missing {len(missing)} required positional argument"
+            f"{'s' if len(missing) > 1 else ''}: {', '.join([repr(name) for name in missing])}"
+        )
+    values = {
+        name: given.pop(name) if name in given else field.initial_value()
+        for name, field in schema.fields.items()
+    }
+    extras = [given.pop(name, field.default) for name, field in schema.init_vars.items()]
+    return {**values, **given}, extras
+
+
+class ArgumentError(TypeError, AttributeError, ValueError):
+    """A constructor got a name that it does not take, or got one twice."""
+
+
+def _store(self: Any, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
+    """Give a new instance its storage, with ``values`` in it."""
+    if type(self).__setattr__ is not Declared.__setattr__:
+        set_slot(self, "_tensordict", TensorDict(None, batch_size, device, names))
+        _assign_each(self, values)
+        return
+    schema, size = self._schema, as_size(batch_size)
+    autocast = schema.options.autocast
+    entries = {}
+    for name, value in values.items():
+        if type(value) is Tensor and not autocast:
+            entries[name] = value
+        elif value is not None:
+            entries[name] = storable(schema.fields[name], value, schema.options, size)
+    set_slot(self, "_tensordict", TensorDict(entries, size, device, names))
+
+
+def _assign_each(self: Any, values: dict[str, Any]) -> None:
+    """Store the fields through the ``__setattr__`` of the class, which may be the author's."""
+    for name, value in values.items():
+        if self._is_immutable:
+            self._assign(name, value)
+        else:
+            setattr(self, name, value)
+
+
+def _lay_out_again(self: Any, batch_size: Any, device: Any, names: Any, lock: Any) -> None:
+    """Apply the keywords that an author's constructor passed to that of a base class."""
+    source = self._tensordict
+    if batch_size is not None:
+        source.batch_size = batch_size
+    if names is not None:
+        source.names = names
+    if device is not None:
+        set_slot(self, "_tensordict", source.to(device=device))
+    if lock is not None:
+        set_slot(self, "_lock_at_end", lock)
+
+
+def _signature(schema: Schema, keywords: tuple[str, ...]) -> inspect.Signature:
+    fields = inspect.signature(schema.template.__init__)
+    extra = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=None) for k in keywords]
+    return fields.replace(parameters=[*fields.parameters.values(), *extra])

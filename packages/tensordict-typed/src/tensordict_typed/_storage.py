@@ -1,0 +1,201 @@
+"""How a tensorclass keeps its fields in a tensordict.
+
+- A field that is ``None`` is an absent key. Any other Python value is a non-tensor entry.
+- No write adds a key that is not a field.
+- ``__post_init__`` runs on the result of an operation only if that result is whole and is its own:
+  not on an empty shell, a selection, or a window on data that another object holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from tensordict_core import TensorDict, TensorDictBase
+from tensordict_core.backend import BLOCKING, Entry, Index, Node, Transfer, is_branch
+from tensordict_keys import KeyPath, KeyTree
+from tensordict_typed._casting import container_class, storable
+from tensordict_typed._declared import Declared, new_object, set_slot
+
+
+class FieldStorage(Declared):
+    """The storage protocol of a tensorclass."""
+
+    _is_tensorclass = True
+    _has_post_init: ClassVar[bool] = False
+    _rebuilds_with_post_init: ClassVar[bool] = False
+    # True while a constructor or ``__post_init__`` that the author wrote is running.
+    _is_initialising = False
+    _lock_at_end = False
+
+    # Making instances
+
+    def _wrap(self, source: Any) -> Self:
+        cls = type(self)
+        # A lazy stack may have been given members of this class.
+        if type(source) is cls:
+            return source
+        node = new_object(cls)
+        set_slot(node, "_tensordict", source)
+        if cls._rebuilds_with_post_init and self._is_rebuilt_as(source):
+            node._run_post_init()
+        return node
+
+    def _is_rebuilt_as(self, source: Any) -> bool:
+        if self._is_initialising or self._stack_dim is not None or source._remote:
+            return False
+        return source._stack_dim is None and len(source._keys()) >= max(len(self._keys()), 1)
+
+    def _copy(self) -> Self:
+        return self._around(self._tensordict._copy())
+
+    @classmethod
+    def _from_tensordict(
+        cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None
+    ) -> Self:
+        """Return an instance over a tensordict from outside, and run ``__post_init__``."""
+        if not isinstance(tensordict, TensorDictBase):
+            raise NotATensorDictError(
+                f"Expected a TensorDictBase instance but got {type(tensordict)}."
+            )
+        node = cls._around(tensordict)
+        node._check_fields(tensordict._all_keys())
+        if non_tensordict:
+            node = node._with_objects(non_tensordict)
+        if cls._has_post_init:
+            node._run_post_init()
+        return node
+
+    @classmethod
+    def _adopt(cls, dense: Any) -> Any:
+        if isinstance(dense, cls):
+            return dense
+        return cls._from_tensordict(cls._with_nested_classes(dense._unwrapped()))
+
+    @classmethod
+    def _with_nested_classes(cls, source: Any) -> Any:
+        """Return ``source``, with each level that is annotated as a tensorclass wrapped in it."""
+        if type(source) is not TensorDict:
+            return source
+        wrapped = {}
+        for name, entry in source._entries().items():
+            if isinstance(entry, TensorDictBase) and name in cls._schema.fields:
+                target = container_class(cls._schema.fields[name])
+                if target is not None and issubclass(target, FieldStorage):  # noqa: SIM102
+                    if all(key in target._schema.fields for key in entry._all_keys()):
+                        wrapped[name] = target._adopt(entry)
+        if not wrapped:
+            return source
+        twin = source._rebuild({**source._entries(), **wrapped}, source._device)
+        return twin._locked_like(source)
+
+    def _with_objects(self, objects: dict[str, Any]) -> Self:
+        self._check_fields(list(objects))
+        given = {name: value for name, value in objects.items() if value is not None}
+        node = self._copy() if given else self
+        for name, value in given.items():
+            if name in self._keys():
+                raise KeyError(f"{name} is present in both tensor and non-tensor dicts.")
+            node._source.set_non_tensor(name, value)
+        return node
+
+    def _run_post_init(self, extras: Sequence[Any] | None = None) -> None:
+        """Run ``__post_init__``. With no ``extras``, each ``InitVar`` needs a default."""
+        if not self._has_post_init:
+            return
+        if extras is None:
+            init_vars = self._schema.init_vars.values()
+            if not all(field.has_default for field in init_vars):
+                return
+            extras = [field.default for field in init_vars]
+        if self._stack_dim is not None:
+            for member in self._members():
+                if type(member) is not type(self):
+                    self._around(member)._run_post_init(extras)
+            return
+        was_initialising = self._is_initialising
+        set_slot(self, "_is_initialising", True)
+        author: Any = self
+        author.__post_init__(*extras)
+        set_slot(self, "_is_initialising", was_initialising)
+
+    # Reading
+
+    def _field_value(self, name: str) -> Any:
+        return _plain_value(self._tensordict, name)
+
+    def _unset_fields(self) -> Sequence[str]:
+        held = self._all_keys()
+        return [name for name in self._schema.names if name not in held]
+
+    # Writing
+
+    def _assign(
+        self, name: str, value: Any, inplace: bool = False, non_blocking: bool = False
+    ) -> None:
+        # Only here is a dictionary one object. To ``update`` it is a nested level.
+        if isinstance(value, dict) and not (inplace and name in self._keys()):
+            value = self._storable(name, value)
+        self._set_path((name,), value, inplace, non_blocking)
+
+    def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
+        self._check_fields(path[:1])
+        if value is None and len(path) == 1 and not (inplace and path[0] in self._keys()):
+            self._tensordict.exclude(path[0], inplace=True)
+        else:
+            super()._set_path(path, value, inplace, non_blocking)
+
+    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+        self._check_fields((key,))
+        if not isinstance(value, dict) or container_class(self._schema.fields[key]) is not None:
+            value = self._storable(key, value)
+        return self._tensordict._admit(key, value, transfer)
+
+    def _storable(self, name: str, value: Any) -> Any:
+        schema = self._schema
+        self._check_fields((name,))
+        return storable(schema.fields[name], value, schema.options, self._batch_size)
+
+    def _update(self, source: Any, options: Any, only: KeyTree | None) -> None:
+        if is_branch(source):
+            keys = source._all_keys()
+            self._check_fields([key for key in keys if only is None or key in only])
+        super()._update(source, options, only)
+
+    def _plan(self, index: Index, source: Any, plan: Any) -> None:
+        if is_branch(source):
+            self._check_fields(source._all_keys())
+        super()._plan(index, source, plan)
+
+    def _check_destinations(self, paths: Sequence[KeyPath]) -> None:
+        self._check_fields([path[0] for path in paths])
+
+    def _check_fields(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self._schema.fields:
+                raise self._schema.unknown_field(name)
+
+
+class NotATensorDictError(RuntimeError, TypeError):
+    """A tensorclass was asked to wrap something else."""
+
+
+def _plain_value(source: Any, name: str) -> Any:
+    """Return an entry as a field shows it. Members of a lazy stack that disagree give a list."""
+    if source._stack_dim is not None and _members_disagree(source, name):
+        return [_plain_value(member, name) for member in source._members()]
+    value = source._get(name)
+    return value._content() if isinstance(value, Node) and value._is_objects else value
+
+
+def _members_disagree(stack: Any, name: str) -> bool:
+    """Tell whether Python values, ``None`` included, keep the members' entries from stacking."""
+    kinds = set()
+    for member in stack._members():
+        if member._stack_dim is not None and _members_disagree(member, name):
+            return True
+        if name not in member._keys():
+            kinds.add("unset")
+        else:
+            kinds.add("objects" if member._unwrapped().is_non_tensor(name) else "data")
+    return len(kinds) > 1 or ("objects" in kinds and -1 in stack._batch_size)

@@ -1,0 +1,220 @@
+"""A dataclass that acts as a batch of tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from torch.compiler import is_compiling
+
+from tensordict_core.backend import DeviceLike, Node, SizeLike
+from tensordict_keys import NestedKey, key_path
+from tensordict_typed._casting import container_class
+from tensordict_typed._definition import Defined
+from tensordict_typed._options import Options, subscript
+from tensordict_typed._schema import Schema
+from tensordict_typed._static import PositionalFields
+from tensordict_typed._storage import FieldStorage
+
+if TYPE_CHECKING:
+    from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
+
+
+class TensorClass(Defined, metaclass=PositionalFields):
+    """A dataclass whose fields share a batch size, and that has every operation of a tensordict.
+
+    A field holds a tensor, another container, ``None``, or any Python value, which comes back as it
+    went in. Defaults, ``dataclasses.field``, ``InitVar`` and ``__post_init__`` work as they do in a
+    dataclass. ``__post_init__`` also runs on the results of operations, such as indexing.
+
+    Options are class keywords, and are inherited. The switches can also go in brackets, as in
+    ``TensorClass["nocast", "shadow"]``.
+
+    - ``nocast``: numbers and NumPy arrays stay as they are. By default they become tensors.
+    - ``autocast``: each value is converted to the type that its field is annotated with.
+    - ``tensor_only``: annotations may name only tensors and containers.
+    - ``frozen``: attributes cannot be assigned, and the constructor locks the instance.
+    - ``shadow``: a field may take the name of a method or attribute, and hides it.
+    - ``skip_post_init_on_rebuild``: ``__post_init__`` does not run on the results of operations.
+    - ``cast_filter``: the default for the argument of that name of ``to`` and the dtype casts.
+    - ``kw_only``: the fields of this class, not of its subclasses, are taken by keyword only.
+
+    Args:
+        *args: The fields, in order.
+        batch_size: The dimensions that every tensor starts with. By default, none.
+        device: The device that tensors are moved to. By default each keeps its own.
+        names: A name or ``None`` for each batch dimension.
+        lock: Lock the instance. By default, only that of a frozen class is.
+        **fields: The fields, by name.
+
+    Raises:
+        TypeError: If a field without a default is missing, or a name is not a field.
+        RuntimeError: If a tensor does not start with the batch size.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict_typed import TensorClass
+        >>> class Rays(TensorClass):
+        ...     origin: torch.Tensor
+        ...     heading: torch.Tensor
+        ...     camera: str = "front"
+        ...     def at(self, distance):
+        ...         return self.origin + distance * self.heading
+        >>> rays = Rays(torch.zeros(8, 3), torch.ones(8, 3), batch_size=[8])
+        >>> rays[0].at(2.0), rays[0].camera
+        (tensor([2., 2., 2.]), 'front')
+    """
+
+    if TYPE_CHECKING:
+        _: dataclasses.KW_ONLY
+        batch_size: SizeKeyword = SizeKeyword()
+        device: DeviceKeyword = DeviceKeyword()
+        names: NamesKeyword = NamesKeyword()
+        lock: bool | None = None
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return subscript(cls, item, Options._fields)
+
+    @classmethod
+    def from_tensordict(cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None) -> Self:
+        """Return an instance that keeps its data in ``tensordict``. No leaf is copied.
+
+        Fields that it lacks are ``None``. In a ``TensorDict``, a nested level whose field is
+        annotated with a tensorclass becomes an instance of that class. That, or a value in
+        ``non_tensordict``, makes the instance use a shallow copy, and leave the original as it is.
+
+        Args:
+            tensordict: Any tensordict: in memory, a lazy stack, an HDF5 file or a store.
+            non_tensordict: Python values for further fields.
+
+        Raises:
+            TypeError: If it is not a tensordict.
+            ValueError: If one of its keys is not a field.
+            KeyError: If both arguments give the same field.
+        """
+        return cls._from_tensordict(cls._with_nested_classes(tensordict), non_tensordict)
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Any,
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> Self:
+        """Build an instance from a dictionary, with the arguments of ``TensorDict.from_dict``.
+
+        Fields that it lacks are ``None``, with a ``FutureWarning`` if they have another default.
+
+        Raises:
+            ValueError: If a key is not a field.
+        """
+        if isinstance(input_dict, dict):
+            _warn_of_unused_defaults(cls._schema, input_dict)
+            input_dict = _without_unset(cls._schema, input_dict)
+        result: Self = super().from_dict(
+            input_dict,
+            auto_batch_size=auto_batch_size,
+            batch_size=batch_size,
+            device=device,
+            batch_dims=batch_dims,
+            names=names,
+        )
+        return result
+
+    @classmethod
+    def fields(cls) -> tuple[dataclasses.Field[Any], ...]:
+        """Return what ``dataclasses.fields`` does, which is to be preferred."""
+        warnings.warn(
+            "fields() is deprecated: use dataclasses.fields().", DeprecationWarning, stacklevel=2
+        )
+        return dataclasses.fields(cls._schema.template)
+
+    def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
+        """Return a field as its attribute does, or an entry further down.
+
+        Args:
+            key: The name of a field, or a nested key.
+            default: The result if there is no such field or entry. A field that is ``None`` exists.
+            **ragged: As for ``TensorDict.get``.
+        """
+        *above, name = key_path(key)
+        parent = self._branch(above)
+        if not isinstance(parent, FieldStorage) or name not in parent._schema.fields:
+            return super().get(key, default, **ragged)
+        if ragged:
+            value = super().get(key, None, **ragged)
+            if value is not None and not (isinstance(value, Node) and value._is_objects):
+                return value
+        return parent._field_value(name)
+
+    def set(
+        self, key: NestedKey, value: Any, inplace: bool = False, non_blocking: bool = False
+    ) -> Self:
+        """Store a field as assignment does, even in a frozen class, or an entry further down.
+
+        Args:
+            key: The name of a field, or a nested key that starts with one.
+            value: The value. ``None`` unsets a field.
+            inplace: Copy into the tensor that is there, if there is one.
+            non_blocking: Do not wait for a copy between devices.
+
+        Raises:
+            AttributeError: If there is no such field.
+            RuntimeError: If the instance is locked, or the value does not fit the batch size.
+        """
+        path = key_path(key)
+        parent = self._branch(path[:-1])
+        if isinstance(parent, FieldStorage):
+            parent._assign(path[-1], value, inplace, non_blocking)
+        else:
+            self._set_path(path, value, inplace, non_blocking)
+        return self
+
+    def del_(self, key: NestedKey) -> Self:
+        """Set a field to ``None``, or remove an entry further down.
+
+        Raises:
+            KeyError: If there is no such field or entry.
+        """
+        path = key_path(key)
+        if len(path) > 1 or path[0] not in self._schema.fields:
+            return super().del_(key)
+        self._assign(path[0], None)
+        return self
+
+
+def _warn_of_unused_defaults(schema: Schema, values: Mapping[Any, Any]) -> None:
+    if is_compiling():
+        return
+    given = {key_path(key)[0] for key in values}
+    unused = [
+        name
+        for name, field in schema.fields.items()
+        if name not in given and field.in_init and (field.default is not None or field.factory)
+    ]
+    if unused:
+        warnings.warn(
+            f"{schema.title}.from_dict() leaves the missing fields {unused} as None. From "
+            "TensorDict 0.17 on they will get their defaults.",
+            FutureWarning,
+            stacklevel=3,
+        )
+
+
+def _without_unset(schema: Schema, values: dict[Any, Any]) -> dict[Any, Any]:
+    """Leave out the fields that are ``None``, in nested tensorclasses too."""
+    kept = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and key in schema.fields:
+            target = container_class(schema.fields[key])
+            if target is not None and issubclass(target, FieldStorage):
+                value = _without_unset(target._schema, value)
+        if value is not None or key not in schema.fields:
+            kept[key] = value
+    return kept

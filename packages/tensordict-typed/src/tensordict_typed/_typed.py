@@ -1,0 +1,256 @@
+"""A tensordict whose keys are declared."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch.compiler import is_compiling
+
+from tensordict_core import TensorDict, TensorDictBase
+from tensordict_core.backend import DeviceLike, SizeLike, is_branch
+from tensordict_typed._declared import Declared, new_object, set_slot
+from tensordict_typed._options import CASTING_MODES, subscript
+from tensordict_typed._schema import Schema, inherited_options
+from tensordict_typed._static import KeywordFields
+
+if TYPE_CHECKING:
+    from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
+
+_KEYWORDS = ("batch_size", "device", "names", "non_blocking", "lock")
+
+
+class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
+    """A tensordict whose entries are declared as annotations, and read as attributes.
+
+    A subclass adds its fields to those of its parents. A field may be left out if it has a default,
+    which its attribute then gives without storing it, or if it is marked ``NotRequired``. Every
+    operation of :class:`TensorDictBase` works, and keeps the class.
+
+    Two options are set as class keywords or in brackets, ``TypedTensorDict["frozen"]``, and are
+    inherited. ``frozen`` makes the constructor lock each instance. ``shadow`` lets a field take the
+    name of a method or attribute, and hide it.
+
+    Args:
+        batch_size: The dimensions that every entry starts with. By default, none.
+        device: The device that entries are moved to. By default each keeps its own.
+        names: A name or ``None`` for each batch dimension.
+        non_blocking: As for :class:`TensorDict`.
+        lock: Lock the instance.
+        **fields: The value of each field. They may also come as one mapping, by position.
+
+    Raises:
+        TypeError: If a required field is missing, or a name is not a field.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict_typed import TypedTensorDict
+        >>> class Step(TypedTensorDict):
+        ...     obs: torch.Tensor
+        ...     reward: torch.Tensor
+        >>> steps = Step(obs=torch.zeros(8, 4), reward=torch.ones(8), batch_size=[8])
+        >>> steps[:2].obs.shape
+        torch.Size([2, 4])
+        >>> steps["reward"] is steps.reward
+        True
+    """
+
+    # The keywords of the constructor that a field of the same name has taken over.
+    _taken_keywords: ClassVar[tuple[str, ...]] = ()
+    __required_keys__: ClassVar[frozenset[str]] = frozenset()
+    __optional_keys__: ClassVar[frozenset[str]] = frozenset()
+
+    if TYPE_CHECKING:
+        batch_size: SizeKeyword = SizeKeyword()
+        device: DeviceKeyword = DeviceKeyword()
+        names: NamesKeyword = NamesKeyword()
+        non_blocking: bool | None = None
+        lock: bool = False
+
+    else:
+
+        def __init__(self, source=None, /, *, batch_size=..., **fields):
+            device = names = non_blocking = None
+            schema = self._schema
+            lock = schema.options.frozen
+            if source is not None or self._taken_keywords or tuple(fields) != schema.names:
+                if batch_size is not ...:
+                    fields["batch_size"] = batch_size
+                batch_size, device, names, non_blocking, asked = self._take_keywords(fields)
+                fields, lock = self._checked(source, fields), lock or asked
+            elif batch_size is ...:
+                batch_size = None
+            data = TensorDict(fields, batch_size, device, names, non_blocking, lock)
+            set_slot(self, "_tensordict", data)
+
+    def __init_subclass__(
+        cls,
+        *,
+        shadow: bool | None = None,
+        frozen: bool | None = None,
+        autocast: bool | None = None,
+        nocast: bool | None = None,
+        tensor_only: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, value in zip(CASTING_MODES, (autocast, nocast, tensor_only), strict=True):
+            if value:
+                warnings.warn(
+                    f"{name} has no effect on a TypedTensorDict, and goes in TensorDict 0.17.",
+                    DeprecationWarning,
+                    stacklevel=2,
+                )
+        options = inherited_options(cls).overridden(shadow=shadow, frozen=frozen)
+        schema = Schema(cls, options, kw_only=True, private=False)
+        cls._declare(schema)
+        cls._taken_keywords = tuple(name for name in _KEYWORDS if name in schema.fields)
+        cls.__required_keys__ = frozenset(schema.required)
+        cls.__optional_keys__ = frozenset(schema.names) - cls.__required_keys__
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return subscript(cls, item, ("shadow", "frozen", *CASTING_MODES))
+
+    @classmethod
+    def from_tensordict(cls, td: Any, *, check: bool = True) -> Self:
+        """Return an instance that keeps its data in ``td``, so that each sees the other's writes.
+
+        Args:
+            td: Any container: in memory, a lazy stack, an HDF5 file or a store. No leaf is read.
+                Keys that are not fields stay, and can be read by key.
+            check: Refuse it if a required field is missing. If not, reading that field raises
+                ``AttributeError`` until it is set.
+
+        Raises:
+            TypeError: If ``td`` is no container, or lacks a required field.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict_core import TensorDict
+            >>> from tensordict_typed import TypedTensorDict
+            >>> class Step(TypedTensorDict):
+            ...     reward: torch.Tensor
+            >>> data = TensorDict(reward=torch.zeros(2), batch_size=[2])
+            >>> Step.from_tensordict(data).reward = torch.ones(2)
+            >>> data["reward"]
+            tensor([1., 1.])
+        """
+        title = f"{cls.__name__}.from_tensordict()"
+        if not is_branch(td):
+            raise TypeError(f"{title} takes a tensordict, not {type(td).__name__}.")
+        if check and (missing := cls._schema.missing(td._keys())):
+            raise TypeError(_missing_text(title, missing))
+        return cls._around(td._source if type(td) is cls else td)
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Any,
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: SizeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: Sequence[str | None] | None = None,
+        check: bool = True,
+    ) -> Self:
+        """Build an instance from a dictionary. Keys that are not fields are kept.
+
+        Args:
+            input_dict: The values. A dictionary among them becomes a ``TensorDict``.
+            auto_batch_size: Take the longest shape that all entries start with as the batch size.
+            batch_size: The batch size, if it is not to be found from the entries.
+            device: The device that entries are moved to.
+            batch_dims: Find the batch size, with this many dimensions at most.
+            names: A name or ``None`` for each batch dimension.
+            check: Give a ``FutureWarning`` if a required field is missing.
+
+        Raises:
+            ValueError: If both ``batch_size`` and ``batch_dims`` are given.
+        """
+        result: Self = super().from_dict(
+            input_dict,
+            auto_batch_size=auto_batch_size,
+            batch_size=batch_size,
+            device=device,
+            batch_dims=batch_dims,
+            names=names,
+        )
+        if check and (missing := cls._schema.missing(result._keys())) and not is_compiling():
+            warnings.warn(
+                _missing_text(f"{cls.__name__}.from_dict()", missing)
+                + ". This becomes a TypeError in TensorDict 0.17; check=False allows it.",
+                FutureWarning,
+                stacklevel=2,
+            )
+        return result
+
+    @classmethod
+    def _adopt(cls, dense: Any) -> Any:
+        if isinstance(dense, cls):
+            return dense
+        return cls._around(dense._source if isinstance(dense, Declared) else dense)
+
+    @classmethod
+    def _from_tensordict(cls, tensordict: Any) -> Self:
+        return cls._around(tensordict)
+
+    def _wrap(self, source: Any) -> Self:
+        cls = type(self)
+        # A lazy stack may have been given members of this class.
+        if type(source) is cls:
+            return source
+        node = new_object(cls)
+        set_slot(node, "_tensordict", source)
+        return node
+
+    def _field_value(self, name: str) -> Any:
+        value = self._tensordict._get(name)
+        if value is not None:
+            return value
+        field = self._schema.fields[name]
+        if field.has_default:
+            return field.default
+        raise AttributeError(f"{type(self).__name__!r} has field {name!r} declared but not set")
+
+    def _assign(self, name: str, value: Any) -> None:
+        if value is None and self._defaults_to_none(name):
+            self._tensordict.exclude(name, inplace=True)
+        else:
+            self._set_path((name,), value, False, False)
+
+    def _defaults_to_none(self, name: str) -> bool:
+        """Tell whether leaving a field out makes it read as ``None``."""
+        field = self._schema.fields[name]
+        return field.has_default and field.default is None
+
+    def _take_keywords(self, given: dict[str, Any]) -> list[Any]:
+        return [None if k in self._taken_keywords else given.pop(k, None) for k in _KEYWORDS]
+
+    def _checked(self, source: Mapping[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the entries for the arguments of the constructor, in the order of the fields."""
+        schema, title = self._schema, f"{type(self).__name__}()"
+        if source is not None:
+            if not isinstance(source, Mapping):
+                raise TypeError(f"{title} takes its fields by keyword, or as one mapping.")
+            given = {**dict(source.items()), **given}
+        if unknown := [str(name) for name in given if name not in schema.fields]:
+            raise TypeError(
+                f"{title} got unexpected field(s): {', '.join(unknown)}. "
+                + schema.hint_for(unknown[0])
+            )
+        if missing := schema.missing(given):
+            raise TypeError(_missing_text(title, missing))
+        for name in schema.factories:
+            if name not in given:
+                given[name] = schema.fields[name].initial_value()
+        return {
+            name: given[name]
+            for name in schema.names
+            if name in given and not (given[name] is None and self._defaults_to_none(name))
+        }
+
+
+def _missing_text(title: str, missing: list[str]) -> str:
+    return f"{title} missing required field(s): {', '.join(sorted(missing))}"
