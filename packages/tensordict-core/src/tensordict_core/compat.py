@@ -1,0 +1,54 @@
+"""The private names under which TorchRL imports parts of this package. Nothing here uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Size, Tensor
+
+from tensordict_core import TensorCollection, is_non_tensor, is_tensor_collection
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._index import parse_index
+from tensordict_core._jagged import leaf_shape
+from tensordict_core._move import batch_dim
+from tensordict_keys import unravel_key_to_tuple
+
+__all__ = [
+    "NO_DEFAULT",
+    "_ACCEPTED_CLASSES",
+    "_NESTED_TENSORS_AS_LISTS",
+    "_getitem_batch_size",
+    "_is_non_tensor",
+    "_maybe_correct_neg_dim",
+    "_shape",
+    "_unravel_key_to_tuple",
+]
+
+_ACCEPTED_CLASSES = (Tensor, TensorCollection)
+_is_non_tensor = is_non_tensor
+_unravel_key_to_tuple = unravel_key_to_tuple
+
+
+class _TensorsOfMembers:
+    """An ``is_leaf`` for tensors alone, under which ``values`` does not stack a lazy stack."""
+
+    opens_stacks = True
+
+    def __call__(self, cls: type) -> bool:
+        return not is_tensor_collection(cls)
+
+
+_NESTED_TENSORS_AS_LISTS = _TensorsOfMembers()
+
+
+def _getitem_batch_size(batch_size: Sequence[int], index: Any) -> Size:
+    return parse_index(index, Size(batch_size)).size
+
+
+def _maybe_correct_neg_dim(dim: int, shape: Sequence[int]) -> int:
+    return batch_dim(dim, len(shape))
+
+
+def _shape(value: Any) -> Size:
+    return leaf_shape(value) if isinstance(value, Tensor) else Size(value.shape)

@@ -1,0 +1,11 @@
+"""The private names under which TorchRL imports parts of this package. Nothing here uses them."""
+
+from tensordict_core.nn._modes import set_dispatch
+from tensordict_core.nn._sampling import use_generator
+from tensordict_core.nn._skipping import skippable
+
+_set_dispatch_td_nn_modules = set_dispatch
+_set_skip_existing_None = skippable
+_use_generator = use_generator
+
+__all__ = ["_set_dispatch_td_nn_modules", "_set_skip_existing_None", "_use_generator"]

@@ -1,0 +1,3 @@
+"""Tensors and tensordicts in memory-mapped files."""
+
+__all__ = []

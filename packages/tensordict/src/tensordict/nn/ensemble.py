@@ -1,0 +1,5 @@
+"""One module under several sets of weights."""
+
+from tensordict_core.nn import EnsembleModule
+
+__all__ = ["EnsembleModule"]

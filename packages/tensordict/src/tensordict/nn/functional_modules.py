@@ -1,0 +1,3 @@
+"""What TorchRL's loop-based vmap imports."""
+
+__all__ = []

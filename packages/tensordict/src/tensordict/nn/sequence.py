@@ -1,0 +1,5 @@
+"""Modules that run in turn."""
+
+from tensordict_core.nn import TensorDictSequential
+
+__all__ = ["TensorDictSequential"]

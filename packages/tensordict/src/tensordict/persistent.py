@@ -1,0 +1,3 @@
+"""Tensordicts in HDF5 files."""
+
+__all__ = []

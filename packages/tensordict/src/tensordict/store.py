@@ -1,0 +1,10 @@
+"""Tensordicts in a Redis server."""
+
+from tensordict_consolidate.store import (
+    LazyStackedTensorDictStore,
+    StoreError,
+    StoreUnavailableError,
+    TensorDictStore,
+)
+
+__all__ = ["LazyStackedTensorDictStore", "StoreError", "StoreUnavailableError", "TensorDictStore"]

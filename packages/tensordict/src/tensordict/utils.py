@@ -1,0 +1,63 @@
+"""Options, tests of kind, key helpers and small tools."""
+
+from torch.nn import Buffer
+
+from tensordict_core import (
+    capture_non_tensor_stack,
+    is_bool,
+    is_floating,
+    is_inexact,
+    is_integer,
+    is_non_tensor,
+    is_tensorclass,
+    lazy_legacy,
+    list_to_stack,
+    set_capture_non_tensor_stack,
+    set_lazy_legacy,
+    set_list_to_stack,
+)
+from tensordict_core.compat import (
+    _getitem_batch_size,
+    _is_non_tensor,
+    _maybe_correct_neg_dim,
+    _shape,
+    _unravel_key_to_tuple,
+)
+from tensordict_core.utils import (
+    expand_as_right,
+    expand_right,
+    logger,
+    print_directory_tree,
+    timeit,
+)
+from tensordict_keys import NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
+
+__all__ = [
+    "Buffer",
+    "NestedKey",
+    "_getitem_batch_size",
+    "_is_non_tensor",
+    "_maybe_correct_neg_dim",
+    "_shape",
+    "_unravel_key_to_tuple",
+    "capture_non_tensor_stack",
+    "expand_as_right",
+    "expand_right",
+    "is_bool",
+    "is_floating",
+    "is_inexact",
+    "is_integer",
+    "is_non_tensor",
+    "is_tensorclass",
+    "lazy_legacy",
+    "list_to_stack",
+    "logger",
+    "print_directory_tree",
+    "set_capture_non_tensor_stack",
+    "set_lazy_legacy",
+    "set_list_to_stack",
+    "timeit",
+    "unravel_key",
+    "unravel_key_list",
+    "unravel_key_to_tuple",
+]
