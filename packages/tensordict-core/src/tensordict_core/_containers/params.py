@@ -1,0 +1,409 @@
+"""A tensordict that is also a module, so that its leaves are trained, moved and saved."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from tensordict_core._base import TensorDictBase
+from tensordict_core._containers.dense import TensorDict
+from tensordict_core._containers.wrapper import Wrapper
+from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._modules.registered import Register, Table
+from tensordict_core._node.kernels import is_branch
+from tensordict_core._pickle.trees import allow_in_weights_only, class_named, name_of_class
+from tensordict_core._registry import containers, register_class
+from tensordict_core._torch_private import module_tables, replace_module_tables
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+ReadHook = Callable[["TensorDictParams", Tensor], Tensor | None]
+
+
+def _without_grad(method: Method) -> Method:
+    """Let a method that overwrites values do so on parameters."""
+
+    @functools.wraps(method)
+    def overwrite(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return method(*args, **kwargs)
+
+    return cast(Method, overwrite)
+
+
+def _through_guard(method: Method) -> Method:
+    """Let a method that changes keys pass the lock that ``lock=True`` put on the source."""
+
+    @functools.wraps(method)
+    def change(self: TensorDictParams, *args: Any, **kwargs: Any) -> Any:
+        if self._locked or not self._source._locked:
+            return method(self, *args, **kwargs)
+        self._source._unlock()
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self._source._lock()
+
+    return cast(Method, change)
+
+
+class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
+    """A tensordict whose tensors are the parameters and buffers of a module.
+
+    As an attribute of another module it is seen by ``parameters()``, ``state_dict()`` and ``to()``,
+    with each leaf under its keys joined by dots. That holds after every write, also after one
+    made to a nested container or to the wrapped one. Operations give plain tensordicts, except for
+    :meth:`clone`, :meth:`copy` and :meth:`to`.
+
+    Args:
+        parameters: The container to wrap, or a dictionary. It is not copied: its tensors are
+            replaced by parameters and buffers over the same memory.
+        no_convert: Make a buffer of every tensor that is not a parameter yet. By default float16,
+            float32 and float64 tensors become parameters, unless they are ``nn.Buffer`` instances.
+        lock: Lock the wrapped container, so that its keys change only through this one.
+        **kwargs: The entries, instead of ``parameters``.
+
+    Raises:
+        TypeError: If both forms of entries are given, or if the container is not in memory.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDictParams
+        >>> params = TensorDictParams({"head": {"weight": torch.ones(2)}, "step": torch.tensor(0)})
+        >>> [name for name, _ in params.named_parameters()]
+        ['head.weight']
+        >>> [name for name, _ in params.named_buffers()]
+        ['step']
+    """
+
+    _register: Register
+    # The source stays locked while this container is not.
+    _guards = False
+    _locked_itself = False
+    _read_hooks: tuple[ReadHook, ...] = ()
+
+    def __init__(
+        self,
+        parameters: TensorDictBase | Mapping[Any, Any] | None = None,
+        *,
+        no_convert: bool = False,
+        lock: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        source = _as_source(parameters, kwargs)
+        self._hold(Register(source, not no_convert))
+        self._register.settle()
+        if lock or source._locked:
+            self._guards = True
+            source._lock()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls)
+        register_class(cls)
+
+    def _hold(self, register: Register) -> Self:
+        nn.Module.__init__(self)
+        self.__dict__.update(_source=register.tree, _register=register)
+        replace_module_tables(self, Table(register, True), Table(register, False))
+        return self
+
+    def _over(self, source: Any) -> Self:
+        """Return a module like this one around a tree whose leaves are settled."""
+        return object.__new__(type(self))._hold(Register(source, self._register.trains))
+
+    @classmethod
+    def _around(cls, source: Any) -> Any:
+        """Wrap ``source`` if that changes none of its leaves."""
+        if all(isinstance(leaf, (nn.Parameter, nn.Buffer)) for leaf in source._leaves()):
+            return object.__new__(cls)._hold(Register(source, True)) if source._leaves() else source
+        return source
+
+    def _wrap(self, source: Any) -> Any:
+        return source
+
+    def _submodule(self, key: str) -> TensorDictParams | None:
+        """Return a nested container as a module, for tools that follow dotted names."""
+        if not is_branch(self._source._describe(key)):
+            return None
+        return object.__new__(TensorDictParams)._hold(self._register.below(key))
+
+    # Locks
+
+    @property
+    def _locked(self) -> bool:
+        return bool(self._source._locked) and (self._locked_itself or not self._guards)
+
+    @_locked.setter
+    def _locked(self, value: bool) -> None:
+        self._source._locked = value
+
+    def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
+        self._source._lock(holder)
+        self._locked_itself = True
+
+    def _unlock(self) -> None:
+        self._source._unlock()
+        self._guard_again()
+
+    def _release(self, holder: weakref.ref[Any] | None) -> None:
+        self._source._release(holder)
+        self._guard_again()
+
+    def _guard_again(self) -> None:
+        self._locked_itself = self._source._locked
+        if self._guards:
+            self._source._lock()
+
+    # Writes
+
+    @_through_guard
+    def _set_path(self, path: Any, value: Any, inplace: bool, non_blocking: bool) -> None:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not inplace):
+            self._source._set_path(path, value, inplace, non_blocking)
+        self._register.settle(path)
+
+    @_through_guard
+    def _update(self, source: Any, options: Any, only: Any) -> None:
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not options.inplace):
+                self._source._update(source, options, only)
+        finally:
+            self._register.settle()
+
+    del_ = _through_guard(TensorDictBase.del_)
+    rename_key_ = _through_guard(TensorDictBase.rename_key_)
+    _write = _without_grad(TensorDictBase._write)
+    set_ = _without_grad(TensorDictBase.set_)
+    update_ = _without_grad(TensorDictBase.update_)
+    apply_ = _without_grad(TensorDictBase.apply_)
+    fill_ = _without_grad(TensorDictBase.fill_)
+    zero_ = _without_grad(TensorDictBase.zero_)
+
+    # Reads
+
+    def register_get_post_hook(self, hook: ReadHook) -> None:
+        """Call ``hook(params, tensor)`` on each tensor that is read by key or listed.
+
+        Args:
+            hook: What it returns is given to the reader in place of the tensor, unless it is
+                ``None``. The stored tensor does not change.
+
+        Raises:
+            ValueError: If ``hook`` cannot be called.
+        """
+        if not callable(hook):
+            raise ValueError(f"The hook must be callable, not {type(hook).__name__}.")
+        self._read_hooks = (*self._read_hooks, hook)
+
+    def _hooked(self, value: Any) -> Any:
+        for hook in self._read_hooks:
+            replacement = hook(self, value) if isinstance(value, Tensor) else None
+            value = value if replacement is None else replacement
+        return value
+
+    def get(self, key: Any, default: Any = None, **ragged: Any) -> Any:
+        """Act as :meth:`TensorDict.get`, with the hooks of :meth:`register_get_post_hook`."""
+        value = self._source.get(key, default, **ragged)
+        return value if value is default else self._hooked(value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._hooked(self._source[index])
+
+    def _list(self, *args: Any, **kwargs: Any) -> Any:
+        pairs = super()._list(*args, **kwargs)
+        if not self._read_hooks or not kwargs.get("read", True):
+            return pairs
+        return [(key, self._hooked(value)) for key, value in pairs]
+
+    # Copies
+
+    def clone(self, recurse: bool = True, *, memory_format: Any = None) -> Self:
+        """Act as :meth:`TensorDict.clone`. The copy of a parameter is a new parameter."""
+        if not recurse:
+            return self.copy()
+        return self._recast(lambda tree: tree.clone(memory_format=memory_format))
+
+    def copy(self) -> Self:
+        """Return another module over the same parameters and buffers."""
+        self._register.settle()
+        return self._over(self._source._copy())
+
+    def to(self, *args: Any, inplace: bool = False, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Act as :meth:`TensorDict.to`. Each converted parameter is a new parameter.
+
+        With ``inplace=True``, as under ``to()`` of a module that owns this one, the parameters keep
+        their identity where torch allows it.
+        """
+        result = self._recast(lambda tree: tree.to(*args, **kwargs))
+        if not inplace:
+            return result
+        converted = {
+            id(old): new for old, new in zip(self._leaves(), result._leaves(), strict=True)
+        }
+        self._apply(
+            lambda t: converted[id(t)].detach() if id(t) in converted else _cast(t, args, kwargs)
+        )
+        self._source._set_device(result._device)
+        self._source._set_batch_size(result._batch_size)
+        return self
+
+    def _recast(self, convert: Callable[[Any], Any]) -> Self:
+        """Return a module of converted leaves, in which each has the role and ties that it had."""
+        self._register.settle()
+        with torch.no_grad():
+            tree = convert(self._source)
+        twins: dict[int, Tensor] = {}
+        for old, new in zip(self._leaves(), tree._leaves(), strict=True):
+            if id(old) not in twins:
+                twins[id(old)] = old if new is old else _in_role_of(old, new)
+        return self._over(tree._refill(iter([twins[id(old)] for old in self._leaves()])))
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self._over(copy.deepcopy(self._source, memo))
+        return twin._resume(copy.deepcopy(self._module_state(), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        kind = name_of_class(type(self), protocol)
+        return rebuild_params, (kind, self._source, self._register.trains, self._module_state())
+
+    def _module_state(self) -> dict[str, Any]:
+        """Return the attributes in which this module differs from a new one."""
+        fresh = self._over(self._source).__dict__
+        state = {
+            name: value
+            for name, value in self.__dict__.items()
+            if name not in _NOT_STATE and (name not in fresh or value != fresh[name])
+        }
+        return state | {"_locked_itself": self._locked}
+
+    def _resume(self, state: dict[str, Any]) -> Self:
+        self.__dict__.update(state)
+        if self._guards or self._locked_itself:
+            self._source._lock()
+        return self
+
+    # As a module
+
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        if name[0] != "_" and "_source" in self.__dict__:
+            module = self._submodule(name)
+            if module is not None:
+                return module
+        return nn.Module.__getattr__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] == "_" and not isinstance(value, (Tensor, nn.Module)):
+            object.__setattr__(self, name, value)
+        elif isinstance(value, Tensor) and (place := self._register.find(name)) is not None:
+            was_parameter = self._register.is_parameter(name, place[0]._get(place[1]))
+            self._register.place(name, value, was_parameter or isinstance(value, nn.Parameter))
+        elif isinstance(value, (nn.Parameter, nn.Buffer)):
+            self.set(name, value)
+        elif isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, name, value)
+        else:
+            nn.Module.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(params={self._source!r})"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        cast(Any, nn.Module._apply)(self, fn, recurse)
+        self._packed = None
+        _follow_devices(self._source)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Act as :meth:`TensorDict.state_dict`."""
+        return self._source.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # torch takes a dotted name for that of a submodule, and so reports ours as unexpected.
+        unknown: list[str] = []
+        cast(Any, nn.Module._load_from_state_dict)(
+            self, state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
+        )
+        parameters, buffers, _ = module_tables(self)
+        for key in unknown:
+            name = key.removeprefix(prefix)
+            if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):
+                unexpected_keys.append(key)
+
+
+# Keys that older PyPI releases wrote into a state dict beside the tensors.
+_OLD_METADATA = ("__batch_size", "__device")
+_NOT_STATE = frozenset(["_source", "_register", "_parameters", "_buffers", "_undo", "_open_blocks"])
+
+
+def _as_source(parameters: Any, entries: dict[str, Any]) -> Any:
+    if parameters is None:
+        return TensorDict(entries)
+    if entries:
+        raise TypeError(
+            f"parameters cannot be passed along with extra keyword arguments, got {list(entries)}."
+        )
+    if isinstance(parameters, TensorDictParams):
+        return parameters._source
+    if is_branch(parameters):
+        if parameters._remote:
+            raise TypeError("Parameters have to be in memory. Call to_tensordict() first.")
+        return parameters
+    if not isinstance(parameters, Mapping):
+        raise TypeError(f"Expected a tensordict or a mapping, got {type(parameters).__name__}.")
+    return TensorDict(parameters)
+
+
+def _in_role_of(old: Tensor, new: Tensor) -> Tensor:
+    if isinstance(old, nn.Parameter):
+        return nn.Parameter(
+            new, old.requires_grad and (new.is_floating_point() or new.is_complex())
+        )
+    return nn.Buffer(new) if type(new) is Tensor else new
+
+
+def _cast(grad: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    options = {name: value for name, value in kwargs.items() if name != "batch_size"}
+    converted: Tensor = TensorDict(grad=grad).to(*args, **options)["grad"]
+    return converted
+
+
+def _follow_devices(node: Any) -> None:
+    """Make the device of each level that has one true again, after its leaves were moved."""
+    if node._device is not None:
+        node.auto_device_()
+        return
+    for value in node._parts().values():
+        if is_branch(value):
+            _follow_devices(value)
+
+
+@allow_in_weights_only
+def rebuild_params(kind: Any, source: Any, trains: bool, state: dict[str, Any]) -> Any:
+    """Undo ``TensorDictParams.__reduce_ex__``."""
+    cls = class_named(kind, TensorDictParams)
+    return object.__new__(cls)._hold(Register(source, trains))._resume(state)
+
+
+containers.params = TensorDictParams
+register_pytree(TensorDictParams)
+register_class(TensorDictParams)

@@ -1,0 +1,1 @@
+"""Moves tensors between modules and trees."""

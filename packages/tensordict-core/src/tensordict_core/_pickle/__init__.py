@@ -1,0 +1,1 @@
+"""How containers and their leaves are pickled."""

@@ -1,0 +1,173 @@
+"""Pickles the tensors of one tree together.
+
+torch writes the whole storage for each view of it. Here a storage is written once if its views
+cover it, and otherwise only the views are.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from multiprocessing.reduction import ForkingPickler
+from pickle import PickleBuffer
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensordict_core._jagged import jagged_from_parts, jagged_parts
+from tensordict_core._unbatched import UnbatchedTensor
+
+T = TypeVar("T")
+
+# A leaf is pickled as a tensor, or as a tuple that starts with one of these.
+_RAW, _VIEW, _JAGGED, _UNBATCHED = range(4)
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def allow_in_weights_only(rebuild: T) -> T:
+    """Let ``torch.load(weights_only=True)`` call a function, which must be safe on any input."""
+    torch.serialization.add_safe_globals([rebuild])  # type: ignore[list-item]
+    return rebuild
+
+
+class Leaves:
+    """Distinct tensors, which unpickle as a list.
+
+    It is a class so that multiprocessing can be told to treat it in its own way.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # torch.save uses protocol 2, and needs real tensors for map_location and mmap.
+        return rebuild_leaves, (_records(self.tensors, raw=protocol >= 5, handles=False),)
+
+
+def _reduce_for_a_process(leaves: Leaves) -> tuple[Any, ...]:
+    return rebuild_leaves, (_records(leaves.tensors, raw=False, handles=True),)
+
+
+ForkingPickler.register(Leaves, _reduce_for_a_process)
+
+
+def _records(tensors: list[Tensor], raw: bool, handles: bool) -> list[Any]:
+    """Return what to pickle for each tensor.
+
+    Args:
+        tensors: No two are the same object.
+        raw: Memory on the CPU may go as a plain buffer.
+        handles: Shared and CUDA memory goes as a handle, and so must not be copied.
+    """
+    records: list[Any] = list(tensors)
+    by_storage: dict[int, list[int]] = {}
+    for at, tensor in enumerate(tensors):
+        if not _is_plain(tensor):
+            records[at] = _special(tensor, raw, handles)
+        elif not (handles and tensor.is_shared()):
+            by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(at)
+    for address, places in by_storage.items():
+        views = [tensors[at] for at in places]
+        storage = views[0].untyped_storage()
+        if not address or sum([view.nbytes for view in views]) < storage.nbytes():
+            made = [_own(_compacted(view, raw), raw) for view in views]
+        elif len(views) == 1 or handles:
+            made = [_own(view, raw) for view in views]
+        else:
+            made = _over_one_base(views, raw)
+        for at, record in zip(places, made, strict=True):
+            records[at] = record
+    return records
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Tell whether dtype, shape, strides and values are all that there is to a tensor."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.__dict__)
+    )
+
+
+def _special(tensor: Tensor, raw: bool, handles: bool) -> Any:
+    if isinstance(tensor, UnbatchedTensor):
+        plain = tensor.detach().as_subclass(Tensor).requires_grad_(tensor.requires_grad)
+        return _UNBATCHED, _records([plain], raw, handles), tensor.batch_size
+    if type(tensor) is not Tensor and tensor.is_nested and tensor.layout is torch.jagged:
+        values, offsets, lengths, dim = jagged_parts(tensor)
+        values = values.detach().requires_grad_(tensor.requires_grad)
+        parts = [values, offsets] if lengths is None else [values, offsets, lengths]
+        return _JAGGED, _records(parts, raw, handles), dim
+    return tensor
+
+
+def _compacted(view: Tensor, raw: bool) -> Tensor:
+    """Return the values of a view without the rest of its storage."""
+    if raw and _goes_raw(view):
+        return view
+    distinct = view.detach()[tuple([slice(None if step else 1) for step in view.stride()])]
+    return distinct.clone().expand(view.shape).detach().requires_grad_(view.requires_grad)
+
+
+def _goes_raw(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _own(tensor: Tensor, raw: bool) -> Any:
+    """Return the record of a tensor that needs no other."""
+    if not (raw and _goes_raw(tensor)):
+        return tensor
+    # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return _RAW, PickleBuffer(memory), _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+
+
+def _over_one_base(views: list[Tensor], raw: bool) -> list[Any]:
+    """Return records that name their common storage, which the pickler then writes once."""
+    first = views[0]
+    memory = torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
+    base = [_own(memory, raw)]
+    return [
+        _own(_compacted(view, raw), raw)
+        if view.requires_grad or view.is_conj() or view.is_neg()
+        else (
+            _VIEW,
+            base,
+            _DTYPE_NAMES[view.dtype],
+            view.storage_offset(),
+            view.shape,
+            view.stride(),
+        )
+        for view in views
+    ]
+
+
+@allow_in_weights_only
+def rebuild_leaves(records: list[Any]) -> list[Tensor]:
+    """Return the tensors that ``records`` describe."""
+    return [_rebuilt(record) if type(record) is tuple else record for record in records]
+
+
+def _rebuilt(record: tuple[Any, ...]) -> Tensor:
+    kind, content = record[:2]
+    if kind == _RAW:
+        dtype, shape, memory = _DTYPES[record[2]], record[3], memoryview(content)
+        if not memory.nbytes:
+            return torch.empty(0, dtype=dtype, device="cpu").view(shape)
+        flat = torch.frombuffer(bytearray(memory) if memory.readonly else content, dtype=dtype)
+        return flat if len(shape) == 1 and flat.shape == shape else flat.view(shape)
+    content[:] = parts = rebuild_leaves(content)  # Views share this list, and so one base.
+    if kind == _UNBATCHED:
+        return UnbatchedTensor(parts[0], record[2])
+    if kind == _JAGGED:
+        return jagged_from_parts(parts[0], parts[1], parts[2] if parts[2:] else None, record[2])
+    dtype, base = _DTYPES[record[2]], parts[0]
+    whole = base[: base.numel() // dtype.itemsize * dtype.itemsize].view(dtype)
+    # as_strided checks the bounds, where set_ would grow the storage.
+    return whole.as_strided(record[4], record[5], record[3]).detach()

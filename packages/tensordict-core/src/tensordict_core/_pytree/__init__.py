@@ -1,0 +1,1 @@
+"""How a container comes apart as a pytree, and how it is put together again."""

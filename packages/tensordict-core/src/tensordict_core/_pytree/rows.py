@@ -1,0 +1,112 @@
+"""Carries the entries that are not pytree leaves over to a new batch size."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from torch import Size, Tensor
+
+from tensordict_core._move import Names, names_or_none
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import for_batch
+
+
+class Change:
+    """How a batch size became another.
+
+    Attributes:
+        dropped: The dimension that vmap has taken away, on the way in.
+        added: Each position at which vmap may have put its dimension back, on the way out.
+            There are several if dimensions of the same size are neighbours.
+        level: The level of that vmap.
+    """
+
+    def __init__(
+        self, old: Size, new: Size, level: int, dropped: int | None = None, count: int = 0
+    ) -> None:
+        self.old, self.new, self.level = old, new, level
+        self.dropped, self.count = dropped, count
+        self.added: list[int] = []
+        if len(new) == len(old) + 1:
+            self.added = [at for at in range(len(new)) if new[:at] + new[at + 1 :] == old]
+
+    def names_of(self, names: Names | None) -> Names | None:
+        """Return what becomes of dimension names. Those that cannot be placed are lost."""
+        if names is None or len(self.old) == len(self.new):
+            return names
+        if self.dropped is not None:
+            return names_or_none(names[: self.dropped] + names[self.dropped + 1 :])
+        if len(self.added) == 1:
+            return (*names[: self.added[0]], None, *names[self.added[0] :])
+        return names_or_none((None,) * len(self.new) + names[len(self.old) :])
+
+    def carry(self, key: str, entry: Any) -> Any:
+        """Return a fixed entry for the new batch size."""
+        if isinstance(entry, Tensor):
+            return for_batch(entry, self.new)
+        if self.old == self.new:
+            return entry._copy()
+        size = Size((*self.new, *entry._batch_size[len(self.old) :]))
+        if not entry._is_objects:
+            entries = {name: self.carry(name, value) for name, value in entry._entries().items()}
+            return entry._like(entries, size, entry._device, self.names_of(entry._names))
+        if entry._is_shared_object and not self._is_mine(entry.data):
+            return entry._fitted(size)
+        if self.dropped is not None:
+            return self._hidden(key, entry, self.dropped, size)
+        if self.level and len(self.added) == 1:
+            return self._shown(entry, self.added[0], size)
+        raise RuntimeError(
+            f"The batch size went from {list(self.old)} to {list(self.new)}, which does not say "
+            f"where the per-row objects under {key!r} belong. Exclude that entry first."
+        )
+
+    def _is_mine(self, cell: object) -> bool:
+        return isinstance(cell, MappedRows) and cell.level == self.level
+
+    def _hidden(self, key: str, column: Any, dim: int, size: Size) -> Any:
+        cells, count = column._flat(), column._batch_size[dim]
+        groups = column._positions().movedim(dim, -1).reshape(size.numel(), count).tolist()
+        # With chunk_size, nothing tells which of the rows this call has got.
+        whole = count == self.count
+        rows = [
+            MappedRows(key, [cells[at] for at in g] if whole else None, self.level) for g in groups
+        ]
+        return (containers.object_column if size else containers.shared_object)._of(rows, size)
+
+    def _shown(self, column: Any, dim: int, size: Size) -> Any:
+        rows: list[Any] = []
+        for cell in column._flat():
+            rows += cell.objects() if self._is_mine(cell) else [cell] * size[dim]
+        last = containers.object_column._of(rows, Size((*column._batch_size, size[dim])))
+        return last._gathered(last._positions().movedim(-1, dim))
+
+
+class MappedRows:
+    """Stands for per-row objects inside vmap, which runs all rows at once. It has no value."""
+
+    def __init__(self, key: str, objects: list[Any] | None, level: int) -> None:
+        self._key, self._objects, self.level = key, objects, level
+
+    def objects(self) -> list[Any]:
+        """Return the object of each row."""
+        if self._objects is None:
+            raise RuntimeError(
+                f"vmap with chunk_size cannot return the per-row objects under {self._key!r}. "
+                "Exclude that entry from the result."
+            )
+        return self._objects
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MappedRows:
+        return self
+
+    def __repr__(self) -> str:
+        return "<one object per mapped row>"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            f"The entry {self._key!r} holds one Python object per row, and cannot be used inside "
+            "vmap. It can only be passed through."
+        )
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __iter__ = __len__ = __str__ = _refuse

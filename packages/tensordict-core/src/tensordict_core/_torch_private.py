@@ -1,0 +1,122 @@
+"""Every private name of torch that the project reads, in one place.
+
+Nothing here changes torch. When a release moves one of these names, this is the file to mend.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch.utils.data._utils import collate
+
+# torch's stubs leave out much of its C module.
+_C: Any = torch._C
+
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+no_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
+
+# Takes a list of tensors. The compiler cannot trace it.
+any_requires_grad: Callable[[list[Tensor]], bool] = _C._any_requires_grad
+
+# Whether the caller runs inside vmap, grad or another of ``torch.func``'s transforms.
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+
+# How many transforms are running, which is also the level of the innermost.
+transform_depth: Callable[[], int] = _C._functorch.get_dynamic_layer_stack_depth
+
+register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
+pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
+MappingKey: Any = _pytree.MappingKey
+GetAttrKey: Any = _pytree.GetAttrKey
+SequenceKey: Any = _pytree.SequenceKey
+
+# What ``default_collate`` does with a list of samples, by the class of the first.
+collate_functions: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
+
+
+def foreach(name: str) -> Callable[..., Any] | None:
+    """Return the kernel that runs the tensor method ``name`` over a list, if torch has one."""
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+def ragged_dim(jagged: Tensor) -> int:
+    """Return the dimension along which the rows of a jagged tensor differ in size."""
+    return cast(int, cast(Any, jagged)._ragged_idx)
+
+
+def nested_sizes(nested: Tensor) -> Tensor:
+    """Return the shapes of the members of a strided nested tensor, one per row."""
+    return nested._nested_tensor_size()
+
+
+def nested_from_buffer(flat: Tensor, sizes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:
+    """Return a strided nested tensor whose members are views of ``flat``."""
+    return torch._nested_view_from_buffer(flat, sizes, strides, offsets)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Tell whether autograd knows ``tensor`` as a view of another."""
+    return tensor._is_view()
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often a tensor was written in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def mapped_dim(tensor: Tensor, level: int) -> int | None:
+    """Return the dimension of ``tensor`` that the vmap at ``level`` runs over, if any."""
+    return cast("int | None", _C._functorch._unwrap_batched(tensor, level)[1])
+
+
+def flattening_for_vmap() -> bool:
+    """Tell whether vmap is the caller of the pytree function that is running.
+
+    torch gives a pytree node no other way to know. The compiler cannot trace this.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("tensordict_core.", "torch.utils._pytree")):
+            return bool(module == "torch._functorch.vmap")
+        frame = frame.f_back
+    return False
+
+
+def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the parameters, buffers and submodules that a module holds itself, live."""
+    return module._parameters, module._buffers, module._modules
+
+
+def replace_module_tables(module: nn.Module, parameters: object, buffers: object) -> None:
+    """Make a module keep its parameters and buffers in other mappings."""
+    module.__dict__.update(_parameters=parameters, _buffers=buffers)
+
+
+def refresh_flat_weights(rnn: nn.RNNBase) -> None:
+    """Point the list of weights that a recurrent layer caches at its current attributes."""
+    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+
+
+def run_load_hooks(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Let the hooks that a module runs before loading a state dict edit ``state``."""
+    for hook in module._load_state_dict_pre_hooks.values():
+        hook(state, prefix, {}, True, [], [], [])
+
+
+def run_loaded_hooks(module: nn.Module) -> None:
+    """Run the hooks that a module runs after it has loaded a state dict."""
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, nn.modules.module._IncompatibleKeys([], []))
+
+
+def mapped_size(tensor: Tensor, level: int) -> int:
+    """Return how many rows of ``tensor`` the vmap at ``level`` runs over."""
+    whole, dim = _C._functorch._unwrap_batched(tensor, level)
+    return cast(int, whole.shape[dim])
