@@ -42,7 +42,7 @@ def as_size(size: Any) -> Size:
         return size
     if size is None:
         return NO_BATCH
-    if isinstance(size, (int, torch.SymInt)):
+    if type(size) is not list and isinstance(size, (int, torch.SymInt)):
         return Size([cast(int, size)])
     try:
         if isinstance(size, (list, tuple)) or getattr(size, "ndim", None) != 0:

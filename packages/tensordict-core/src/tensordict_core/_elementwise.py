@@ -13,17 +13,16 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
-from torch.nn import Parameter
 
 from tensordict_core._errors import blame_path
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
+from tensordict_core._node.pairs import ORDINARY, needs_no_graph, pair_plain
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
+from tensordict_core._torch_private import foreach, in_transform
 from tensordict_core._unbatched import UnbatchedTensor
 
-_ORDINARY = {Tensor, Parameter}
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -48,6 +47,9 @@ def kernel(name: str, fusable: bool = True) -> Kernel:
 
 def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return a new tree of results. Batch sizes that differ are broadcast."""
+    paired = _paired(node, operands)
+    if paired is not None:
+        return node._refill(iter(_run(node, op, *paired, options, None)))._locked_like(node)
     operands = [_as_operand(node, operand) for operand in operands]
     size = _common_size(node, operands)
     source = node if size == node._batch_size else node._expanded(size, spreads=False)
@@ -64,19 +66,43 @@ def compute_in_place(
     """Change the leaves of ``node``. A tensor that stands under several keys changes once."""
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
         return
-    operands = [_as_operand(node, operand) for operand in operands]
-    if _common_size(node, operands) != node._batch_size:
-        raise RuntimeError(
-            f"An in-place operation cannot grow the batch size {list(node._batch_size)} to "
-            f"{list(_common_size(node, operands))}."
-        )
-    leaves: list[Tensor] = []
     copies: list[tuple[Any, Any]] = []
-    node._collect(leaves, copies)
-    columns = [_column(node, operand, leaves) for operand in operands]
+    paired = _paired(node, operands)
+    if paired is not None:
+        leaves, columns = paired
+    else:
+        operands = [_as_operand(node, operand) for operand in operands]
+        if (size := _common_size(node, operands)) != node._batch_size:
+            raise RuntimeError(
+                f"An in-place operation cannot grow the batch size {list(node._batch_size)} to "
+                f"{list(size)}."
+            )
+        leaves = []
+        node._collect(leaves, copies)
+        columns = [_column(node, operand, leaves) for operand in operands]
     _run(node, op, leaves, columns, options, _first_of_each(leaves, columns))
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), snapshot.filter_non_tensor_data(), False)
+
+
+def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
+    """Return the leaves and the operands in one walk, if a plain twin is followed by numbers."""
+    if (
+        not operands
+        or not isinstance(other := operands[0], Node)
+        or other._batch_size != node._batch_size
+    ):
+        return None
+    for operand in operands[1:]:
+        if type(operand) not in _NUMBERS:
+            return None
+    mine: list[Tensor] = []
+    theirs: list[Tensor] = []
+    return (
+        (mine, [theirs, *operands[1:]])
+        if pair_plain(node, other, mine, theirs, True, bool(node._batch_size))
+        else None
+    )
 
 
 def _as_operand(node: Any, operand: Any) -> Any:
@@ -190,16 +216,13 @@ def _row(columns: list[Any], at: int) -> list[Any]:
 
 
 def _suits_foreach(leaves: list[Tensor], columns: list[Any]) -> bool:
-    if not leaves or is_compiling() or in_transform():
+    if not leaves or is_compiling():
         return False
     for column in (leaves, *columns):
         if type(column) is not list:
             if type(column) not in _NUMBERS:
                 return False
-        # One kernel would tie all results into one autograd node, to be run backward only once.
-        elif not _ORDINARY.issuperset(map(type, column)) or (
-            torch.is_grad_enabled() and any_requires_grad(column)
-        ):
+        elif not (ORDINARY.issuperset(map(type, column)) and needs_no_graph(column)):
             return False
     return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._arguments import NO_BATCH
 from tensordict_core._move import Move
 
 EVERYTHING = slice(None)
@@ -39,7 +41,15 @@ class Index(Move):
         changed: Sequence[int],
         advanced: bool,
     ) -> None:
-        super().__init__(_reader(items, advanced), len(source), size, dims, changed)
+        # The constructor of Move is written out: a call to it would cost as much as a leaf.
+        self.fn = self.quick = (
+            _reader(items) if advanced else itemgetter(items[0] if len(items) == 1 else items)
+        )
+        self.ndim = len(source)
+        self.size = size
+        self.dims = dims
+        self.changed = changed
+        self.spreads = self.mixes = False
         self.items = items
         self.source = source
         self.advanced = advanced
@@ -98,8 +108,13 @@ def parse_index(index: Any, batch_size: Size) -> Index:
     Raises:
         IndexError: If a tensor of shape ``batch_size`` would refuse the index.
     """
-    if type(index) is Index:
-        return index.over(batch_size)
+    kind = type(index)
+    if kind is Index:
+        return index.over(batch_size)  # type: ignore[no-any-return]
+    if batch_size and (kind is int or kind is slice or kind is Tensor):
+        found = _first_dim_only(index, batch_size)
+        if found is not None:
+            return found
     items = _written_out(index, batch_size)
     size: list[int] = []
     dims: list[int | None] = []
@@ -136,6 +151,33 @@ def parse_index(index: Any, batch_size: Size) -> Index:
     size += batch_size[dim:]
     dims += range(dim, len(batch_size))
     return Index(items, batch_size, Size(size), dims, changed, bool(shapes))
+
+
+def _first_dim_only(item: Any, source: Size) -> Index | None:
+    """Read the commonest indices in few steps: an integer, a slice or a vector."""
+    length, rest, ndim = source[0], tuple(source)[1:], len(source)
+    if type(item) is int:
+        if not -length <= item < length:
+            return None
+        return Index((item,), source, Size(rest) if rest else NO_BATCH, range(1, ndim), (0,), False)
+    if type(item) is slice:
+        item = _slice(item)
+        if item is EVERYTHING:
+            return None
+        return Index(
+            (item,), source, Size((slice_length(item, length), *rest)), range(ndim), (0,), False
+        )
+    if item.ndim != 1:
+        return None
+    if item.dtype is torch.bool and item.shape[0] == length:
+        item = item.nonzero().view(-1)
+    elif item.dtype is not torch.long:
+        return None
+    index = Index((item,), source, Size((item.shape[0], *rest)), range(ndim), (0,), True)
+    if item.is_cpu and not is_compiling():
+        # Several times quicker than indexing. It raises for negative rows, and on other devices.
+        index.quick = lambda leaf: torch.index_select(leaf, 0, item)
+    return index
 
 
 def advanced_span(items: Sequence[Any]) -> tuple[int, int]:
@@ -257,10 +299,13 @@ def _item(item: Any) -> Any:
 
 
 def _slice(item: slice) -> slice:
-    bounds = (item.start, item.stop, item.step)
-    if all(bound is None for bound in bounds):
-        return EVERYTHING
-    plain = (int, torch.SymInt)
+    start, stop, step = item.start, item.stop, item.step
+    if step is None:
+        if start is None and stop is None:
+            return EVERYTHING
+        if (start is None or type(start) is int) and (stop is None or type(stop) is int):
+            return item
+    bounds, plain = (start, stop, step), (int, torch.SymInt)
     return slice(*[b if b is None or isinstance(b, plain) else operator.index(b) for b in bounds])
 
 
@@ -289,20 +334,8 @@ def _items_on(items: tuple[Any, ...], device: torch.device) -> tuple[Any, ...]:
     )
 
 
-def _reader(items: tuple[Any, ...], advanced: bool) -> Callable[[Tensor], Tensor]:
-    if not advanced:
-        return lambda leaf: leaf[items]
-    if not all(item.is_cpu for item in items if isinstance(item, Tensor)):
-        return lambda leaf: leaf[_items_on(items, leaf.device)]
-    rows = items[0]
-    if len(items) > 1 or type(rows) is not Tensor or rows.ndim > 1 or is_compiling():
-        return lambda leaf: leaf[items]
-
-    def select_rows(leaf: Tensor) -> Tensor:
-        # Several times quicker than indexing, but it refuses negative rows and other devices.
-        try:
-            return leaf.index_select(0, rows)
-        except (IndexError, RuntimeError):
-            return leaf[rows]
-
-    return select_rows
+def _reader(items: tuple[Any, ...]) -> Callable[[Tensor], Tensor]:
+    for item in items:
+        if isinstance(item, Tensor) and not item.is_cpu:
+            return lambda leaf: leaf[_items_on(items, leaf.device)]
+    return itemgetter(items)

@@ -15,6 +15,7 @@ class Move:
 
     Attributes:
         fn: Does it to one tensor, and leaves the later dimensions alone.
+        quick: Does the same, perhaps sooner, or raises for a tensor that it cannot take.
         dims: For each new dimension, the old one whose name it takes, or ``None``.
         changed: Old dimensions that keep their name although their rows change. Every other
             dimension in ``dims`` is carried over intact, and ``fn`` must accept any size there:
@@ -24,7 +25,7 @@ class Move:
             objects have no such result, and are left out.
     """
 
-    __slots__ = ("changed", "dims", "fn", "mixes", "ndim", "size", "spreads")
+    __slots__ = ("changed", "dims", "fn", "mixes", "ndim", "quick", "size", "spreads")
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class Move:
         spreads: bool = False,
         mixes: bool = False,
     ) -> None:
-        self.fn = fn
+        self.fn = self.quick = fn
         self.ndim = ndim
         self.size = size
         self.dims = dims
@@ -49,7 +50,7 @@ class Move:
         """Return what becomes of a shape that starts with the old batch size."""
         if len(shape) == self.ndim:
             return self.size
-        return Size((*self.size, *shape[self.ndim :]))
+        return Size(tuple(self.size) + tuple(shape)[self.ndim :])
 
     def names_of(self, names: Names | None) -> Names | None:
         """Return what becomes of the names of a container's dimensions."""
@@ -71,7 +72,7 @@ class Move:
 
 def names_or_none(names: Sequence[str | None]) -> Names | None:
     """Return names in their stored form, in which unnamed dimensions cost nothing."""
-    return tuple(names) if any(name is not None for name in names) else None
+    return None if names.count(None) == len(names) else tuple(names)
 
 
 def batch_dim(dim: int, ndim: int) -> int:

@@ -16,6 +16,8 @@ class Containers:
     params: Any
     shared_object: Any
     object_column: Any
+    metadata: Any
+    linked_list: Any
 
 
 containers = Containers()

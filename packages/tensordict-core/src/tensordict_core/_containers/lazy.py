@@ -23,7 +23,7 @@ from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import common_shape, leaf_shape
-from tensordict_core._kinds import class_of
+from tensordict_core._kinds import class_of, default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Parts, Stub
@@ -87,8 +87,9 @@ class LazyStackedTensorDict(TensorDictBase):
         inner = members[0]._batch_size if members else as_size(batch_size)
         self._stack_dim = dim = batch_dim(stack_dim, len(inner) + 1)
         self._stack_dim_name = stack_dim_name
-        self._batch_size = Size((*inner[:dim], 0, *inner[dim:]))
-        self._device = None if members else as_device(device)
+        if not members:
+            self._batch_size = Size((*inner[:dim], 0, *inner[dim:]))
+            self._device = as_device(device)
         self._hold(members)
         if (
             members
@@ -115,6 +116,13 @@ class LazyStackedTensorDict(TensorDictBase):
         stack._hold(members)
         return stack
 
+    @classmethod
+    def _adopt(cls, dense: Any) -> Any:
+        """Stack the entries ``"0"``, ``"1"`` and so on, if those are the keys."""
+        members = [dense._describe(str(at)) for at in range(len(dense._keys()))]
+        stackable = members and dense._stack_dim is None and all(map(is_branch, members))
+        return cls(*members) if stackable else dense
+
     def _hold(self, members: list[Any]) -> None:
         """Take ``members``, and the batch size and the device that follow from them."""
         self._stacked_members = members
@@ -126,7 +134,9 @@ class LazyStackedTensorDict(TensorDictBase):
             self._device = members[0]._device
         else:
             inner = (*self._batch_size[:dim], *self._batch_size[dim + 1 :])
-        self._batch_size = Size((*inner[:dim], len(members), *inner[dim:]))
+        size = list(inner)
+        size.insert(dim, len(members))
+        self._batch_size = Size(size)
 
     @property
     def tensordicts(self) -> list[Any]:
@@ -250,13 +260,18 @@ class LazyStackedTensorDict(TensorDictBase):
         return [key for key in first if all(key in keys for keys in others)]
 
     def _get(self, key: str) -> Entry | None:
-        values = [member._get(key) for member in self._stacked_members]
-        if not values or type(values[0]) is not Tensor:
-            return self._joined(key, values)
-        try:
-            return torch.stack(values, self._stack_dim)
-        except (RuntimeError, TypeError):
-            return self._joined(key, values)
+        return self._stack_of(key, [member._get(key) for member in self._stacked_members])
+
+    def _lookup(self, path: Sequence[str]) -> Entry | None:
+        return self._stack_of(path[-1], [member._lookup(path) for member in self._stacked_members])
+
+    def _stack_of(self, key: str, values: list[Any]) -> Entry | None:
+        if values and type(values[0]) is Tensor:
+            try:
+                return torch.stack(values, self._stack_dim)
+            except (RuntimeError, TypeError):
+                pass  # They differ, and the long way says how.
+        return self._joined(key, values)
 
     def _joined(self, key: str, values: list[Any]) -> Entry | None:
         kinds = {type(value) for value in values}
@@ -389,16 +404,20 @@ class LazyStackedTensorDict(TensorDictBase):
 
 
 def _check_members(members: list[Any], strict_shape: bool) -> None:
+    for kind in set(map(type, members)):
+        if default_is_leaf(kind):
+            raise TypeError(f"A lazy stack holds tensordicts, not {kind.__name__}.")
+    if not members:
+        return
+    first, device = members[0]._batch_size, members[0]._device
     for member in members:
-        if not is_branch(member):
-            raise TypeError(f"A lazy stack holds tensordicts, not {type(member).__name__}.")
-        size, first = member._batch_size, members[0]
-        if size != first._batch_size and (strict_shape or len(size) != len(first._batch_size)):
+        size = member._batch_size
+        if size != first and (strict_shape or len(size) != len(first)):
             raise RuntimeError(
-                f"Batch sizes in tensordicts differ: {list(first._batch_size)} and {list(size)}."
+                f"Batch sizes in tensordicts differ: {list(first)} and {list(size)}."
             )
-        if member._device != first._device:
-            raise RuntimeError(f"devices differ, got {first._device} and {member._device}")
+        if member._device != device:
+            raise RuntimeError(f"devices differ, got {device} and {member._device}")
 
 
 def _shape(value: Any) -> Size:

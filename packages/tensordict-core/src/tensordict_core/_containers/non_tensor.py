@@ -13,7 +13,6 @@ from tensordict_core._containers.objects import ObjectColumn, same_object
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim
-from tensordict_core._ops.split import cut_tensor
 from tensordict_core._registry import containers
 
 
@@ -335,7 +334,8 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         old = self._cell_numbers()
         if lengths is None and old.ndim == 1:
             return [self._cell(at) for at in old.tolist()]
-        return [self._showing(piece, old) for piece in cut_tensor(old, dim, lengths)]
+        pieces = old.unbind(dim) if lengths is None else old.split_with_sizes(lengths, dim)
+        return [self._showing(piece, old) for piece in pieces]
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         index = index.over(self._batch_size)
@@ -350,5 +350,6 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
 
 containers.shared_object = NonTensorData
+containers.metadata = MetaData
 containers.object_column = NonTensorStack
 register_pytree(NonTensorStack)

@@ -380,3 +380,6 @@ def _joined(items: list[Any], dim: int, join: Callable[..., Tensor], size: Size)
         return column
     places = [item._positions() + start for item, start in zip(items, starts, strict=True)]
     return column._gathered(join(places, dim))
+
+
+containers.linked_list = LinkedList

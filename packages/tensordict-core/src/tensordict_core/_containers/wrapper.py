@@ -39,6 +39,7 @@ class Wrapper(TensorCollection):
 
     _source: Any
 
+    _data = _forwarded("_data")
     _batch_size = _forwarded("_batch_size")
     _device = _forwarded("_device")
     _names = _forwarded("_names")

@@ -135,17 +135,19 @@ class Node(Storage):
         except Exception as error:
             blame(error, key, value)
             raise
-        return self._rebuild(parts, self._device if device is NO_DEFAULT else device)
+        if device is NO_DEFAULT:
+            device = self._device
+        if self._data is None:
+            return self._rebuild(parts, device)
+        return self._like(parts, self._batch_size, device, self._names)
 
     def _rebatch(self, move: Move) -> Self:
         """Return the tree with its leading batch dimensions changed."""
-        entries, fn = {}, move.fn
+        entries = {}
         batch_size = move.size_of(self._batch_size)
         try:
             for key, value in self._parts().items():
-                if type(value) is Tensor and not value.is_nested:
-                    entries[key] = fn(value)
-                elif (moved := move_entry(value, move, batch_size)) is not None:
+                if (moved := move_entry(value, move, batch_size)) is not None:
                     entries[key] = moved
         except Exception as error:
             blame(error, key, value)
@@ -182,4 +184,11 @@ def move_entry(value: Entry, move: Move, batch_size: Size) -> Entry | None:
         return value._read(move) if type(move) is Index else value._rebatch(move)
     if isinstance(value, UnbatchedTensor):
         return for_batch(value, batch_size)
-    return move_nested(value, move) if value.is_nested else move.fn(value)
+    if value.is_nested:
+        return move_nested(value, move)
+    try:
+        return move.quick(value)
+    except (IndexError, RuntimeError):
+        if move.quick is move.fn:
+            raise
+    return move.fn(value)

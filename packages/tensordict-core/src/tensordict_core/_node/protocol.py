@@ -64,6 +64,8 @@ class Storage:
     _names: Names | None = None
     _locked = False
 
+    # The entries, where they lie in one dictionary. Some kernels then take a shorter way.
+    _data: dict[str, Entry] | None = None
     # Reads are copies, so a write counts only once it went through ``_put`` or ``_put_at``.
     _remote = False
     # Set where the parts are the members of a lazy stack.

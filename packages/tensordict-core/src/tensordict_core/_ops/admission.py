@@ -41,7 +41,7 @@ class Admission(Batch):
         if isinstance(value, Admission):
             return self._admit_container(key, value, transfer)
         size = self._batch_size
-        if isinstance(value, UnbatchedTensor):
+        if type(value) is not Tensor and isinstance(value, UnbatchedTensor):
             value = for_batch(value, size)
         elif size and not starts_with(shape := leaf_shape(value), size):
             raise batch_error(key, size, shape)

@@ -90,6 +90,13 @@ class Apply(Join):
             >>> td.apply(lambda mine, theirs: mine + theirs, td)["x"]
             tensor([2., 2.])
         """
+        changes_tree = others or inplace or call_on_nested or is_leaf or propagate_lock
+        if (
+            not changes_tree
+            and device is names is NO_DEFAULT
+            and batch_size is filter_empty is out is None
+        ):
+            return self._map_checked(fn)  # type: ignore[return-value]
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
         return self._run_job(job, others, names, propagate_lock, out)
@@ -124,6 +131,11 @@ class Apply(Join):
         self.apply(fn, *others, inplace=True, **kwargs)
         return self
 
+    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Self | None:
+        """Do ``apply`` with no option."""
+        result: Self | None = self._applied(Job(fn), (), ())
+        return result
+
     def _run_job(
         self, job: Job, others: Sequence[Any], names: Any, propagate_lock: bool, out: Any
     ) -> Self:
@@ -152,22 +164,16 @@ class Apply(Join):
         entries: dict[str, Any] = {}
         result = self if job.inplace else self._like(entries, size, device, names)
         mine = self._entries() if job.inplace or self._stack_dim is not None else self._parts()
-        fn, plain = job.fn, not (others or job.named or job.is_leaf)
-        ndim, wrote = len(size), False
+        wrote = False
         try:
             for key, value in list(mine.items()) if job.inplace else mine.items():
-                if plain and type(value) is Tensor:
-                    new = fn(value)
-                else:
-                    new = _result_for(job, key, value, others, prefix, size)
+                new = _result_for(job, key, value, others, prefix, size)
                 if new is None:
                     continue
                 wrote = True
                 if job.inplace:
                     if new is not value or (self._remote and not is_branch(value)):
                         self._set_path((key,), new, True, False)
-                elif type(new) is Tensor and _fits(new, size, ndim, device):
-                    entries[key] = new
                 else:
                     entries[key] = result._admit(key, new)
         except Exception as error:
@@ -195,13 +201,6 @@ class Apply(Join):
             for at, (member, new) in enumerate(zip(members, results, strict=True))
         }
         return self._rebuild(parts, device)
-
-
-def _fits(leaf: Tensor, size: Size, ndim: int, device: Any) -> bool:
-    if leaf.is_nested or (device is not None and leaf.device != device):
-        return False
-    shape = leaf.shape
-    return len(shape) >= ndim and (shape[0] == size[0] if ndim == 1 else shape[:ndim] == size)
 
 
 def _result_for(

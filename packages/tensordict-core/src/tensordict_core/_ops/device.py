@@ -175,7 +175,7 @@ class Device(Comparison):
     ) -> Self:
         cast_filter = cast_filter or self._cast_filter
         if device is None and memory_format is None and cast_filter is None:
-            return self._map(lambda leaf: leaf.to(dtype=dtype))
+            return self._map(lambda leaf: leaf.type(dtype))
         if (
             device
             and self._packed

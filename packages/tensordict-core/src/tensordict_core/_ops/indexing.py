@@ -15,6 +15,7 @@ from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import copy_plain
 from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.entries import content_of
@@ -51,7 +52,7 @@ class Indexing(Renaming):
 
     def __getitems__(self, indices: Sequence[int]) -> Self:
         """Return several rows at once. A ``DataLoader`` reads its batches this way."""
-        return self._read(parse_index((indices,), self._batch_size))
+        return self._read(parse_index(torch.as_tensor(indices, dtype=torch.long), self._batch_size))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store an entry as ``set`` does, or write rows in place.
@@ -59,7 +60,9 @@ class Indexing(Renaming):
         Rows take a tensordict, a dictionary, or a tensor or a number for all leaves. A key that is
         new is allocated, with zeros in the other rows. A refused value changes nothing.
         """
-        if is_key_like(index):
+        if type(index) is str:
+            self._set_path((index,), value, False, False)
+        elif is_key_like(index):
             self._set_path(key_path(index), value, False, False)
         else:
             self._write_rows(index, value, may_add=True)
@@ -121,6 +124,12 @@ class Indexing(Renaming):
         self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
     ) -> None:
         rows = parse_index(index, self._batch_size)
+        if (
+            isinstance(value, Node)
+            and not rows.advanced
+            and copy_plain(self, value, non_blocking, rows)
+        ):
+            return
         self._write(rows, self._rows_from(value, rows), may_add, non_blocking)
 
     def _rows_from(self, value: Any, rows: Index) -> Any:

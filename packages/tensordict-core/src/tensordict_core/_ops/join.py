@@ -173,19 +173,10 @@ class Join(Split):
                 f"stacking tensordicts requires them to have congruent batch sizes, got {sizes}"
             )
         size = Size((*old[:dim], len(items), *old[dim:]))
-        entries = {}
-        for key, values in _columns(items, "stack"):
-            try:
-                if isinstance(values[0], Join):
-                    _check_kinds(values)
-                    entries[key] = values[0]._stack(values, dim, lazily_if_needed)
-                elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
-                    entries[key] = _one_unbatched(values, size)
-                else:
-                    entries[key] = _stack_tensors(key, values, dim)
-            except Exception as error:
-                blame(error, key)
-                raise
+        entries = {
+            key: stack_entries(key, values, dim, size, lazily_if_needed)
+            for key, values in _columns(items, "stack")
+        }
         names = _common_names(items)
         names = names and (*names[:dim], None, *names[dim:])
         return self._like(entries, size, _common_device(items), names)
@@ -202,24 +193,45 @@ class Join(Split):
             groups = zip(*[item._members() for item in items], strict=True)
             members = [group[0]._cat(list(group), dim - (dim > inner)) for group in groups]
             return self._restack(members, inner, self._name_of(inner))
-        entries = {}
-        for key, values in _columns(items, "concatenate"):
-            try:
-                if isinstance(values[0], Join):
-                    _check_kinds(values)
-                    entries[key] = values[0]._cat(values, dim)
-                elif type(values[0]) is not Tensor and isinstance(values[0], UnbatchedTensor):
-                    entries[key] = _one_unbatched(values, size)
-                else:
-                    entries[key] = (cat_nested if values[0].is_nested else torch.cat)(values, dim)
-            except Exception as error:
-                blame(error, key, *values[:2])
-                raise
+        columns = _columns(items, "concatenate")
+        entries = {key: cat_entries(key, values, dim, size) for key, values in columns}
         return self._like(entries, size, _common_device(items), _common_names(items))
 
     def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
         """Return a lazy stack of other members, in the class that wraps this one if any does."""
         return containers.lazy(*members, stack_dim=dim, stack_dim_name=name)
+
+
+def stack_entries(
+    key: str, values: list[Entry], dim: int, size: Size, lazily_if_needed: bool = False
+) -> Entry:
+    """Stack the entries under one key, for a container of batch size ``size``."""
+    first = values[0]
+    try:
+        if isinstance(first, Join):
+            _check_kinds(values)
+            return first._stack(values, dim, lazily_if_needed)
+        if isinstance(first, UnbatchedTensor):
+            return _one_unbatched(values, size)
+        return _stack_tensors(key, values, dim)
+    except Exception as error:
+        blame(error, key)
+        raise
+
+
+def cat_entries(key: str, values: list[Entry], dim: int, size: Size) -> Entry:
+    """Concatenate the entries under one key, for a container of batch size ``size``."""
+    first = values[0]
+    try:
+        _check_kinds(values)
+        if isinstance(first, Join):
+            return first._cat(values, dim)
+        if isinstance(first, UnbatchedTensor):
+            return _one_unbatched(values, size)
+        return cat_nested(values, dim) if first.is_nested else torch.cat(values, dim)
+    except Exception as error:
+        blame(error, key, *values[:2])
+        raise
 
 
 def _checked(items: Sequence[Any], verb: str) -> list[Any]:
@@ -232,7 +244,7 @@ def _checked(items: Sequence[Any], verb: str) -> list[Any]:
 
 def _check_kinds(values: list[Any]) -> None:
     first = values[0]
-    if [type(value) for value in values].count(type(first)) == len(values):
+    if list(map(type, values)).count(type(first)) == len(values):
         return
     kinds = {(isinstance(value, Node), is_branch(value)) for value in values}
     if len(kinds) > 1:

@@ -59,6 +59,8 @@ class Listing(Entries):
         """Return each key with its entry. The arguments and the order are those of ``keys``."""
         if not (include_nested or leaves_only or sort):
             return self._entries().items()
+        if include_nested and leaves_only and is_leaf is None and not sort:
+            return iter(leaf_items(self, (), []))
         return iter(self._list(include_nested, leaves_only, is_leaf, sort, read=True))
 
     def values(
@@ -134,9 +136,39 @@ def _walk(
         found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
 
 
+# ``_walk`` for all leaves at every depth, which is what nearly every caller asks for.
+
+
+def leaf_items(node: Node, prefix: KeyPath, found: list[Any]) -> list[tuple[Any, Any]]:
+    for key, value in node._entries().items():
+        if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
+            found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005
+        else:
+            leaf_items(value, prefix + (key,), found)  # noqa: RUF005
+    return found
+
+
+def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> list[Any]:
+    for key, value in node._outline().items():
+        if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
+            found.append(prefix + (key,) if prefix else key)  # noqa: RUF005
+        else:
+            _leaf_keys(value, prefix + (key,), found)  # noqa: RUF005
+    return found
+
+
+def _leaf_count(node: Node) -> int:
+    outline = node._outline()
+    count = len(outline)
+    for value in outline.values():
+        if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
+            count += _leaf_count(value) - 1
+    return count
+
+
 def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
     for value in node._entries().values():
-        if type(value) is Tensor or not is_branch(value):
+        if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
             found.append(value)
         else:
             _leaf_values(value, found)
@@ -158,15 +190,21 @@ class Keys(KeysView[Any]):
         self._sort = sort
 
     def _listed(self) -> list[Any]:
+        node = self._node
         if not (self._nested or self._leaves_only or self._sort):
-            return list(self._node._keys())
-        found = self._node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
+            return list(node._keys())
+        found = node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
         return [key for key, _ in found]
 
     def __iter__(self) -> Iterator[Any]:
+        if self._nested and self._leaves_only and self._is_leaf is None and not self._sort:
+            return iter(_leaf_keys(self._node, (), []))
         return iter(self._listed())
 
     def __len__(self) -> int:
+        # list(keys) asks for this as well as for the keys.
+        if self._nested and self._leaves_only and self._is_leaf is None:
+            return _leaf_count(self._node)
         return len(self._listed())
 
     def __contains__(self, key: object) -> bool:

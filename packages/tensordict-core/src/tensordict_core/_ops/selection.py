@@ -209,7 +209,7 @@ class Selection(Listing):
         for key, below in tree.items():
             value = self._get(key) if below is None else self._describe(key)
             if below is None and value is not None:
-                entries[key] = value if type(value) is Tensor else _shareable(value)
+                entries[key] = value if type(value) is Tensor else shareable(value)
             elif below is not None and is_branch(value):
                 entries[key] = value._select(below, strict)
             elif strict:
@@ -229,7 +229,7 @@ class Selection(Listing):
                     entries[key] = value._exclude(below)
                     continue
             if type(value) is not Tensor:
-                value = _shareable(self._get(key) if self._remote else value)
+                value = shareable(self._get(key) if self._remote else value)
             entries[key] = value
         return self._like(entries, self._batch_size, self._device, self._names)
 
@@ -261,6 +261,6 @@ class Selection(Listing):
         return self
 
 
-def _shareable(entry: Entry) -> Entry:
+def shareable(entry: Entry) -> Entry:
     """Return an entry for an unlocked result in memory: itself, unless it is locked or remote."""
     return entry._copy() if is_branch(entry) and (entry._locked or entry._remote) else entry

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
-from torch import Size, Tensor
+from torch import Size, SymInt, Tensor
 
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._move import batch_dim, names_or_none
-from tensordict_core._node.kernels import is_branch, move_entry
+from tensordict_core._node.kernels import move_entry
 from tensordict_core._ops.rearrange import Rearrange
 
 
@@ -42,15 +42,17 @@ class Split(Rearrange):
         """
         dim = batch_dim(dim, len(self._batch_size))
         total = self._batch_size[dim]
-        if isinstance(split_size, Sequence):
+        if not isinstance(split_size, (int, SymInt)) and isinstance(split_size, Sequence):
             lengths = list(split_size)
-        elif split_size > 0 or (split_size == 0 and total == 0):
-            starts = range(0, total or 1, split_size or 1)
-            lengths = [min(split_size, total - start) for start in starts]
+            if sum(lengths) != total or min(lengths, default=0) < 0:
+                raise RuntimeError(f"The lengths {lengths} do not add up to the size {total}.")
+        elif total and split_size > 0:
+            full, rest = divmod(total, split_size)
+            lengths = [split_size] * full + ([rest] if rest else [])
+        elif not total and split_size >= 0:
+            lengths = [0]
         else:
             raise RuntimeError(f"split_size must be positive, got {split_size}.")
-        if sum(lengths) != total or any(length < 0 for length in lengths):
-            raise RuntimeError(f"The lengths {lengths} do not add up to the size {total}.")
         if self._remote:
             return self._windows(dim, lengths)
         return tuple(self._cut(dim, lengths))
@@ -97,33 +99,34 @@ class Split(Rearrange):
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         """Cut ``dim`` into pieces of these lengths, or into single rows that lose it."""
         old, names, device = self._batch_size, self._names, self._device
+        before, after = tuple(old)[:dim], tuple(old)[dim + 1 :]
         if lengths is None:
-            sizes = [Size((*old[:dim], *old[dim + 1 :]))] * old[dim]
+            sizes = [Size(before + after)] * old[dim]
             names = names and names_or_none(names[:dim] + names[dim + 1 :])
+        elif lengths and lengths.count(lengths[0]) == len(lengths):
+            sizes = [Size((*before, lengths[0], *after))] * len(lengths)
         else:
-            sizes = [Size((*old[:dim], length, *old[dim + 1 :])) for length in lengths]
-        pieces: list[dict[str, Any]] = [{} for _ in sizes]
+            sizes = [Size((*before, length, *after)) for length in lengths]
+        parts, like = self._parts(), self._like
+        columns: list[Sequence[Any]] = []
         try:
-            for key, value in self._parts().items():
+            for key, value in parts.items():  # noqa: B007 (named on failure)
                 if type(value) is Tensor and not value.is_nested:
-                    column: Sequence[Any] = cut_tensor(value, dim, lengths)
-                elif is_branch(value) or getattr(value, "_is_objects", False):
-                    column = value._cut(dim, lengths)
+                    columns.append(
+                        value.unbind(dim)
+                        if lengths is None
+                        else value.split_with_sizes(lengths, dim)
+                    )
+                elif isinstance(value, Split):
+                    columns.append(value._cut(dim, lengths))
                 else:
                     indices = piece_indices(old, dim, lengths)
-                    column = [move_entry(value, index, index.size) for index in indices]
-                for piece, part in zip(pieces, column, strict=True):
-                    piece[key] = part
+                    columns.append([move_entry(value, index, index.size) for index in indices])
         except Exception as error:
             blame(error, key, value)
             raise
-        like = self._like
-        return [like(piece, size, device, names) for piece, size in zip(pieces, sizes, strict=True)]
-
-
-def cut_tensor(leaf: Tensor, dim: int, lengths: Sequence[int] | None) -> Sequence[Tensor]:
-    """Cut one tensor as ``_cut`` cuts a container."""
-    return leaf.unbind(dim) if lengths is None else leaf.split_with_sizes(lengths, dim)
+        rows = zip(*columns) if columns else [()] * len(sizes)
+        return [like(dict(zip(parts, row)), size, device, names) for row, size in zip(rows, sizes)]
 
 
 def piece_indices(size: Size, dim: int, lengths: Sequence[int] | None) -> list[Index]:

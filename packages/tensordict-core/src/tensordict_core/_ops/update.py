@@ -14,16 +14,15 @@ from torch.compiler import is_compiling
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import parse_index, whole
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import copy_plain
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._ops.rollback import remember
-from tensordict_core._torch_private import foreach, in_transform
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
-_copy_each: Any = foreach("copy_")
 
 
 class Options(NamedTuple):
@@ -161,7 +160,9 @@ class Update(Indexing):
             KeyError: If a key is missing here.
             RuntimeError: If a value does not fit its entry.
         """
-        source: Any = _with_keywords(input_dict_or_td, kwargs)
+        source: Any = input_dict_or_td
+        if kwargs or not isinstance(source, Node):
+            source = _with_keywords(source, kwargs)
         if clone or keys_to_update is not None or not isinstance(source, Node):
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
         if source is not self and not self._copy_quickly(source, non_blocking):
@@ -234,22 +235,14 @@ class Update(Indexing):
 
     def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
         """Copy in few kernels if both sides are plain tensors in memory. If not, return false."""
-        block, theirs = self._packed, source._packed
-        if block is not None and theirs is not None and not block.has_objects:
-            runs = None if is_compiling() else block.runs([theirs])
+        block = self._packed
+        if block is not None and source._packed is not None and not block.has_objects:
+            runs = None if is_compiling() else block.runs([source._packed])
             if runs is not None:
-                _copy_each(runs[0], runs[1], non_blocking)
+                for target, value in zip(runs[0], runs[1], strict=True):
+                    target.copy_(value, non_blocking)
                 return True
-        targets: list[Tensor] = []
-        values: list[Tensor] = []
-        if in_transform() or is_compiling() or not _pair_plain(self, source, targets, values):
-            return False
-        if targets:
-            try:
-                _copy_each(targets, values, non_blocking)
-            except RuntimeError:
-                return False  # The general path names the entry.
-        return True
+        return copy_plain(self, source, non_blocking)
 
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if isinstance(source, Update):
@@ -401,29 +394,3 @@ def _cloned(value: Any) -> Entry:
     if isinstance(value, Mapping):
         return {key: _cloned(item) for key, item in value.items()}
     return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-def _pair_plain(node: Node, source: Node, targets: list[Tensor], values: list[Tensor]) -> bool:
-    """Pair the leaves of ``source`` with those of ``node``, unless one needs more than a copy."""
-    if (
-        node._remote
-        or source._remote
-        or node._stack_dim is not None
-        or source._stack_dim is not None
-    ):
-        return False
-    if node._batch_size != source._batch_size:
-        return False
-    mine = node._entries()
-    for key, value in source._entries().items():
-        target = mine.get(key)
-        if isinstance(value, Tensor) and isinstance(target, Tensor):
-            if target.ndim != value.ndim or target.is_nested:
-                return False
-            targets.append(target)
-            values.append(value)
-        elif not (
-            is_branch(value) and is_branch(target) and _pair_plain(target, value, targets, values)
-        ):
-            return False
-    return True

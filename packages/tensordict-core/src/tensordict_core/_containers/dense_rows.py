@@ -1,0 +1,138 @@
+"""Fast paths of the dense container for operations on every leaf.
+
+Each runs plain tensors and levels of the same class in one tight loop, and hands every other
+entry, and every failure, to the general path. A property test holds the two equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_core._containers.dense_keys import DenseKeys
+from tensordict_core._errors import blame
+from tensordict_core._index import Index
+from tensordict_core._move import Move
+from tensordict_core._node.kernels import Node, move_entry
+from tensordict_core._ops.apply import Apply
+from tensordict_core._ops.join import cat_entries, stack_entries
+
+
+class DenseRows(DenseKeys):
+    """Walks the tree with as few Python calls per level and per leaf as it can."""
+
+    def _collect(self, found: list[Tensor], copies: list[tuple[Any, Any]] | None) -> None:
+        for value in self._data.values():
+            if type(value) is Tensor or not isinstance(value, Node):
+                found.append(value)
+            else:
+                value._collect(found, copies)
+
+    def _rebatch(self, move: Move) -> Self:
+        size = move.size if len(self._batch_size) == move.ndim else move.size_of(self._batch_size)
+        entries, quick, kind = {}, move.quick, type(self)
+        try:
+            for key, value in self._data.items():
+                if type(value) is Tensor:
+                    try:
+                        entries[key] = quick(value)
+                    except (IndexError, RuntimeError):
+                        entries[key] = move_entry(value, move, size)
+                elif type(value) is kind:
+                    entries[key] = value._rebatch(move)
+                elif (moved := move_entry(value, move, size)) is not None:
+                    entries[key] = moved
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        names = None if self._names is None else move.names_of(self._names)
+        return self._like(entries, size, self._device, names)
+
+    def _read(self, index: Index) -> Self:
+        return self._rebatch(index)
+
+    _index = _read
+
+    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Self | None:
+        size, device, entries = self._batch_size, self._device, {}
+        ndim = len(size)
+        try:
+            for key, value in self._data.items():
+                if type(value) is not Tensor and isinstance(value, Apply):
+                    if (new := value._map_checked(fn)) is not None:
+                        entries[key] = new
+                    continue
+                new = fn(value)
+                try:
+                    fits = type(new) is Tensor and (
+                        not ndim
+                        or (new.shape[0] == size[0] if ndim == 1 else new.shape[:ndim] == size)
+                    )
+                except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
+                    fits = False
+                if fits and (device is None or new.device == device):
+                    entries[key] = new
+                elif new is not None:
+                    entries[key] = self._like({}, size, device, self._names)._admit(key, new)
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        return (
+            self._like(entries, size, device, self._names) if entries or self.is_empty() else None
+        )
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        old = self._batch_size
+        size = Size((*old[:dim], len(items), *old[dim:])) if dim else Size((len(items), *old))
+        result = None if lazily_if_needed else self._join_alike(items, torch.stack, dim, size)
+        return super()._stack(items, dim, lazily_if_needed) if result is None else result
+
+    def _cat(self, items: list[Any], dim: int) -> Any:
+        lengths = list(self._batch_size)
+        lengths[dim] *= len(items)
+        result = self._join_alike(items, torch.cat, dim, Size(lengths))
+        return super()._cat(items, dim) if result is None else result
+
+    def _join_alike(
+        self, items: Sequence[Any], join: Callable[..., Tensor], dim: int, size: Size
+    ) -> Any:
+        """Join levels that agree in everything but their values. For others, return ``None``."""
+        kind, old, device, names = type(self), self._batch_size, self._device, self._names
+        data, rows = self._data, []
+        count = len(data)
+        for item in items:
+            if type(item) is not kind or item._batch_size != old or len(item._data) != count:
+                return None
+            rows.append(item._data)
+        if device is not None and [item._device for item in items].count(device) != len(items):
+            return None
+        if names is not None and [item._names for item in items].count(names) != len(items):
+            return None
+        entries, stacks = {}, join is torch.stack
+        try:
+            # One getter reads all the keys of a row, but gives no tuple for fewer than two.
+            columns: Iterable[Sequence[Any]] = (
+                zip(*map(itemgetter(*data), rows))
+                if count > 1
+                else [[row[key] for row in rows] for key in data]
+            )
+            for key, values in zip(data, columns):
+                first, joined = values[0], None
+                if type(first) is Tensor:
+                    joined = join(values, dim)
+                elif type(first) is kind and first._batch_size == old:
+                    joined = first._join_alike(values, join, dim, size)
+                if joined is None:
+                    joined = (stack_entries if stacks else cat_entries)(
+                        key, list(values), dim, size
+                    )
+                entries[key] = joined
+        except (KeyError, RuntimeError, TypeError):
+            return None  # The general path says what is wrong.
+        if stacks and names is not None:
+            names = (*names[:dim], None, *names[dim:])
+        return self._like(entries, size, device, names)

@@ -1,0 +1,72 @@
+"""The storage protocol over one Python dictionary."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Self
+
+import torch
+from torch import Size
+
+from tensordict_core._base import TensorDictBase
+from tensordict_core._move import Names
+from tensordict_core._node.protocol import Entry
+
+_new = object.__new__
+
+
+class DenseStorage(TensorDictBase):
+    """This alone is a whole tensordict. The classes that derive from it only add speed."""
+
+    _data: dict[str, Entry]
+
+    @classmethod
+    def _of(
+        cls,
+        entries: dict[str, Entry],
+        batch_size: Size,
+        device: torch.device | None,
+        names: Names | None,
+    ) -> Self:
+        """Build one around entries that are known to fit. It keeps the dictionary."""
+        node = _new(cls)
+        node._data = entries
+        node._batch_size = batch_size
+        node._device = device
+        node._names = names
+        node._locked = False
+        return node
+
+    def _like(
+        self,
+        entries: dict[str, Entry],
+        batch_size: Size,
+        device: torch.device | None,
+        names: Names | None,
+    ) -> Self:
+        # ``_of`` written out, as every level of every result passes here.
+        node = _new(type(self))
+        node._data = entries
+        node._batch_size = batch_size
+        node._device = device
+        node._names = names
+        node._locked = False
+        return node
+
+    def _keys(self) -> Collection[str]:
+        return self._data
+
+    def _get(self, key: str) -> Entry | None:
+        return self._data.get(key)
+
+    def _put(self, key: str, value: Entry) -> None:
+        self._data[key] = value
+
+    def _drop(self, key: str) -> None:
+        del self._data[key]
+
+    def _entries(self) -> dict[str, Entry]:
+        return self._data
+
+    _describe = _get
+    _outline = _parts = _layout = _entries

@@ -1,0 +1,83 @@
+"""Pairs the leaves of two trees that hold nothing but ordinary tensors, for one list kernel.
+
+These are shortcuts: they report failure before anything has changed, and the caller then takes the
+general path, which handles every container and names what is wrong.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from tensordict_core._index import Index
+from tensordict_core._node.kernels import Node
+from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
+
+ORDINARY = frozenset([Tensor, Parameter])
+_copy_each: Any = foreach("copy_")
+
+
+def pair_plain(
+    node: Node, other: Node, mine: list[Tensor], theirs: list[Tensor], exact: bool, by_ndim: bool
+) -> bool:
+    """Add each leaf of ``other`` to ``theirs``, and the leaf that ``node`` has there to ``mine``.
+
+    With ``exact``, the keys must be the same on both sides, and the order is that of ``node``.
+    ``by_ndim`` refuses leaves of which torch would broadcast one along the batch dimensions.
+    """
+    targets, values = node._data, other._data
+    if targets is None or values is None or (exact and len(targets) != len(values)):
+        return False
+    for key in targets if exact else values:
+        target: Any = targets.get(key)
+        value: Any = values.get(key)
+        if type(target) in ORDINARY and type(value) in ORDINARY:
+            if by_ndim and target.ndim != value.ndim:
+                return False
+            mine.append(target)
+            theirs.append(value)
+        elif not (
+            isinstance(target, Node)
+            and isinstance(value, Node)
+            and pair_plain(target, value, mine, theirs, exact, by_ndim)
+        ):
+            return False
+    return True
+
+
+def needs_no_graph(leaves: list[Tensor]) -> bool:
+    """Tell whether a list kernel may run.
+
+    It would tie all its results into one autograd node, which runs backward only once.
+    """
+    if is_compiling() or in_transform():
+        return False
+    return not (torch.is_grad_enabled() and any_requires_grad(leaves))
+
+
+def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None = None) -> bool:
+    """Copy ``source`` into ``node``, or into a view of some ``rows``, if all shapes are equal."""
+    targets: list[Tensor] = []
+    values: list[Tensor] = []
+    size = node._batch_size if rows is None else rows.size
+    if source._batch_size != size or not pair_plain(
+        node, source, targets, values, False, rows is None and bool(size)
+    ):
+        return False
+    if not targets or not needs_no_graph(values):
+        return False
+    try:
+        if rows is not None:
+            targets = list(map(rows.quick, targets))
+            # Rows are written whole or not at all.
+            for target, value in zip(targets, values):
+                if target.shape != value.shape:
+                    return False
+        _copy_each(targets, values, non_blocking)
+    except (IndexError, RuntimeError):
+        return False
+    return True
