@@ -169,12 +169,12 @@ def _level(
     fields: Mapping[Any, Any], how: Batching, device: DeviceLike | None, above: tuple[object, ...]
 ) -> Any:
     entries = {}
-    try:
-        for key, value in fields.items():
+    for key, value in fields.items():
+        try:
             entries[key] = value if type(value) is Tensor else _entry(value, how, device, above)
-    except Exception as error:
-        blame(error, key if isinstance(key, str) else str(key))
-        raise
+        except Exception as error:
+            blame(error, key if isinstance(key, str) else str(key))
+            raise
     return containers.dense(entries, how.size, device)
 
 

@@ -35,15 +35,15 @@ def converter(form: TensorForm) -> Callable[[Tensor], Any] | None:
 def to_dict(node: Node, how: Export) -> dict[str, Any]:
     """Return the tree as nested dictionaries."""
     result, entries = {}, all_entries(node, "to_dict")
-    try:
-        for key, value in entries.items():
+    for key, value in entries.items():
+        try:
             if type(value) is Tensor or not isinstance(value, Node):
                 result[key] = value if how.convert is None else how.convert(value)
             elif how.retain_none or not is_none(value):
                 result[key] = _exported(value, how)
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     if how.retain_none and node._is_tensorclass:
         result.update(dict.fromkeys(node._unset_fields()))
     return result

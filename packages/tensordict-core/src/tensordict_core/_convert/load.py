@@ -55,15 +55,18 @@ def _read(state: Mapping[str, Any], node: Any, is_flat: bool | None) -> Any:
         return saved
     if "__batch_size" in state:
         saved.batch_size = as_size(state["__batch_size"])
-    for name in sorted(records, key=len):
-        if name and "batch_size" in records[name]:
-            level, _, key = _place(saved, node, name, records, is_flat)
-            level.entries[key] = _from_record(records[name])
     for name, value in state.items():
         if name not in _LEGACY_KEYS:
             level, target, key = _place(saved, node, name, records, is_flat)
             is_level = isinstance(value, Mapping) and not isinstance(value, Node)
             level.entries[key] = _read(value, _child(target, key), is_flat) if is_level else value
+    for name, record in records.items():
+        if name and "batch_size" in record:
+            level, _, key = _place(saved, node, name, records, is_flat)
+            described = _from_record(record)
+            if isinstance(described, Saved) and isinstance(found := level.entries.get(key), Saved):
+                described.entries = found.entries | described.entries
+            level.entries[key] = described
     return saved
 
 

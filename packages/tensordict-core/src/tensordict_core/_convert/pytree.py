@@ -39,16 +39,16 @@ def described(tree: Any) -> Any:
             "numbers or arrays. from_any() takes other objects too."
         )
     entries = {}
-    try:
-        for position, (key, child) in enumerate(children.items()):
+    for position, (key, child) in enumerate(children.items()):
+        try:
             if isinstance(key, str) and key != _CLASS and not key.startswith(_ODD_KEY):
                 entries[key] = described(child)
             else:
                 item = {"value": described(child), "key": containers.shared_object(key)}
                 entries[f"{_ODD_KEY}{position}"] = item
-    except NotImplementedError as error:
-        blame(error, str(key))
-        raise
+        except NotImplementedError as error:
+            blame(error, str(key))
+            raise
     return entries | {_CLASS: containers.shared_object(type(tree))}
 
 

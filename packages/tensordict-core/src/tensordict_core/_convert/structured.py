@@ -35,12 +35,12 @@ def to_struct_array(node: Node) -> Array:
     """Return a copy of the tree as an array whose shape is the batch size."""
     size, fields = tuple(node._batch_size), {}
     entries = all_entries(node, "to_struct_array")
-    try:
-        for key, value in entries.items():
+    for key, value in entries.items():
+        try:
             fields[key] = _field(value, size)
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     layout = [(key, field.dtype, field.shape[len(size) :]) for key, field in fields.items()]
     array = np.empty(size, dtype=layout)
     for key, field in fields.items():

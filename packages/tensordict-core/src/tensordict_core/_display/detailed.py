@@ -11,6 +11,7 @@ from torch import Tensor
 from tensordict_core._display.outline import Leaf, Level, Options, clipped, remainder
 from tensordict_core._node.reading import flat_values
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import is_view
 
 _INDENT = "    "
 _NEED_THE_TENSOR = ("show_grad", "show_is_contiguous", "show_is_view", "show_storage_size", "plain")
@@ -113,7 +114,7 @@ def _tensor_facts(leaf: Tensor, options: Options) -> list[str]:
     if options["show_is_contiguous"]:
         facts.append(f"is_contiguous={leaf.is_contiguous()}")
     if options["show_is_view"]:
-        facts.append(f"is_view={leaf._base is not None}")
+        facts.append(f"is_view={is_view(leaf)}")
     if options["show_storage_size"] and (stored := _storage_of(leaf)) is not None:
         facts.append(f"storage_size={stored.nbytes()}")
     if options["plain"] and not leaf.is_meta:

@@ -106,8 +106,8 @@ def _cut(level: Node, spans: dict[KeyPath, Span], pad_dim: int, outer: Span | No
             raise ValueError("The masks differ between entries, but pad_dim is a batch dimension.")
         size = Size([*size[:dim], span[1], *size[dim + 1 :]])
     entries = {}
-    try:
-        for key, value in all_entries(level, "unpad_sequence").items():
+    for key, value in all_entries(level, "unpad_sequence").items():
+        try:
             if is_branch(value):
                 below = {path[1:]: found for path, found in spans.items() if path[0] == key}
                 entries[key] = _cut(value, below, pad_dim, span)
@@ -117,7 +117,7 @@ def _cut(level: Node, spans: dict[KeyPath, Span], pad_dim: int, outer: Span | No
                 entries[key] = for_batch(value, size)
             else:
                 entries[key] = value if dim is None or span is None else value.narrow(dim, *span)
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     return level._like(entries, size, level._device, level._names)

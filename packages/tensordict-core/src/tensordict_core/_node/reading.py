@@ -22,23 +22,28 @@ def all_entries(node: Node, method: str) -> dict[str, Entry]:
     """
     if node._stack_dim is None:
         return node._parts()
+    refuse_exclusive_keys(node, method)
+    return node._entries()
+
+
+def refuse_exclusive_keys(node: Node, method: str) -> None:
+    """Raise if some members of a lazy stack have keys at this level that others lack."""
     if exclusive := exclusive_keys(node):
         raise RuntimeError(
             f"the method {method} cannot complete when there are exclusive keys. Only some "
             f"members of the lazy stack have {exclusive}: exclude these keys, or work on the "
             "members one by one."
         )
-    return node._entries()
 
 
 def exclusive_keys(node: Node) -> list[str]:
     """Return the keys of this level that some members of a lazy stack have and others lack."""
     if node._stack_dim is None:
         return []
-    common, found = set(node._keys()), set()
+    found: set[str] = set()
     for member in node._members():
         found.update(member._keys(), exclusive_keys(member))
-    return sorted(found - common)
+    return sorted(found.difference(node._keys()))
 
 
 def keyed_leaves(node: Node, method: str) -> dict[tuple[str, ...], Entry]:

@@ -23,6 +23,16 @@ class Construction(TensorLike):
     """The ``from_*`` methods. Each builds a dense tensordict, which the class then adopts."""
 
     @classmethod
+    def _built(
+        cls,
+        fields: Mapping[Any, Any],
+        how: Batching,
+        device: DeviceLike | None,
+        names: Sequence[str | None] | None = None,
+    ) -> Self:
+        return cast(Self, cls._adopt(build.build(fields, how, device, names)))
+
+    @classmethod
     def from_dict(
         cls,
         input_dict: Mapping[Any, Any],
@@ -58,10 +68,11 @@ class Construction(TensorLike):
             TensorDict(batch_size=[2], fields={id: NonTensorStack, x: f32[3]})
         """
         how = batching(batch_size, auto_batch_size, batch_dims)
-        if is_branch(input_dict) and how.size is device is names is None and not how.is_auto:
-            return cls._adopt(input_dict)
+        as_it_is = how.size is None and not how.is_auto and device is None and names is None
+        if as_it_is and is_branch(input_dict):
+            return cast(Self, cls._adopt(input_dict))
         fields = build.mapping_fields(input_dict, "from_dict")
-        return cls._adopt(build.build(fields, how, device, names))
+        return cls._built(fields, how, device, names)
 
     def from_dict_instance(
         self,
@@ -122,7 +133,7 @@ class Construction(TensorLike):
             return obj
         read = batching if isinstance(obj, Mapping) else strict_batching
         how = read(batch_size, auto_batch_size or batch_dims is not None, batch_dims)
-        return cls._adopt(build.build(fields, how, device))
+        return cls._built(fields, how, device)
 
     @classmethod
     def from_list(
@@ -167,7 +178,7 @@ class Construction(TensorLike):
         result = stack([_row(row, each, device) for row in input], 0)
         if names is not None:
             result.names = names
-        return cls._adopt(result)
+        return cast(Self, cls._adopt(result))
 
     @classmethod
     def from_tuple(
@@ -187,7 +198,7 @@ class Construction(TensorLike):
             TypeError: If ``batch_size`` comes with ``auto_batch_size`` or ``batch_dims``.
         """
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
-        return cls._adopt(build.build(build.numbered(obj), how, device))
+        return cls._built(build.numbered(obj), how, device)
 
     @classmethod
     def from_namedtuple(
@@ -207,7 +218,7 @@ class Construction(TensorLike):
             TypeError: If it is no named tuple, or the batch size is asked for in two ways.
         """
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
-        return cls._adopt(build.build(build.named_fields(named_tuple), how, device))
+        return cls._built(build.named_fields(named_tuple), how, device)
 
     @classmethod
     def from_dataclass(
@@ -248,7 +259,7 @@ class Construction(TensorLike):
             )
         if dest_cls is not None:
             raise TypeError("dest_cls names a tensorclass, so it needs as_tensorclass=True.")
-        return cls._adopt(build.build(build.dataclass_fields(dataclass), how, device))
+        return cls._built(build.dataclass_fields(dataclass), how, device)
 
     @classmethod
     def from_struct_array(
@@ -274,7 +285,7 @@ class Construction(TensorLike):
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
         if how.size is None and not how.is_auto:
             how = how._replace(size=Size(struct_array.shape))
-        return cls._adopt(build.build(struct_fields(struct_array), how, device))
+        return cls._built(struct_fields(struct_array), how, device)
 
     @classmethod
     def from_pytree(
@@ -303,7 +314,7 @@ class Construction(TensorLike):
         if not isinstance(fields, dict):
             return fields
         how = batching(batch_size, auto_batch_size or None, batch_dims)
-        return cls._adopt(build.build(fields, how, None))
+        return cls._built(fields, how, None)
 
     @classmethod
     def fromkeys(cls, keys: Iterable[NestedKey], value: Any = 0) -> Self:
@@ -313,7 +324,7 @@ class Construction(TensorLike):
             keys: The keys, which may be nested.
             value: A number gives each key its own tensor. A tensor is shared by all keys.
         """
-        return cls._adopt(containers.dense(dict.fromkeys(keys, value)))
+        return cast(Self, cls._adopt(containers.dense(dict.fromkeys(keys, value))))
 
 
 def _row(row: Any, how: Batching, device: DeviceLike | None) -> Any:

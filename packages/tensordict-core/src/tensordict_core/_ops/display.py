@@ -16,6 +16,9 @@ from tensordict_core._registry import containers
 class Display(TensorLike):
     """``repr`` and its HTML counterpart."""
 
+    # The fields that a typed class keeps out of its text.
+    _hidden_fields: tuple[str, ...] = ()
+
     def __repr__(self) -> str:
         if self._is_objects:
             return objects_text(self)

@@ -7,7 +7,7 @@ from typing import Self, cast
 
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pad.batch import check_can_grow, pad_in_place, padded, read_widths, rehearse
-from tensordict_core._pad.ragged import densified, valid_rows, without_nested
+from tensordict_core._pad.ragged import valid_rows, without_nested
 from tensordict_keys import NestedKey
 
 
@@ -75,5 +75,4 @@ class Padding(TensorLike):
                 "mask_key should only be provided if a batch dimension is ragged, but the batch "
                 f"size is {list(self._batch_size)}."
             )
-        dense = densified(self)
-        return cast(Self, without_nested(dense, padding).set(mask_key, valid_rows(dense)))
+        return cast(Self, without_nested(self, padding).set(mask_key, valid_rows(self)))

@@ -48,15 +48,15 @@ def padded(node: Node, widths: Widths, value: float) -> Any:
         members = _with_blanks(members, widths[dim : dim + 1], value)
         return node._rebuild(dict(enumerate(members)), node._device)
     entries, size = {}, _grown(node._batch_size, widths)
-    try:
-        for key, entry in node._parts().items():
+    for key, entry in node._parts().items():
+        try:
             if is_branch(entry):
                 entries[key] = padded(entry, widths, value)
             else:
                 entries[key] = padded_leaf(entry, widths, value, size)
-    except Exception as error:
-        blame(error, key, entry)
-        raise
+        except Exception as error:
+            blame(error, key, entry)
+            raise
     return node._like(entries, size, node._device, node._names)
 
 
@@ -90,8 +90,8 @@ def check_can_grow(node: Any) -> None:
         raise locked_error()
     if node._remote:
         raise RuntimeError(
-            f"A {type(node._unwrapped()).__name__} does not own its rows, so it cannot be padded in "
-            "place. Pass inplace=False."
+            f"A {type(node._unwrapped()).__name__} does not own its rows, so it cannot be padded "
+            "in place. Pass inplace=False."
         )
     for part in node._parts().values():
         if is_branch(part):

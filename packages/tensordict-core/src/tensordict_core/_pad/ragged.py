@@ -23,49 +23,63 @@ def spread_rows(values: Tensor, mask: Tensor, fill: float) -> Tensor:
     blank = values.new_full((mask.numel(), *values.shape[1:]), fill)
     # The count is known, so the device is not waited for and the compiler sees static shapes.
     order = torch.argsort(~mask.flatten(), stable=True)
-    return blank.index_put_((order[: values.shape[0]],), values).unflatten(0, mask.shape)
+    blank.index_put_((order[: values.shape[0]],), values)
+    return blank.view(*mask.shape, *values.shape[1:])
 
 
 def without_nested(node: Node, fill: float) -> Any:
     """Return the tree with each nested tensor padded, and with no -1 left in a batch size."""
     if node._stack_dim is not None and -1 in node._batch_size:
-        return without_nested(densified(node), fill)
+        return without_nested(_evened(node, fill), fill)
     parts = {}
-    try:
-        for key, value in node._parts().items():
+    for key, value in node._parts().items():
+        try:
             if is_branch(value):
                 parts[key] = without_nested(value, fill)
             elif isinstance(value, Node):
                 parts[key] = value._copy()
             else:
                 parts[key] = _padded(value, fill) if value.is_nested else value
-    except Exception as error:
-        blame(error, key, value)
-        raise
-    if -1 not in node._batch_size:
+        except Exception as error:
+            blame(error, key, value)
+            raise
+    if -1 not in node._batch_size or not node._leaves():
         return node._rebuild(parts, node._device)
     size = valid_rows(node).shape
     parts = {key: _fitted(value, size) for key, value in parts.items()}
     return node._like(parts, size, node._device, node._names)
 
 
-def densified(node: Any) -> Any:
-    """Return a lazy stack of unequal batch sizes as a dense tree of nested tensors."""
-    return node if node._stack_dim is None else node.densify(layout=torch.strided)
-
-
 def valid_rows(node: Node) -> Tensor:
     """Return, in the padded batch size of a ragged batch, which rows hold data."""
-    ndim = len(node._batch_size)
+    size, dim = node._batch_size, node._stack_dim
+    if -1 not in size:
+        return torch.ones(size, dtype=torch.bool, device=node._device)
+    if dim is not None:
+        masks = [valid_rows(member) for member in node._members()]
+        return _padded_rows(masks, False).movedim(0, dim)
     leaf = next((leaf for leaf in node._leaves() if leaf.is_nested), None)
     if leaf is None:
         raise RuntimeError("The batch size is ragged, but no nested tensor says by how much.")
-    rows = [row.new_ones(row.shape[: ndim - 1], dtype=torch.bool) for row in leaf.unbind(0)]
+    rows = [row.new_ones(row.shape[: len(size) - 1], dtype=torch.bool) for row in leaf.unbind(0)]
     return _padded_rows(rows, False)
 
 
+def _evened(stack: Any, fill: float) -> Any:
+    """Return a lazy stack of unequal batch sizes as a dense tree, its members padded to one."""
+    members = [without_nested(member, fill) for member in stack._members()]
+    largest = [max(sizes) for sizes in zip(*[one._batch_size for one in members], strict=True)]
+    parts = {}
+    for position, member in enumerate(members):
+        missing = [want - have for want, have in zip(largest, member._batch_size, strict=True)]
+        parts[position] = member.pad([n for count in missing for n in (0, count)], fill)
+    return stack._rebuild(parts, stack._device).densify(layout=torch.strided)
+
+
 def _fitted(entry: Any, size: Size) -> Any:
-    return entry._fitted(size) if isinstance(entry, Node) and -1 in entry._batch_size else entry
+    return (
+        entry if isinstance(entry, Tensor) or -1 not in entry._batch_size else entry._fitted(size)
+    )
 
 
 def _padded(leaf: Tensor, fill: float) -> Tensor:

@@ -155,6 +155,7 @@ def _check_feature(dim: str, keepdim: bool) -> None:
 
 
 def _batch(node: Node, reduction: Reduction, dims: tuple[int, ...], keepdim: bool) -> Any:
+    walks.check_can_mix(node, dims, reduction.name)
     kernel = reduction.kernel
     move = walks.batch_move(
         node, lambda leaf: kernel(leaf, dims, keepdim), dims, keepdim, reduction.lead
@@ -174,7 +175,7 @@ def _features(node: Any, reduction: Reduction) -> Any:
     if not reduction.lead:
         return walks.over_features(node, lambda leaf: kernel(leaf, (-1,), False))
     # The tree gets the new dimension first, so that its objects and names have it too.
-    grown = node.unsqueeze(0).expand((*reduction.lead, *node._batch_size))
+    grown = node.unsqueeze(0)._expanded(Size((*reduction.lead, *node._batch_size)), spreads=False)
     return walks.over_features(grown, lambda leaf: kernel(leaf[0], (-1,), False))
 
 

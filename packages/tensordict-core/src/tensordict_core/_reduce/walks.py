@@ -17,7 +17,7 @@ from tensordict_core._errors import blame
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch, move_entry
 from tensordict_core._node.protocol import Entry
-from tensordict_core._node.reading import all_entries, flat_values
+from tensordict_core._node.reading import all_entries, flat_values, refuse_exclusive_keys
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -31,16 +31,16 @@ def over_elements(node: Node, fn: LeafFunction, levels: Sequence[Node] | None = 
     ``levels`` are the containers to pool, where ``node`` is one of several under the same key.
     """
     entries = {}
-    try:
-        for key, values in _pooled(levels or [node]).items():
+    for key, values in _pooled(levels or [node]).items():
+        try:
             first = values[0]
             if type(first) is Tensor and len(values) == 1 and not first.is_nested:
                 entries[key] = fn(first)
             elif (entry := _reduced_pool(values, fn)) is not None:
                 entries[key] = entry
-    except Exception as error:
-        blame(error, key, first)
-        raise
+        except Exception as error:
+            blame(error, key, first)
+            raise
     return node._like(entries, NO_BATCH, node._device, None)
 
 
@@ -98,27 +98,40 @@ def batch_move(
     return Move(fn, len(old), size, [*[None] * len(lead), *left], dims, mixes=True)
 
 
+def check_can_mix(node: Node, dims: Sequence[int], method: str) -> None:
+    """Raise if reducing ``dims`` would mix members of a lazy stack that differ in their keys."""
+    dim = node._stack_dim
+    if dim is not None and dim not in dims:
+        for member in node._members():
+            check_can_mix(member, [one - (one > dim) for one in dims], method)
+        return
+    refuse_exclusive_keys(node, method)
+    for value in node._outline().values():
+        if type(value) is not Tensor and is_branch(value):
+            check_can_mix(value, dims, method)
+
+
 def keeping_dims(node: Node, fn: LeafFunction, lead: Size, method: str) -> Any:
     """Return the tree of ``fn(leaf)``, which has the dimensions ``lead`` and then only ones."""
     move = batch_move(node, fn, range(len(node._batch_size)), True, lead)
     entries, given = {}, all_entries(node, method)
-    try:
-        for key, value in given.items():
+    for key, value in given.items():
+        try:
             if is_branch(value):
                 entries[key] = keeping_dims(value, fn, lead, method)
             elif (entry := move_entry(value, move, move.size)) is not None:
                 entries[key] = entry
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     return node._like(entries, move.size, node._device, move.names_of(node._names))
 
 
 def over_features(node: Node, fn: LeafFunction) -> Any:
     """Return the tree of what ``fn`` makes of each leaf, whose features are its last dimension."""
     parts, ndim = {}, len(node._batch_size)
-    try:
-        for key, value in node._parts().items():
+    for key, value in node._parts().items():
+        try:
             if is_branch(value):
                 parts[key] = over_features(value, fn)
             elif not _has_rows(value):
@@ -127,9 +140,9 @@ def over_features(node: Node, fn: LeafFunction) -> Any:
                 parts[key] = _over_ragged_features(value, fn, ndim)
             else:
                 parts[key] = fn(features_last(value, ndim))
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     return node._rebuild(parts, node._device)
 
 
@@ -154,15 +167,15 @@ def along(node: Node, dim: int, fn: Callable[[Tensor, int], Tensor], method: str
         inner = dim - 1 if dim > stack_dim else dim
         return node._each_member(lambda member: along(member, inner, fn, method))
     entries, given = {}, all_entries(node, method)
-    try:
-        for key, value in given.items():
+    for key, value in given.items():
+        try:
             if is_branch(value):
                 entries[key] = along(value, dim, fn, method)
             else:
                 entries[key] = fn(value, dim) if _has_rows(value) else _passed_along(value)
-    except Exception as error:
-        blame(error, key, value)
-        raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
     return node._like(entries, node._batch_size, node._device, node._names)
 
 
