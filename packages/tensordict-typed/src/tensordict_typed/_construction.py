@@ -12,10 +12,11 @@ from torch import Tensor
 from tensordict_core import TensorDict
 from tensordict_core.backend import as_size
 from tensordict_typed._casting import storable
-from tensordict_typed._declared import Declared, set_slot
+from tensordict_typed._declared import Declared
 from tensordict_typed._schema import Schema
 
 _KEYWORDS = ("batch_size", "device", "names", "lock")
+_PLAIN_SETATTR: object = Declared.__setattr__
 Init = Callable[..., None]
 
 
@@ -63,14 +64,14 @@ def opening_init(written: Init) -> Init:
             _lay_out_again(self, *layout, given.get("lock"))
             written(self, *args, **values)
             return
-        set_slot(self, "_tensordict", TensorDict(None, *layout))
-        set_slot(self, "_is_initialising", True)
-        set_slot(self, "_lock_at_end", given.get("lock", self._is_immutable))
+        object.__setattr__(self, "_tensordict", TensorDict(None, *layout))
+        object.__setattr__(self, "_is_initialising", True)
+        object.__setattr__(self, "_lock_at_end", given.get("lock", self._is_immutable))
         for name, field in fields.items():
             if field.has_default or field.factory:
                 self._assign(name, field.initial_value())
         written(self, *args, **values)
-        set_slot(self, "_is_initialising", False)
+        object.__setattr__(self, "_is_initialising", False)
         if self._lock_at_end:
             self._lock()
 
@@ -118,8 +119,8 @@ class ArgumentError(TypeError, AttributeError, ValueError):
 
 def _store(self: Any, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
     """Give a new instance its storage, with ``values`` in it."""
-    if type(self).__setattr__ is not Declared.__setattr__:
-        set_slot(self, "_tensordict", TensorDict(None, batch_size, device, names))
+    if type(self).__setattr__ is not _PLAIN_SETATTR:
+        object.__setattr__(self, "_tensordict", TensorDict(None, batch_size, device, names))
         _assign_each(self, values)
         return
     schema, size = self._schema, as_size(batch_size)
@@ -130,7 +131,7 @@ def _store(self: Any, values: dict[str, Any], batch_size: Any, device: Any, name
             entries[name] = value
         elif value is not None:
             entries[name] = storable(schema.fields[name], value, schema.options, size)
-    set_slot(self, "_tensordict", TensorDict(entries, size, device, names))
+    object.__setattr__(self, "_tensordict", TensorDict(entries, size, device, names))
 
 
 def _assign_each(self: Any, values: dict[str, Any]) -> None:
@@ -150,9 +151,9 @@ def _lay_out_again(self: Any, batch_size: Any, device: Any, names: Any, lock: An
     if names is not None:
         source.names = names
     if device is not None:
-        set_slot(self, "_tensordict", source.to(device=device))
+        object.__setattr__(self, "_tensordict", source.to(device=device))
     if lock is not None:
-        set_slot(self, "_lock_at_end", lock)
+        object.__setattr__(self, "_lock_at_end", lock)
 
 
 def _signature(schema: Schema, keywords: tuple[str, ...]) -> inspect.Signature:

@@ -1,6 +1,7 @@
 """What both kinds of typed class share: fields as attributes, over any container.
 
 - An instance holds nothing but its source, so wrapping and unwrapping copy nothing.
+- ``object.__setattr__`` is spelt out at each use, since ``torch.compile`` knows no alias of it.
 - A fast path takes a plain tensor in a dense source, and hands anything else to the general one.
 """
 
@@ -14,19 +15,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import Wrapper, register_class, register_pytree
+from tensordict_core.backend import Wrapper, register_pytree
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
-new_object = object.__new__
-set_slot = object.__setattr__
 
-
-class FieldProperty(property):
-    """The attribute that stands for a field."""
-
-
-def _field_property(name: str) -> FieldProperty:
+def _field_property(name: str) -> property:
     def read(self: Declared) -> Any:
         source = self._tensordict
         if type(source) is TensorDict:
@@ -41,9 +35,12 @@ def _field_property(name: str) -> FieldProperty:
     def delete(self: Declared) -> None:
         self._source.exclude(name, inplace=True)
 
-    field = FieldProperty(read, write, delete)
-    field.__doc__ = f"The field ``{name}``."
-    return field
+    return property(read, write, delete, f"The field ``{name}``.")
+
+
+def _is_field_property(attribute: Any) -> bool:
+    # A subclass of property would tell more simply, but beartype cannot decorate one.
+    return getattr(attribute.fget, "__module__", None) == __name__
 
 
 class Declared(Wrapper):
@@ -62,7 +59,7 @@ class Declared(Wrapper):
 
     @_source.setter
     def _source(self, source: Any) -> None:
-        set_slot(self, "_tensordict", source)
+        object.__setattr__(self, "_tensordict", source)
 
     @classmethod
     def _declare(cls, schema: Schema, may_hide: Collection[str] = ()) -> None:
@@ -77,19 +74,15 @@ class Declared(Wrapper):
             if not (is_property and (inherited or owner is cls)):
                 setattr(cls, name, _field_property(name))
         cls._schema = schema
-        if not (cls._is_immutable or schema.options.autocast):
-            attributes = {name: getattr(cls, name) for name in schema.names}
-            cls._direct = frozenset(k for k, v in attributes.items() if type(v) is FieldProperty)
-        elif cls._direct:
-            cls._direct = frozenset()
-        register_class(cls)
+        plain = () if cls._is_immutable or schema.options.autocast else schema.names
+        cls._direct = frozenset(name for name in plain if _is_field_property(getattr(cls, name)))
         register_pytree(cls)
 
     @classmethod
     def _around(cls, source: Any) -> Self:
         """Return an instance over ``source``. Nothing is checked, and no code of the class runs."""
-        node = new_object(cls)
-        set_slot(node, "_tensordict", source)
+        node = object.__new__(cls)
+        object.__setattr__(node, "_tensordict", source)
         return node
 
     def _field_value(self, name: str) -> Any:
@@ -134,7 +127,7 @@ class Declared(Wrapper):
             self._check_mutable(name, "assign to")
             if not is_field and not hasattr(getattr(type(self), name, None), "__set__"):
                 raise self._schema.unknown_field(name)
-        set_slot(self, name, value)
+        object.__setattr__(self, name, value)
 
     def _check_mutable(self, name: str, verb: str) -> None:
         if self._is_immutable:
@@ -164,8 +157,7 @@ class Declared(Wrapper):
         def __setattr__(self, name, value):
             if type(value) is Tensor and name in self._direct:
                 source = self._tensordict
-                if type(source) is TensorDict and not source._locked and source._fits(value):
-                    source._data[name] = value
+                if type(source) is TensorDict and source._set_tensor(name, value):
                     return
             self._set_attribute(name, value)
 

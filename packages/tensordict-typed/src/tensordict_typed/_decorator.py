@@ -9,8 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, dataclass_transform, overload
 
+from torch import Tensor
+
 from tensordict_core import TensorDict
-from tensordict_core.backend import register_dataclass_converter
+from tensordict_core.backend import Node, register_dataclass_converter
 from tensordict_typed._dataclass_methods import is_generated
 from tensordict_typed._definition import CastFilter
 from tensordict_typed._schema import own_schema
@@ -237,22 +239,30 @@ def from_dataclass(
         raise TypeError(f"dest_cls must be a tensorclass, got {cls!r}.")
     result = cls._around(TensorDict(batch_size=batch_size, device=device))
     for spec in dataclasses.fields(obj):
-        result._assign(spec.name, getattr(obj, spec.name, None))
+        value = getattr(obj, spec.name, None)
+        # Kept as an object, the tensors of an inner dataclass would not follow the rows.
+        if _holds_tensors(value):
+            value = from_dataclass(value, batch_size=batch_size, nocast=cls._schema.options.nocast)
+        result._assign(spec.name, value)
     if automatic:
         result._source.auto_batch_size_(batch_dims)
     # The dataclass has run its own __post_init__ on these values already.
     if dest_cls is not None:
         result._run_post_init()
-    return _locked_if_frozen(result)
+    if cls._schema.options.frozen:
+        result._lock()
+    return result
 
 
-def _locked_if_frozen(instance: TensorClass) -> TensorClass:
-    if instance._schema.options.frozen:
-        instance._lock()
-    return instance
+def _holds_tensors(value: Any) -> bool:
+    """Tell whether a value is an instance of a plain dataclass with a tensor in a field."""
+    if isinstance(value, (type, Node)) or not dataclasses.is_dataclass(value):
+        return False
+    inner = [getattr(value, spec.name, None) for spec in dataclasses.fields(value)]
+    return any(isinstance(item, (Tensor, Node)) or _holds_tensors(item) for item in inner)
 
 
-def _converted(cls: Any, options: tuple[str, ...]) -> type:
+def _converted(cls: Any, options: tuple[str, ...]) -> Any:
     if issubclass(cls, TensorClass):
         return cls
     # A class knows its subclasses, so finding an earlier result needs no cache that keeps it alive.

@@ -43,7 +43,7 @@ def subscript(cls: type, item: Any, known: tuple[str, ...]) -> Any:
     names = item if isinstance(item, tuple) else (item,)
     if all(isinstance(name, str) and name in known for name in names):
         return _with_options(cls, tuple(sorted(set(names))))
-    if issubclass(cls, Generic) and getattr(cls, "__parameters__", ()):
+    if Generic in cls.__mro__ and getattr(cls, "__parameters__", None):
         return vars(Generic)["__class_getitem__"].__get__(None, cls)(item)
     raise UnknownOptionError(
         f"Unknown option in {cls.__name__}[{item!r}]. The options are: {', '.join(known)}."

@@ -111,6 +111,11 @@ class Schema:
         self.names = tuple(self.fields)
         self.required = tuple(name for name, field in self.fields.items() if field.required)
         self.factories = tuple(name for name, field in self.fields.items() if field.factory)
+        self.none_by_default = tuple(
+            name
+            for name, field in self.fields.items()
+            if field.has_default and field.default is None
+        )
         self.is_plain = tuple(self.arguments) == self.names
 
     def missing(self, keys: Collection[str]) -> list[str]:
@@ -176,7 +181,7 @@ def _template(
     frozen: bool,
     kw_only: bool,
     private: bool,
-) -> type:
+) -> Any:
     body = vars(cls)
     annotations = {
         name: annotation
@@ -187,7 +192,11 @@ def _template(
     for name, spec in inherited.items():
         if name in body and not hasattr(body[name], "__get__"):
             annotations.setdefault(name, spec.type)
-    namespace = {"__module__": cls.__module__, "__doc__": "-", "__annotations__": annotations}
+    namespace: dict[str, Any] = {
+        "__module__": cls.__module__,
+        "__doc__": "-",
+        "__annotations__": annotations,
+    }
     for name in annotations:
         if name in body and not isinstance(body[name], property):
             namespace[name] = body[name]

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from tensordict_core import TensorDict, TensorDictBase
-from tensordict_core.backend import BLOCKING, Entry, Index, Node, Transfer, is_branch
+from tensordict_core.backend import BLOCKING, Entry, Index, ObjectColumn, Transfer, is_branch
 from tensordict_keys import KeyPath, KeyTree
 from tensordict_typed._casting import container_class, storable
-from tensordict_typed._declared import Declared, new_object, set_slot
+from tensordict_typed._declared import Declared
 
 
 class FieldStorage(Declared):
@@ -35,8 +35,8 @@ class FieldStorage(Declared):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = new_object(cls)
-        set_slot(node, "_tensordict", source)
+        node = object.__new__(cls)
+        object.__setattr__(node, "_tensordict", source)
         if cls._rebuilds_with_post_init and self._is_rebuilt_as(source):
             node._run_post_init()
         return node
@@ -114,10 +114,10 @@ class FieldStorage(Declared):
                     self._around(member)._run_post_init(extras)
             return
         was_initialising = self._is_initialising
-        set_slot(self, "_is_initialising", True)
+        object.__setattr__(self, "_is_initialising", True)
         author: Any = self
         author.__post_init__(*extras)
-        set_slot(self, "_is_initialising", was_initialising)
+        object.__setattr__(self, "_is_initialising", was_initialising)
 
     # Reading
 
@@ -167,6 +167,10 @@ class FieldStorage(Declared):
             self._check_fields(source._all_keys())
         super()._plan(index, source, plan)
 
+    def _move_entry(self, old: KeyPath, new: KeyPath) -> None:
+        self._check_fields(new[:1])
+        super()._move_entry(old, new)
+
     def _check_destinations(self, paths: Sequence[KeyPath]) -> None:
         self._check_fields([path[0] for path in paths])
 
@@ -183,9 +187,16 @@ class NotATensorDictError(RuntimeError, TypeError):
 def _plain_value(source: Any, name: str) -> Any:
     """Return an entry as a field shows it. Members of a lazy stack that disagree give a list."""
     if source._stack_dim is not None and _members_disagree(source, name):
-        return [_plain_value(member, name) for member in source._members()]
+        return _member_values(source, name)
     value = source._get(name)
-    return value._content() if isinstance(value, Node) and value._is_objects else value
+    return value._content() if isinstance(value, ObjectColumn) else value
+
+
+def _member_values(stack: Any, name: str) -> list[Any]:
+    return [
+        _plain_value(member, name) if member._stack_dim is None else _member_values(member, name)
+        for member in stack._members()
+    ]
 
 
 def _members_disagree(stack: Any, name: str) -> bool:

@@ -68,10 +68,11 @@ class TensorClass(Defined, metaclass=PositionalFields):
     """
 
     if TYPE_CHECKING:
+        # These make the keywords known. mypy compares what they give, not take, with the setters.
         _: dataclasses.KW_ONLY
-        batch_size: SizeKeyword = SizeKeyword()
-        device: DeviceKeyword = DeviceKeyword()
-        names: NamesKeyword = NamesKeyword()
+        batch_size: SizeKeyword = SizeKeyword()  # type: ignore[override]
+        device: DeviceKeyword = DeviceKeyword()  # type: ignore[override]
+        names: NamesKeyword = NamesKeyword()  # type: ignore[override]
         lock: bool | None = None
 
     def __class_getitem__(cls, item: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from tensordict_core import TensorDict, TensorDictBase
 from tensordict_core.backend import DeviceLike, SizeLike, is_branch
-from tensordict_typed._declared import Declared, new_object, set_slot
+from tensordict_typed._declared import Declared
 from tensordict_typed._options import CASTING_MODES, subscript
 from tensordict_typed._schema import Schema, inherited_options
 from tensordict_typed._static import KeywordFields
@@ -18,7 +18,7 @@ from tensordict_typed._static import KeywordFields
 if TYPE_CHECKING:
     from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
 
-_KEYWORDS = ("batch_size", "device", "names", "non_blocking", "lock")
+_KEYWORDS = {"batch_size": None, "device": None, "names": None, "non_blocking": None, "lock": False}
 
 
 class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
@@ -62,27 +62,36 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
     __optional_keys__: ClassVar[frozenset[str]] = frozenset()
 
     if TYPE_CHECKING:
-        batch_size: SizeKeyword = SizeKeyword()
-        device: DeviceKeyword = DeviceKeyword()
-        names: NamesKeyword = NamesKeyword()
+        # These make the keywords known. mypy compares what they give, not take, with the setters.
+        batch_size: SizeKeyword = SizeKeyword()  # type: ignore[override]
+        device: DeviceKeyword = DeviceKeyword()  # type: ignore[override]
+        names: NamesKeyword = NamesKeyword()  # type: ignore[override]
         non_blocking: bool | None = None
         lock: bool = False
 
     else:
 
-        def __init__(self, source=None, /, *, batch_size=..., **fields):
-            device = names = non_blocking = None
+        def __init__(
+            self,
+            source=None,
+            /,
+            *,
+            batch_size=None,
+            device=None,
+            names=None,
+            non_blocking=None,
+            lock=False,
+            **fields,
+        ):
             schema = self._schema
-            lock = schema.options.frozen
-            if source is not None or self._taken_keywords or tuple(fields) != schema.names:
-                if batch_size is not ...:
-                    fields["batch_size"] = batch_size
-                batch_size, device, names, non_blocking, asked = self._take_keywords(fields)
-                fields, lock = self._checked(source, fields), lock or asked
-            elif batch_size is ...:
-                batch_size = None
+            if self._taken_keywords:
+                keywords = (batch_size, device, names, non_blocking, lock)
+                batch_size, device, names, non_blocking, lock = self._give_up(keywords, fields)
+            if source is not None or schema.none_by_default or tuple(fields) != schema.names:
+                fields = self._checked(source, fields)
+            lock = lock or schema.options.frozen
             data = TensorDict(fields, batch_size, device, names, non_blocking, lock)
-            set_slot(self, "_tensordict", data)
+            object.__setattr__(self, "_tensordict", data)
 
     def __init_subclass__(
         cls,
@@ -201,8 +210,8 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = new_object(cls)
-        set_slot(node, "_tensordict", source)
+        node = object.__new__(cls)
+        object.__setattr__(node, "_tensordict", source)
         return node
 
     def _field_value(self, name: str) -> Any:
@@ -215,18 +224,19 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         raise AttributeError(f"{type(self).__name__!r} has field {name!r} declared but not set")
 
     def _assign(self, name: str, value: Any) -> None:
-        if value is None and self._defaults_to_none(name):
+        if value is None and name in self._schema.none_by_default:
             self._tensordict.exclude(name, inplace=True)
         else:
             self._set_path((name,), value, False, False)
 
-    def _defaults_to_none(self, name: str) -> bool:
-        """Tell whether leaving a field out makes it read as ``None``."""
-        field = self._schema.fields[name]
-        return field.has_default and field.default is None
-
-    def _take_keywords(self, given: dict[str, Any]) -> list[Any]:
-        return [None if k in self._taken_keywords else given.pop(k, None) for k in _KEYWORDS]
+    def _give_up(self, keywords: tuple[Any, ...], fields: dict[str, Any]) -> list[Any]:
+        """Move to ``fields`` the keywords that are fields of this class, and return the others."""
+        kept = []
+        for (name, default), value in zip(_KEYWORDS.items(), keywords, strict=True):
+            if name in self._taken_keywords and value is not default:
+                fields[name], value = value, default
+            kept.append(value)
+        return kept
 
     def _checked(self, source: Mapping[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
         """Return the entries for the arguments of the constructor, in the order of the fields."""
@@ -248,7 +258,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         return {
             name: given[name]
             for name in schema.names
-            if name in given and not (given[name] is None and self._defaults_to_none(name))
+            if name in given and not (given[name] is None and name in schema.none_by_default)
         }
 
 

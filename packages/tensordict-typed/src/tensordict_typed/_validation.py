@@ -38,7 +38,9 @@ def validate(root: Any) -> None:
     jaxtyping = optional_import("jaxtyping", "the jaxtyping extra of tensordict-typed")
     problems = _problems_in(root, jaxtyping)
     if problems:
-        by_key = {shortest_key(path): problem for path, problem in problems.items()}
+        by_key: dict[NestedKey, str] = {
+            shortest_key(path): problem for path, problem in problems.items()
+        }
         raise ValidationError(type(root).__name__, by_key)
 
 
