@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from support import pypi_release as release
 
 pytest_plugins = ["support.redis_server"]
+if find_spec("torch"):  # tests/keys also runs where tensordict-keys is installed alone.
+    pytest_plugins.append("support.containers")
 
 # Set before torch is imported, and inherited by child processes: test workers share few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
