@@ -18,6 +18,9 @@ from tensordict_typed._schema import Schema
 _KEYWORDS = ("batch_size", "device", "names", "lock")
 _PLAIN_SETATTR: object = Declared.__setattr__
 Init = Callable[..., None]
+# A constructor's title, its arguments, the positional ones, and the fields that it stores. They
+# are plain tuples, as ``torch.compile`` accepts nothing richer in the closure of a constructor.
+Parameters = tuple[str, tuple[str, ...], tuple[str, ...], tuple[str, ...]]
 
 
 def generated_init(schema: Schema) -> Init:
@@ -25,6 +28,8 @@ def generated_init(schema: Schema) -> Init:
     keywords = tuple(name for name in _KEYWORDS if name not in schema.arguments)
     takes_batch_size = "batch_size" in keywords
     names = schema.names if schema.is_plain else None
+    title = f"{schema.title}.__init__"
+    parameters = title, tuple(schema.arguments), schema.positional, schema.names
 
     def __init__(self: Any, /, *args: Any, **values: Any) -> None:
         batch_size = values.pop("batch_size", None) if takes_batch_size else None
@@ -33,7 +38,7 @@ def generated_init(schema: Schema) -> Init:
         if args or tuple(values) != names:
             given = {name: values.pop(name) for name in keywords if name in values}
             device, dim_names, lock = given.get("device"), given.get("names"), given.get("lock")
-            values, extras = _bind(schema, self._schema, args, values)
+            values, extras = _bind(parameters, self._schema, args, values)
         if self._is_initialising:
             _lay_out_again(self, batch_size, device, dim_names, lock)
             _assign_each(self, values)
@@ -45,7 +50,7 @@ def generated_init(schema: Schema) -> Init:
         if lock or (lock is None and self._is_immutable):
             self._lock()
 
-    __init__.__qualname__ = f"{schema.title}.__init__"
+    __init__.__qualname__ = title
     setattr(__init__, "__signature__", _signature(schema, keywords))  # noqa: B010
     return __init__
 
@@ -79,35 +84,35 @@ def opening_init(written: Init) -> Init:
 
 
 def _bind(
-    schema: Schema, actual: Schema, args: tuple[Any, ...], given: dict[str, Any]
+    parameters: Parameters, schema: Schema, args: tuple[Any, ...], given: dict[str, Any]
 ) -> tuple[dict[str, Any], list[Any]]:
     """Return the value of each field, and the arguments for ``__post_init__``.
 
-    ``actual`` is the schema of the instance, whose constructor may hand its own fields up.
+    ``schema`` is that of the instance. Its own constructor may hand further fields to a base's.
     """
-    title = f"{schema.title}.__init__()"
-    if len(args) > len(schema.positional):
+    title, arguments, positional, stored = parameters
+    if len(args) > len(positional):
         raise TypeError(
-            f"{title} takes {len(schema.positional)} field(s) by position, but got {len(args)}."
+            f"{title}() takes {len(positional)} field(s) by position, but got {len(args)}."
         )
-    for name, value in zip(schema.positional, args, strict=False):
+    for name, value in zip(positional, args, strict=False):
         if name in given:
-            raise ArgumentError(f"{title} got multiple values for the field {name!r}.")
+            raise ArgumentError(f"{title}() got multiple values for the field {name!r}.")
         given[name] = value
     for name in given:
-        if name not in schema.arguments and (name in schema.fields or name not in actual.fields):
+        if name not in arguments and (name in stored or name not in schema.fields):
             raise ArgumentError(
-                f"{title} got an unexpected keyword argument {name!r}. " + actual.hint_for(name)
+                f"{title}() got an unexpected keyword argument {name!r}. " + schema.hint_for(name)
             )
-    missing = [k for k, field in schema.arguments.items() if field.required and k not in given]
+    missing = [name for name in arguments if name not in given and schema.declared[name].required]
     if missing:
         raise TypeError(
-            f"{title} missing {len(missing)} required positional argument"
+            f"{title}() missing {len(missing)} required positional argument"
             f"{'s' if len(missing) > 1 else ''}: {', '.join([repr(name) for name in missing])}"
         )
     values = {
-        name: given.pop(name) if name in given else field.initial_value()
-        for name, field in schema.fields.items()
+        name: given.pop(name) if name in given else schema.fields[name].initial_value()
+        for name in stored
     }
     extras = [given.pop(name, field.default) for name, field in schema.init_vars.items()]
     return {**values, **given}, extras

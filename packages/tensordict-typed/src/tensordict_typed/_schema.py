@@ -79,6 +79,7 @@ class Schema:
 
     Attributes:
         template: A plain dataclass with the same fields.
+        declared: The fields and the ``InitVar`` arguments.
         fields: The fields by name, inherited ones first.
         init_vars: The ``InitVar`` arguments, which go to ``__post_init__`` and are not stored.
         arguments: The names that the constructor takes, in order.
@@ -99,7 +100,7 @@ class Schema:
         stored = {spec.name for spec in dataclasses.fields(self.template)}
         taken = list(inspect.signature(self.template.__init__).parameters)[1:]
         scope = defining_scope()
-        declared = {
+        self.declared = declared = {
             name: _field(spec, cls, scope)
             for name, spec in specs.items()
             if name in stored or name in taken

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch.compiler import is_compiling
 
-from tensordict_core.backend import DeviceLike, Node, SizeLike
+from tensordict_core import is_non_tensor
+from tensordict_core.backend import DeviceLike, SizeLike, class_of
 from tensordict_keys import NestedKey, key_path
 from tensordict_typed._casting import container_class
 from tensordict_typed._definition import Defined
@@ -148,9 +149,9 @@ class TensorClass(Defined, metaclass=PositionalFields):
         parent = self._branch(above)
         if not isinstance(parent, FieldStorage) or name not in parent._schema.fields:
             return super().get(key, default, **ragged)
-        if ragged:
+        if ragged and not is_non_tensor(class_of(parent._describe(name))):
             value = super().get(key, None, **ragged)
-            if value is not None and not (isinstance(value, Node) and value._is_objects):
+            if value is not None:
                 return value
         return parent._field_value(name)
 
