@@ -171,6 +171,7 @@ def test_keys_can_be_changed_after_construction():
 def test_attributes_of_the_wrapped_module_show_through():
     module = TensorDictModule(nn.Linear(2, 3), "a", "x")
     assert module.out_features == 3
+    assert module.to("meta").device.type == "meta"
     assert list(module.state_dict()) == ["module.weight", "module.bias"]
     assert "module=Linear(" in repr(module)
     with pytest.raises(AttributeError, match="nothing"):

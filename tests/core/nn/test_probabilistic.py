@@ -305,6 +305,7 @@ def test_a_policy_takes_the_options_of_a_sequence():
     assert "y" in two_stages(partial_tolerant=True)(TensorDict(x=LOC))
     assert type(two_stages()[1:2]) is TensorDictSequential
     assert two_stages()[1:].return_composite
+    assert two_stages().det_part.out_keys == ["x", "loc2"]
 
 
 def test_a_policy_without_a_final_sampler_is_checked():

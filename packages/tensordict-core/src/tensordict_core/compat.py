@@ -7,17 +7,26 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from tensordict_core import TensorCollection, is_non_tensor, is_tensor_collection
+from tensordict_core import (
+    LazyStackedTensorDict,
+    TensorCollection,
+    TensorDict,
+    is_non_tensor,
+    is_tensor_collection,
+)
 from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._index import parse_index
+from tensordict_core._interop.pytree import exclude_from_pytree
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import batch_dim
 from tensordict_keys import unravel_key_to_tuple
 
 __all__ = [
     "NO_DEFAULT",
+    "PYTREE_REGISTERED_TDS",
     "_ACCEPTED_CLASSES",
     "_NESTED_TENSORS_AS_LISTS",
+    "_exclude_td_from_pytree",
     "_getitem_batch_size",
     "_is_non_tensor",
     "_maybe_correct_neg_dim",
@@ -25,7 +34,9 @@ __all__ = [
     "_unravel_key_to_tuple",
 ]
 
+PYTREE_REGISTERED_TDS = (TensorDict, LazyStackedTensorDict)
 _ACCEPTED_CLASSES = (Tensor, TensorCollection)
+_exclude_td_from_pytree = exclude_from_pytree
 _is_non_tensor = is_non_tensor
 _unravel_key_to_tuple = unravel_key_to_tuple
 

@@ -3,7 +3,10 @@
 from torch.nn import Buffer
 
 from tensordict_core import (
+    assert_allclose_td,
+    assert_close,
     capture_non_tensor_stack,
+    get_printoptions,
     is_bool,
     is_floating,
     is_inexact,
@@ -15,6 +18,7 @@ from tensordict_core import (
     set_capture_non_tensor_stack,
     set_lazy_legacy,
     set_list_to_stack,
+    set_printoptions,
 )
 from tensordict_core.compat import (
     _getitem_batch_size,
@@ -40,9 +44,12 @@ __all__ = [
     "_maybe_correct_neg_dim",
     "_shape",
     "_unravel_key_to_tuple",
+    "assert_allclose_td",
+    "assert_close",
     "capture_non_tensor_stack",
     "expand_as_right",
     "expand_right",
+    "get_printoptions",
     "is_bool",
     "is_floating",
     "is_inexact",
@@ -56,6 +63,7 @@ __all__ = [
     "set_capture_non_tensor_stack",
     "set_lazy_legacy",
     "set_list_to_stack",
+    "set_printoptions",
     "timeit",
     "unravel_key",
     "unravel_key_list",

@@ -80,7 +80,7 @@ class Aliases(TensorLike):
         """Whether a lazy stack has a key, at any depth, that some of its members lack."""
         if exclusive_keys(self):
             return True
-        children = [self._describe(key) for key in self._keys() if self._is_level(key)]
+        children = [self._branch((key,)) for key in self._keys() if self._is_level(key)]
         return any(child._has_exclusive_keys for child in children)
 
     def _is_level(self, key: str) -> bool:

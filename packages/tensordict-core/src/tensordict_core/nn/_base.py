@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from tensordict_core import TensorCollection, TensorDict, TensorDictBase
-from tensordict_keys import NestedKey, key_path, unravel_key_list
+from tensordict_core.nn._keys import shortest_keys
+from tensordict_keys import NestedKey, key_path
 
 
 class UnknownOutKeyError(ValueError, RuntimeError):
@@ -53,7 +55,7 @@ class TensorDictModuleBase(nn.Module):
 
     @in_keys.setter
     def in_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._in_keys = unravel_key_list(list(keys))
+        self._in_keys = shortest_keys(keys)
 
     @property
     def out_keys(self) -> list[NestedKey]:
@@ -62,7 +64,7 @@ class TensorDictModuleBase(nn.Module):
 
     @out_keys.setter
     def out_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._out_keys = unravel_key_list(list(keys))
+        self._out_keys = shortest_keys(keys)
         self._all_out_keys = None
 
     @property
@@ -79,8 +81,8 @@ class TensorDictModuleBase(nn.Module):
         Raises:
             ValueError: If one is not in ``out_keys``.
         """
-        selected, source = unravel_key_list(list(out_keys)), list(self.out_keys_source)
-        known = unravel_key_list(list(self.out_keys))
+        selected, source = shortest_keys(out_keys), list(self.out_keys_source)
+        known = shortest_keys(self.out_keys)
         if unknown := [key for key in selected if key not in known]:
             raise UnknownOutKeyError(
                 f"Can't select non existent key: {unknown}. The out_keys of "
@@ -134,14 +136,14 @@ class TensorDictModuleBase(nn.Module):
                 "reset_parameters_recursive takes one set of parameters, with an empty batch "
                 f"size, but got the batch size {list(parameters.batch_size)}."
             )
-        with parameters._map(_trainable_alias).to_module(self):
+        with parameters._map(_trainable_alias).to_module(self), torch.no_grad():
             _reset_children(self)
             return TensorDict.from_module(self)
 
     @property
     def __name__(self) -> str:
         # vmap and its relatives ask a callable for its name.
-        return type(self).__name__
+        return str(type(self).__name__)
 
     def _described(self) -> dict[str, Any]:
         """Return what ``repr`` shows."""
@@ -156,8 +158,8 @@ class TensorDictModuleBase(nn.Module):
 def _drop_unselected(module: Any, args: object, result: Any) -> None:
     if not isinstance(result, TensorCollection):
         return
-    kept = unravel_key_list([*module.out_keys, *module.in_keys])
-    for key in unravel_key_list(list(module.out_keys_source)):
+    kept = shortest_keys([*module.out_keys, *module.in_keys])
+    for key in shortest_keys(module.out_keys_source):
         if key not in kept and result.pop(key, None) is not None:
             path = key_path(key)[:-1]
             while path and not result.get(path).keys():

@@ -71,7 +71,7 @@ class dispatch:
         @functools.wraps(func)
         def call(*args: Any, **kwargs: Any) -> Any:
             if len(args) > start and isinstance(args[start], TensorCollection):
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
             return self._call_with_values(func, args[:start], args[start:], kwargs)
 
         return call

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -114,7 +114,7 @@ class OneHotCategorical(Categorical):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-probability of the category that each row of ``value`` marks."""
-        log_prob: Tensor = super().log_prob(value.argmax(-1))
+        log_prob: Tensor = cast(Any, super()).log_prob(value.argmax(-1))
         return log_prob
 
     @property
@@ -126,7 +126,7 @@ class OneHotCategorical(Categorical):
 
     def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
         """Draw one-hot rows, with the leading dimensions ``sample_shape``."""
-        return one_hot(super().sample(as_size(sample_shape)), self.param_shape[-1])
+        return one_hot(cast(Any, super()).sample(as_size(sample_shape)), self.param_shape[-1])
 
     def rsample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
         """Draw one-hot rows of floats, with the gradient of a Gumbel softmax at temperature 1."""

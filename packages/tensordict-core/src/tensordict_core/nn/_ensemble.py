@@ -50,7 +50,7 @@ class EnsembleModule(TensorDictModuleBase):
 
     def forward(self, tensordict: Any) -> Any:
         """Return a new tensordict with one row for each copy."""
-        rows = 0 if not self.expand_input else None
+        rows = None if self.expand_input else 0
         run = torch.vmap(self._run_copy, (rows, 0), randomness="different")
         return run(tensordict, self.params_td)
 
@@ -74,7 +74,8 @@ class EnsembleModule(TensorDictModuleBase):
         if not parameters.ndim:
             return self.module.reset_parameters_recursive(parameters)
         rows = parameters._map(torch.Tensor.detach).unbind(0)
-        return lazy_stack([self.reset_parameters_recursive(row) for row in rows])
+        stack: TensorDictBase = lazy_stack([self.reset_parameters_recursive(row) for row in rows])
+        return stack
 
 
 def _copy_of_same_kind(tensor: torch.Tensor) -> torch.Tensor:

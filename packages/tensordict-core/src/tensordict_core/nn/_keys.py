@@ -25,6 +25,11 @@ def key_list(keys: Any, argument: str) -> list[NestedKey]:
         keys = [keys]
     if not isinstance(keys, Sequence) or not all(is_key(key) for key in keys):
         raise ValueError(f"{argument} must be of type list, str or tuples of str, got {keys!r}.")
+    return shortest_keys(keys)
+
+
+def shortest_keys(keys: Iterable[NestedKey]) -> list[NestedKey]:
+    """Return keys in the form in which they can be compared."""
     return [unravel_key(key) for key in keys]
 
 

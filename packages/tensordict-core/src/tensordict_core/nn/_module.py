@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 from tensordict_core import TensorDict
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
 from tensordict_core.nn._failures import describe, explain, missing_inputs_error
 from tensordict_core.nn._keys import DISCARD, Keys, absent_keys, as_argument, key_list
-from tensordict_core.nn._skipping import skippable
+from tensordict_core.nn._skipping import is_skipped, skipping
 from tensordict_keys import NestedKey
 
 InPlace: TypeAlias = bool | Literal["empty"] | None
@@ -90,7 +92,6 @@ class TensorDictModule(TensorDictModuleBase):
         self._get_kwargs = dict(get_kwargs or {})
 
     @dispatch(auto_batch_size=False)
-    @skippable()
     def forward(
         self, tensordict: Any, *args: Any, tensordict_out: Any = None, **kwargs: Any
     ) -> Any:
@@ -107,32 +108,46 @@ class TensorDictModule(TensorDictModuleBase):
             RuntimeError: If it returns more or fewer values than there are output keys.
             ValueError: If there are more positional arguments than inputs.
         """
-        if args:
-            raise ValueError(
-                f"{describe(self, self.module)} got {len(args)} positional argument(s) too many. "
-                "Pass tensordict_out and the arguments of the module by name."
-            )
-        if self.strict and (missing := absent_keys(tensordict, self.in_keys)):
-            raise missing_inputs_error(describe(self, self.module), missing, tensordict)
+        if skipping.get() and is_skipped(self, tensordict):
+            return tensordict
+        if args or self.strict:
+            self._check_inputs(tensordict, args)
         try:
-            values = []
-            for key in self.in_keys:
-                value = tensordict.get(key, None, **self._get_kwargs)
-                values.append(value if type(value) is Tensor else as_argument(value))
-            result = self._call_module(values, **kwargs)
-            results = (result,) if type(result) is Tensor else self._as_results(result)
-            return self._write_to_tensordict(tensordict, results, tensordict_out)
+            result = self._call_on(tensordict, kwargs)
+            keys = self._all_out_keys or self.out_keys
+            into_input = tensordict_out is None and self.inplace is True
+            if into_input and type(result) is Tensor and len(keys) == 1 and keys[0] != DISCARD:
+                return tensordict.set(keys[0], result)
+            return self._write_to_tensordict(tensordict, self._as_results(result), tensordict_out)
         except Exception as error:
             explain(error, self, self.module, tensordict)
             raise
 
-    def _call_module(self, values: Sequence[Any], /, **kwargs: Any) -> Any:
-        callee = self.module if self.method is None else getattr(self.module, self.method)
+    def _check_inputs(self, tensordict: Any, surplus: tuple[Any, ...]) -> None:
+        if surplus:
+            raise ValueError(
+                f"{describe(self, self.module)} got {len(surplus)} positional argument(s) too "
+                "many. Pass tensordict_out and the arguments of the module by name."
+            )
+        if missing := absent_keys(tensordict, self.in_keys):
+            raise missing_inputs_error(describe(self, self.module), missing, tensordict)
+
+    def _call_on(self, tensordict: Any, kwargs: dict[str, Any]) -> Any:
+        values, options = [], self._get_kwargs
+        for key in self.in_keys:
+            value = tensordict.get(key, None, **options) if options else tensordict.get(key)
+            values.append(value if type(value) is Tensor else as_argument(value))
+        # As an attribute, a submodule is found only after a failed look-up, ten times slower.
+        callee = module_tables(self)[2].get("module")
+        if callee is None:
+            callee = self.module
+        if self.method is not None:
+            callee = getattr(callee, self.method)
         if self.method_kwargs:
             kwargs = {**kwargs, **self.method_kwargs}
-        if self._parameter_names is None:
-            return callee(*values, **kwargs)
-        return callee(**dict(zip(self._parameter_names, values, strict=True)), **kwargs)
+        if self._parameter_names is not None:
+            return callee(**dict(zip(self._parameter_names, values, strict=True)), **kwargs)
+        return callee(*values, **kwargs) if kwargs else callee(*values)
 
     def _as_results(self, result: Any) -> Sequence[Any]:
         if isinstance(result, tuple):
@@ -162,6 +177,11 @@ class TensorDictModule(TensorDictModuleBase):
         if self.inplace == "empty":
             return tensordict.empty()
         return TensorDict() if self.inplace is False else tensordict
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the first parameter, or the CPU if there is none."""
+        return next((weight.device for weight in self.parameters()), torch.device("cpu"))
 
     def _described(self) -> dict[str, Any]:
         return {"module": self.module, **super()._described()}

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
-from torch import Tensor
 
-from tensordict_core import NonTensorData, TensorCollection
+from tensordict_core import TensorCollection
 from tensordict_core._arguments import as_size
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._composite import SUMMED_LOG_PROB, CompositeDistribution, sample_keys
 from tensordict_core.nn._dispatch import dispatch
 from tensordict_core.nn._distributions import Delta
 from tensordict_core.nn._failures import describe, explain, missing_inputs_error
+from tensordict_core.nn._generators import Reseed, as_generator, resolve_generator, use_generator
 from tensordict_core.nn._keys import (
     DISCARD,
     Keys,
@@ -36,15 +36,10 @@ from tensordict_core.nn._sampling import (
     drawn_and_scored,
     log_prob_of,
     summed,
-    use_generator,
     value_of,
 )
-from tensordict_core.nn._skipping import skippable
-from tensordict_keys import NestedKey, is_key, key_path, unravel_key
-
-Reseed: TypeAlias = Callable[[torch.Generator], None]
-
-_SEED_LIMIT = 2**62
+from tensordict_core.nn._skipping import is_skipped
+from tensordict_keys import NestedKey, key_path
 
 
 class ProbabilisticTensorDictModule(TensorDictModuleBase):
@@ -126,7 +121,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         self.return_log_prob = return_log_prob
         self.n_empirical_estimate = n_empirical_estimate
         self.num_samples = None if num_samples is None else as_size(num_samples)
-        self._generator = _as_generator(generator)
+        self._generator = as_generator(generator)
         self._composite_lp_aggreate_at_init = composite_lp_aggregate()
         self._out_keys = key_list(self._own_keys() if out_keys is None else out_keys, "out_keys")
         self._custom_log_prob_keys = self._checked_log_prob_keys(log_prob_keys, log_prob_key)
@@ -288,7 +283,6 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         return scores
 
     @dispatch(auto_batch_size=False)
-    @skippable()
     def forward(
         self, tensordict: Any, tensordict_out: Any = None, _requires_sample: bool = True
     ) -> Any:
@@ -302,6 +296,8 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         Returns:
             The tensordict that got the results, expanded if ``num_samples`` is set.
         """
+        if is_skipped(self, tensordict):
+            return tensordict
         dist = self.get_dist(tensordict)
         result = tensordict if tensordict_out is None else tensordict_out
         if not _requires_sample:
@@ -365,37 +361,8 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
     def _resolve_generator(self, tensordict: Any) -> tuple[torch.Generator | None, Reseed | None]:
         """Return the generator of this call, and what stores the next seed if one is due."""
-        key = self._generator
-        if key is None or isinstance(key, torch.Generator):
-            return key, None
-        seed = as_argument(tensordict.get(key, None))
-        if seed is None or isinstance(seed, torch.Generator):
-            return seed, None
-        if not isinstance(seed, int) and not (isinstance(seed, Tensor) and seed.numel() == 1):
-            raise ValueError(f"The entry {key!r} must hold a generator or a scalar seed: {seed!r}")
-
-        def reseed(used: torch.Generator) -> None:
-            drawn = torch.randint(_SEED_LIMIT, (), generator=used, device=used.device)
-            is_tensor = isinstance(seed, Tensor)
-            tensordict.set(
-                key, drawn.to(seed).view_as(seed) if is_tensor else NonTensorData(int(drawn))
-            )
-
-        parameters = tensordict.select(*self.in_keys, strict=False)._leaves()
-        return torch.Generator(parameters[0].device if parameters else "cpu").manual_seed(
-            int(seed)
-        ), reseed
+        return resolve_generator(self._generator, tensordict, self.in_keys)
 
     def _described(self) -> dict[str, Any]:
         options = "distribution_class distribution_kwargs default_interaction_type num_samples"
         return {**super()._described(), **{name: getattr(self, name) for name in options.split()}}
-
-
-def _as_generator(generator: Any) -> torch.Generator | NestedKey | None:
-    if generator is None or isinstance(generator, torch.Generator):
-        return generator
-    if isinstance(generator, int):
-        return torch.Generator().manual_seed(generator)
-    if is_key(generator):
-        return unravel_key(generator)
-    raise TypeError(f"generator must be a torch.Generator, a seed or a key, got {generator!r}.")

@@ -16,7 +16,7 @@ from tensordict_core.nn._module import InPlace
 from tensordict_core.nn._probabilistic import ProbabilisticTensorDictModule
 from tensordict_core.nn._sampling import value_of
 from tensordict_core.nn._sequence import Steps, TensorDictSequential, as_arguments, as_steps
-from tensordict_core.nn._skipping import skippable
+from tensordict_core.nn._skipping import is_skipped
 from tensordict_keys import NestedKey
 
 
@@ -137,8 +137,12 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         modules = self._random_modules()
         return modules[0].default_interaction_type if modules else interaction_type()
 
+    @property
+    def det_part(self) -> TensorDictSequential:
+        """A sequence of all modules but the last."""
+        return self._with_steps(dict(list(self._steps().items())[:-1]), TensorDictSequential)
+
     @dispatch(auto_batch_size=False)
-    @skippable()
     def forward(
         self,
         tensordict: Any,
@@ -155,6 +159,8 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
                 takes none. That is the default where an earlier module writes that value.
             **kwargs: Handed to every module that is not probabilistic.
         """
+        if is_skipped(self, tensordict):
+            return tensordict
         *first, last = self._in_order()
         result = self._workspace(tensordict, tensordict_out)
         if self.return_composite:
@@ -228,7 +234,8 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         self, tensordict: Any, kwargs: dict[str, Any], keep_samples: bool
     ) -> CompositeDistribution:
         self._last_random_module()
-        modules, result, dists = _flattened(self), tensordict.copy(), {}
+        modules, result = _flattened(self), tensordict.copy()
+        dists: dict[NestedKey, Any] = {}
         for position, module in enumerate(modules):
             if isinstance(module, ProbabilisticTensorDictModule):
                 dist = module.get_dist(result)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Size
 from torch.distributions import Independent, constraints
 
@@ -97,23 +94,3 @@ def summed(terms: list[Any], ndim: int) -> Any:
         for part in term._leaves() if isinstance(term, TensorCollection) else [term]:
             total = total + (part.flatten(ndim).sum(-1) if part.ndim > ndim else part)
     return total
-
-
-def use_generator(generator: torch.Generator | None) -> AbstractContextManager[None]:
-    """Return a block whose random numbers come from ``generator``, unless that is ``None``."""
-    return nullcontext() if generator is None else _borrowed_state(generator)
-
-
-@contextmanager
-def _borrowed_state(generator: torch.Generator) -> Iterator[None]:
-    # Distributions take no generator, so the device's own is lent this one's state.
-    device = generator.device
-    source: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    where = () if device.type == "cpu" else (device,)
-    saved = source.get_rng_state(*where)
-    source.set_rng_state(generator.get_state(), *where)
-    try:
-        yield
-    finally:
-        generator.set_state(source.get_rng_state(*where))
-        source.set_rng_state(saved, *where)

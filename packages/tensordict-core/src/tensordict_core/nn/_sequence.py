@@ -9,13 +9,14 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from tensordict_core import LazyStackedTensorDict
+from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
-from tensordict_core.nn._keys import Keys, absent_keys, key_list
+from tensordict_core.nn._keys import Keys, absent_keys, key_list, shortest_keys
 from tensordict_core.nn._module import InPlace, TensorDictModule
-from tensordict_core.nn._skipping import skippable
+from tensordict_core.nn._skipping import is_skipped
 from tensordict_core.nn._wrappers import WrapModule
-from tensordict_keys import NestedKey, unravel_key_list
+from tensordict_keys import NestedKey
 
 # The modules in order, each under its name, or under its position if they have no names.
 Steps: TypeAlias = dict[Any, Any]
@@ -72,15 +73,14 @@ class TensorDictSequential(TensorDictModule):
         read: list[NestedKey] = []
         written: list[NestedKey] = []
         for module in modules:
-            for key in unravel_key_list(list(module.in_keys)):
+            for key in shortest_keys(module.in_keys):
                 if key not in written and key not in read:
                     read.append(key)
-            for key in unravel_key_list(list(module.out_keys)):
+            for key in shortest_keys(module.out_keys):
                 written = [*[other for other in written if other != key], key]
         return read, written
 
     @dispatch(auto_batch_size=False)
-    @skippable()
     def forward(self, tensordict: Any, tensordict_out: Any = None, **kwargs: Any) -> Any:
         """Run every module, and return the tensordict that has the outputs.
 
@@ -92,6 +92,8 @@ class TensorDictSequential(TensorDictModule):
         Raises:
             RuntimeError: If a keyword names no input key.
         """
+        if is_skipped(self, tensordict):
+            return tensordict
         if kwargs:
             raise RuntimeError(
                 f"{type(self).__name__} does not support keyword arguments other than "
@@ -103,8 +105,8 @@ class TensorDictSequential(TensorDictModule):
         return self._delivered(tensordict, result, tensordict_out)
 
     def _in_order(self) -> Iterable[Any]:
-        modules = self.module
-        return modules.values() if isinstance(modules, nn.ModuleDict) else modules
+        container = module_tables(self)[2]["module"]
+        return module_tables(container)[2].values()
 
     def _steps(self) -> Steps:
         modules = self.module
@@ -162,8 +164,8 @@ class TensorDictSequential(TensorDictModule):
         Raises:
             ValueError: If that leaves no module.
         """
-        given = unravel_key_list(list(self.in_keys if in_keys is None else in_keys))
-        wanted = unravel_key_list(list(self.out_keys if out_keys is None else out_keys))
+        given = shortest_keys(self.in_keys if in_keys is None else in_keys)
+        wanted = shortest_keys(self.out_keys if out_keys is None else out_keys)
         steps = _needed(_runnable(self._steps(), set(given)), set(wanted))
         if not steps:
             raise ValueError(
@@ -265,9 +267,9 @@ def _runnable(steps: Steps, available: set[NestedKey]) -> Steps:
         if isinstance(module, TensorDictSequential):
             if inner := _runnable(module._steps(), available):
                 kept[name] = _cut_down(module, inner)
-        elif available.issuperset(unravel_key_list(list(module.in_keys))):
+        elif available.issuperset(shortest_keys(module.in_keys)):
             kept[name] = module
-            available.update(unravel_key_list(list(module.out_keys)))
+            available.update(shortest_keys(module.out_keys))
     return kept
 
 
@@ -278,7 +280,7 @@ def _needed(steps: Steps, wanted: set[NestedKey]) -> Steps:
         if isinstance(module, TensorDictSequential):
             if inner := _needed(module._steps(), wanted):
                 kept[name] = _cut_down(module, inner)
-        elif wanted.intersection(unravel_key_list(list(module.out_keys))):
+        elif wanted.intersection(shortest_keys(module.out_keys)):
             kept[name] = module
-            wanted.update(unravel_key_list(list(module.in_keys)))
+            wanted.update(shortest_keys(module.in_keys))
     return dict(reversed(kept.items()))

@@ -6,17 +6,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
+from tensordict_core.nn._keys import shortest_keys
 from tensordict_core.nn._modes import F, Mode, ModeBlock
-from tensordict_keys import NestedKey, unravel_key_list
+from tensordict_keys import NestedKey
 
 Skipping: TypeAlias = bool | list[NestedKey]
 
-_skipping: Mode[Skipping] = Mode(False)
+skipping: Mode[Skipping] = Mode(False)
 
 
 def skip_existing() -> Skipping:
     """Return what :class:`set_skip_existing` has set: a flag or a list of keys."""
-    return _skipping.get()
+    return skipping.get()
 
 
 class set_skip_existing(ModeBlock[Skipping]):
@@ -52,8 +53,8 @@ class set_skip_existing(ModeBlock[Skipping]):
         *,
         thread_local: bool = False,
     ) -> None:
-        keys = unravel_key_list(list(mode)) if isinstance(mode, (list, tuple)) else None
-        super().__init__(_skipping, bool(mode) if keys is None else keys, thread_local)
+        keys = shortest_keys(mode) if isinstance(mode, (list, tuple)) else None
+        super().__init__(skipping, bool(mode) if keys is None else keys, thread_local)
         self.in_key_attr = in_key_attr
         self.out_key_attr = out_key_attr
         self._obeys_caller = mode is None
@@ -68,22 +69,22 @@ class set_skip_existing(ModeBlock[Skipping]):
 
         @functools.wraps(func)
         def forward(module: Any, tensordict: Any, *args: Any, **kwargs: Any) -> Any:
-            mode = _skipping.get()
-            if mode and self._has_nothing_to_do(module, tensordict, mode):
+            if is_skipped(module, tensordict, self.in_key_attr, self.out_key_attr):
                 return tensordict
             return func(module, tensordict, *args, **kwargs)
 
         return cast(F, forward if self._obeys_caller else super().__call__(forward))
 
-    def _has_nothing_to_do(self, module: Any, tensordict: Any, mode: Skipping) -> bool:
-        in_keys = getattr(module, self.in_key_attr)
-        present = tensordict.keys(True)
-        return all(
-            key in present and key not in in_keys and (isinstance(mode, bool) or key in mode)
-            for key in getattr(module, self.out_key_attr)
-        )
 
-
-def skippable() -> set_skip_existing:
-    """Return the decorator that makes a ``forward`` obey :class:`set_skip_existing` blocks."""
-    return set_skip_existing(None)
+def is_skipped(
+    module: Any, tensordict: Any, in_key_attr: str = "in_keys", out_key_attr: str = "out_keys"
+) -> bool:
+    """Tell whether the current mode lets ``module`` return ``tensordict`` as it is."""
+    mode = skipping.get()
+    if not mode:
+        return False
+    in_keys, present = getattr(module, in_key_attr), tensordict.keys(True)
+    return all(
+        key in present and key not in in_keys and (isinstance(mode, bool) or key in mode)
+        for key in getattr(module, out_key_attr)
+    )

@@ -7,8 +7,8 @@ from typing import Any
 
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
-from tensordict_core.nn._keys import Keys, key_list
-from tensordict_keys import NestedKey, unravel_key_list
+from tensordict_core.nn._keys import Keys, key_list, shortest_keys
+from tensordict_keys import NestedKey
 
 
 class WrapModule(TensorDictModuleBase):
@@ -71,7 +71,7 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
 
     @in_keys.setter
     def in_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._in_keys = unravel_key_list(list(keys))
+        self._in_keys = shortest_keys(keys)
 
     @property
     def out_keys(self) -> list[NestedKey]:
@@ -81,7 +81,7 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
 
     @out_keys.setter
     def out_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._out_keys = unravel_key_list(list(keys))
+        self._out_keys = shortest_keys(keys)
         self._all_out_keys = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

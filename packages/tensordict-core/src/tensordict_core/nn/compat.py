@@ -1,11 +1,13 @@
 """The private names under which TorchRL imports parts of this package. Nothing here uses them."""
 
+from functools import partial
+
+from tensordict_core.nn._generators import use_generator
 from tensordict_core.nn._modes import set_dispatch
-from tensordict_core.nn._sampling import use_generator
-from tensordict_core.nn._skipping import skippable
+from tensordict_core.nn._skipping import set_skip_existing
 
 _set_dispatch_td_nn_modules = set_dispatch
-_set_skip_existing_None = skippable
+_set_skip_existing_None = partial(set_skip_existing, None)
 _use_generator = use_generator
 
 __all__ = ["_set_dispatch_td_nn_modules", "_set_skip_existing_None", "_use_generator"]

@@ -1,7 +1,7 @@
 """Modules that read and write the entries of a tensordict, and distributions over them."""
 
 from tensordict.nn import distributions, probabilistic, utils
-from tensordict_core import TensorDictParams
+from tensordict_core import TensorDictParams, make_tensordict
 from tensordict_core.nn import (
     AddStateIndependentNormalScale,
     CompositeDistribution,
@@ -58,6 +58,7 @@ __all__ = [
     "distributions",
     "interaction_type",
     "inv_softplus",
+    "make_tensordict",
     "mappings",
     "probabilistic",
     "rand_one_hot",

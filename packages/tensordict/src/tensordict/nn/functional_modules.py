@@ -1,3 +1,5 @@
 """What TorchRL's loop-based vmap imports."""
 
-__all__ = []
+from tensordict_core.compat import _exclude_td_from_pytree
+
+__all__ = ["_exclude_td_from_pytree"]
