@@ -16,7 +16,12 @@ def test_listing(make):
     assert list(td.keys(True, sort=True)) == ["n", ("n", "d"), ("n", "d", "z"), ("n", "y"), "x"]
     assert [key for key, _ in td.items(True)] == list(td.keys(True))
     assert sorted(leaf.ndim for leaf in td.values(True, True)) == [1, 2, 3]
-    assert (len(td.keys(True)), td.depth, td.sorted_keys, td.is_empty()) == (5, 2, ["n", "x"], False)
+    assert (len(td.keys(True)), td.depth, td.sorted_keys, td.is_empty()) == (
+        5,
+        2,
+        ["n", "x"],
+        False,
+    )
 
 
 def test_reading(make):
@@ -111,7 +116,11 @@ def test_locking(make):
         pytest.skip("a view has the lock of its parent")
     td = make(sample(3)).lock_()
     assert td.get(("n", "d")).is_locked
-    for change in (lambda: td.set(("n", "new"), grid(3)), lambda: td.del_("x"), td.get("n").unlock_):
+    for change in (
+        lambda: td.set(("n", "new"), grid(3)),
+        lambda: td.del_("x"),
+        td.get("n").unlock_,
+    ):
         with pytest.raises(RuntimeError, match="lock"):
             change()
     with pytest.raises(RuntimeError, match="lock"):

@@ -86,7 +86,11 @@ def steps(draw, size):
     """Draw an operation that suits a tensor or a container of the given size."""
     ndim = len(size)
     place = draw(st.integers(-ndim - 1, ndim))
-    options = [lambda t: t.unsqueeze(place), lambda t: torch.stack([t, t], place), lambda t: t[None]]
+    options = [
+        lambda t: t.unsqueeze(place),
+        lambda t: torch.stack([t, t], place),
+        lambda t: t[None],
+    ]
     if ndim:
         dim, other = draw(st.integers(0, ndim - 1)), draw(st.integers(-ndim, -1))
         rows = draw(st.lists(st.integers(-size[dim], size[dim] - 1), min_size=1, max_size=3))
@@ -130,7 +134,37 @@ def test_chains_of_operations(kind, tmp_path, request):
     check()
 
 
-UNARY = "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg reciprocal round sigmoid sign sin sinh sqrt tan tanh trunc".split()
+UNARY = [
+    "abs",
+    "acos",
+    "asin",
+    "atan",
+    "ceil",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "expm1",
+    "floor",
+    "frac",
+    "lgamma",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "neg",
+    "reciprocal",
+    "round",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+]
 
 
 def test_unary_methods(make):
@@ -169,10 +203,22 @@ OPERANDS = {
 def test_binary_methods(make, operand):
     source, other = sample(3, 4), operand()
     td = make(source)
-    methods = "add sub mul div pow maximum minimum clamp_min clamp_max".split()
-    operators = [operator.mod, operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+    methods = ["add", "sub", "mul", "div", "pow", "maximum", "minimum", "clamp_min", "clamp_max"]
+    operators = [
+        operator.mod,
+        operator.lt,
+        operator.le,
+        operator.gt,
+        operator.ge,
+        operator.eq,
+        operator.ne,
+    ]
     calls = [lambda a, b, name=name: getattr(a, name)(b) for name in methods] + operators
-    calls += [lambda a, b: a.add(b, alpha=3), lambda a, b: a.lerp(b * torch.ones(()), 0.25), lambda a, b: a.clamp(b, b + 5)]
+    calls += [
+        lambda a, b: a.add(b, alpha=3),
+        lambda a, b: a.lerp(b * torch.ones(()), 0.25),
+        lambda a, b: a.clamp(b, b + 5),
+    ]
     for call in calls:
         expected = {k: call(leaf, per_leaf(other, k, leaf)) for k, leaf in contents(source).items()}
         assert_holds(call(td, other), expected)
@@ -182,7 +228,7 @@ def test_binary_methods(make, operand):
 def test_in_place_methods_reach_the_storage(make, operand):
     other = operand()
     td, expected = make(sample(3, 4)), contents(sample(3, 4))
-    for name in "add_ mul_ sub_ div_ clamp_min_ clamp_max_ pow_".split():
+    for name in ["add_", "mul_", "sub_", "div_", "clamp_min_", "clamp_max_", "pow_"]:
         assert getattr(td, name)(other) is td
         for key, leaf in expected.items():
             getattr(leaf, name)(per_leaf(other, key, leaf))
@@ -259,7 +305,12 @@ def test_casts_and_devices(make):
     assert td.is_floating_point()
     assert td.double().dtype is td.to(torch.zeros(1).double()).dtype is torch.float64
     moved = td.to("meta")
-    assert moved.device == moved.get("n").device == moved.get(("n", "y")).device == torch.device("meta")
+    assert (
+        moved.device
+        == moved.get("n").device
+        == moved.get(("n", "y")).device
+        == torch.device("meta")
+    )
     assert (td.param_count(), td.bytes()) == (30, 120)
 
 
@@ -303,7 +354,14 @@ def test_gradients_flow(make_in_memory):
 def test_results_keep_a_typed_class(make_in_memory):
     td = make_in_memory(sample(3))
     if isinstance(td, (tensordict.TypedTensorDict, tensordict.TensorClass)):
-        results = [td[0], td + 1, td.reshape(1, 3), torch.stack([td, td]), td.unbind(0)[0], td.clone()]
+        results = [
+            td[0],
+            td + 1,
+            td.reshape(1, 3),
+            torch.stack([td, td]),
+            td.unbind(0)[0],
+            td.clone(),
+        ]
         assert {type(result) for result in results} == {type(td)}
     else:
         assert type(td.clone()) in (type(td), TensorDict)

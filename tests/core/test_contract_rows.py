@@ -78,7 +78,9 @@ def test_objects_follow_their_rows(make, name):
     assert np.array(found["word",], dtype=float).tolist() == found["x",].tolist()
     if make.kind == "h5":
         return
-    td[index] = TensorDict(x=-torch.ones(rows_of(index).shape), word="-1", batch_size=rows_of(index).shape)
+    td[index] = TensorDict(
+        x=-torch.ones(rows_of(index).shape), word="-1", batch_size=rows_of(index).shape
+    )
     found = contents(td)
     assert (found["x",] == -1).sum() == rows_of(index).numel()
     assert np.array(found["word",], dtype=float).tolist() == found["x",].tolist()
@@ -146,7 +148,9 @@ def test_a_refused_write_takes_back_what_it_allocated(make_open):
 
 
 @pytest.mark.parametrize(
-    "index", [3, -4, (0, 0, 0), torch.ones(4, dtype=torch.bool), 1.5, torch.ones(1), ([0, 1], [0, 1, 2])], ids=str
+    "index",
+    [3, -4, (0, 0, 0), torch.ones(4, dtype=torch.bool), 1.5, torch.ones(1), ([0, 1], [0, 1, 2])],
+    ids=str,
 )
 def test_what_a_tensor_refuses_is_refused(make, index):
     with pytest.raises(IndexError):

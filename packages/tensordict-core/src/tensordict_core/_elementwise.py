@@ -199,8 +199,10 @@ def _run(
         except TypeError:
             pass  # No such overload: nothing has run.
         except RuntimeError as error:
-            _blame_by_trial(error, node, op, leaves, columns, options)
-            raise
+            # torch has no list kernel for these, and says so before it runs anything.
+            if not any(leaf.is_nested or leaf.layout is not torch.strided for leaf in leaves):
+                _blame_by_trial(error, node, op, leaves, columns, options)
+                raise
     results = []
     try:
         for at in range(len(leaves)) if chosen is None else chosen:

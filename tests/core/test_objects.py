@@ -1,0 +1,168 @@
+"""Python objects beside the tensors."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import tensordict
+from support.containers import grid
+from tensordict import MetaData, NonTensorData, NonTensorStack, TensorDict
+
+
+def labelled():
+    return TensorDict(x=grid(4), word=NonTensorStack(*"abcd"), batch_size=[4])
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda td: td[1:],
+        lambda td: td.view(2, 2)[:, 1],
+        lambda td: td.chunk(4)[1],
+        lambda td: td.detach()[1:2],
+        lambda td: td.contiguous()[1:],
+    ],
+)
+def test_a_write_through_a_view_reaches_objects_and_tensors_alike(view):
+    td = labelled()
+    view(td)[0] = {"x": 9.0, "word": "z"}
+    assert (td["x"].tolist(), td["word"]) == ([0, 9, 2, 3], ["a", "z", "c", "d"])
+
+
+def test_a_row_writes_through_as_its_tensors_do():
+    td = labelled()
+    td[2].update_(td[0])
+    td.unbind(0)[3].set_("word", "z")
+    assert td["word"] == ["a", "b", "a", "z"]
+
+
+@pytest.mark.parametrize(
+    "make_copy",
+    [
+        lambda td: td[[0, 0]],
+        lambda td: td.repeat(2),
+        lambda td: torch.stack([td[0]] * 2),
+        lambda td: td[:1].expand(2).contiguous(),
+        lambda td: td.double(),
+    ],
+)
+def test_the_rows_of_a_copy_are_independent(make_copy):
+    td = labelled()
+    twin = make_copy(td)
+    others = twin["word"][1:]
+    twin[0] = td[3]
+    assert twin["word"] == ["d", *others]
+    assert td["word"] == list("abcd")
+
+
+def test_rows_that_overlap_are_read_before_they_are_written():
+    words = NonTensorStack(*"abc")
+    words[1:] = words[:-1]
+    assert words.tolist() == ["a", "a", "b"]
+
+
+def test_clone_copies_mutable_objects():
+    td = TensorDict(rows=NonTensorStack([1], [2]), shared=NonTensorData({"k": 1}), batch_size=[2])
+    twin = td.clone()
+    twin["rows"][0].append(5)
+    twin["shared"]["k"] = 2
+    assert (td["rows"], td["shared"]) == ([[1], [2]], {"k": 1})
+
+
+def test_the_list_of_a_column_writes_through():
+    td = labelled().view(2, 2)
+    td["word"][1][0] = "z"
+    assert td["word"] == [["a", "b"], ["z", "d"]]
+    assert type(pickle.loads(pickle.dumps(td["word"]))) is list
+
+
+def test_a_shared_object_stays_one_until_rows_differ():
+    td = TensorDict(mode="train", batch_size=[2])
+    td[0] = {"mode": "train"}
+    assert torch.cat([td, td])[1:].reshape(3, 1)["mode"] == "train"
+    assert torch.cat([td, TensorDict(mode="test", batch_size=[1])])["mode"] == [
+        "train",
+        "train",
+        "test",
+    ]
+    assert torch.stack([td[0], td[1]])["mode"] == ["train", "train"]
+    with pytest.raises(RuntimeError, match="one object for all rows"):
+        td.get("mode")[0] = "test"
+    td.set_at_("mode", {"a": 1}, 1)
+    assert td["mode"] == ["train", {"a": 1}]
+
+
+def test_meta_data_stays_one_when_rows_are_added():
+    config = {"lr": 1}
+    td = TensorDict(config=MetaData(config), batch_size=[2])
+    assert torch.stack([td, td]).unsqueeze(0)["config"] is config
+    assert isinstance(torch.stack([td, td.clone()]).get("config"), NonTensorStack)
+    with pytest.raises(TypeError, match="int"):
+        MetaData[int]("one")
+
+
+def test_lists_of_unequal_lengths_join_as_objects():
+    rows = [TensorDict(words=["a", "b"]), TensorDict(words=["c"])]
+    assert torch.stack(rows)["words"] == [["a", "b"], ["c"]]
+    assert torch.cat([row.unsqueeze(0) for row in rows])["words"] == [["a", "b"], ["c"]]
+    td = TensorDict(batch_size=[2])
+    td[0] = TensorDict(words=NonTensorStack("a", "b"))
+    assert td["words"] == [["a", "b"], [None, None]]
+
+
+def test_equality_is_by_row():
+    td, other = labelled(), labelled()
+    other["word"][1] = "z"
+    assert (
+        (td == other)["word"].tolist()
+        == (~(td != other)["word"]).tolist()
+        == [True, False, True, True]
+    )
+    assert (
+        NonTensorStack(np.ones(2), {"a": [np.ones(2)]})
+        == NonTensorStack(np.zeros(2), {"a": [np.ones(2)]})
+    ).tolist() == [False, True]
+    assert list((td == 0).keys()) == ["x"]
+
+
+def test_building_and_growing_a_column():
+    words = NonTensorStack(
+        NonTensorStack("a", "b"), NonTensorData("c", batch_size=[2]), stack_dim=1
+    )
+    assert words.tolist() == [["a", "c"], ["b", "c"]]
+    words = NonTensorStack.from_nontensordata(NonTensorData("a", batch_size=[1]))
+    assert words.data == "a"
+    words.append("c")
+    words.insert(1, NonTensorData("b"))
+    words.extend(["d"])
+    assert [row.data for row in words.tensordicts] == list("abcd")
+    with pytest.raises(AttributeError, match="non-unique"):
+        words.data
+
+
+def test_objects_and_tensors_do_not_mix():
+    td = labelled()
+    with pytest.raises(RuntimeError, match="'x'"):
+        td[0] = {"x": "text"}
+    with pytest.raises(RuntimeError, match="different kinds"):
+        torch.cat([td, td.replace(word=grid(4))])
+    with pytest.raises(RuntimeError, match="batch dimension mismatch"):
+        td["word"] = ["too", "few"]
+
+
+@pytest.mark.parametrize(
+    ("switch", "mode"),
+    [
+        (tensordict.set_lazy_legacy, False),
+        (tensordict.set_list_to_stack, True),
+        (tensordict.set_capture_non_tensor_stack, False),
+    ],
+)
+def test_switches_accept_only_the_current_mode(switch, mode):
+    switch(mode).set()
+    with switch(mode):
+        assert getattr(tensordict, switch.__name__.removeprefix("set_"))() is mode
+    with pytest.raises(NotImplementedError, match=switch.__name__):
+        switch(not mode)
