@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils import _pytree
 from torch.utils.data._utils import collate
 
@@ -29,6 +30,9 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 # How many transforms are running, which is also the level of the innermost.
 transform_depth: Callable[[], int] = _C._functorch.get_dynamic_layer_stack_depth
+
+# A context in which no transform is running.
+outside_transforms: Callable[[], Any] = temporarily_clear_interpreter_stack
 
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
@@ -114,6 +118,11 @@ def run_loaded_hooks(module: nn.Module) -> None:
     """Run the hooks that a module runs after it has loaded a state dict."""
     for hook in module._load_state_dict_post_hooks.values():
         hook(module, nn.modules.module._IncompatibleKeys([], []))
+
+
+def mapped(tensor: Tensor, level: int) -> Tensor:
+    """Return ``tensor`` as the vmap at ``level`` shows it when it runs over the first dimension."""
+    return cast(Tensor, _C._functorch._add_batch_dim(tensor, 0, level))
 
 
 def mapped_size(tensor: Tensor, level: int) -> int:

@@ -52,6 +52,16 @@ def _through_guard(method: Method) -> Method:
     return cast(Method, change)
 
 
+def _on_source(name: str) -> Any:
+    """Return the source's method: a cast whose result keeps the graph, where ``to`` cuts it."""
+
+    @functools.wraps(getattr(TensorDict, name))
+    def method(self: TensorDictParams, **kwargs: Any) -> Any:
+        return getattr(self._source, name)(**kwargs)
+
+    return method
+
+
 class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
     """A tensordict whose tensors are the parameters and buffers of a module.
 
@@ -215,11 +225,15 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
     def __getitem__(self, index: Any) -> Any:
         return self._hooked(self._source[index])
 
-    def _list(self, *args: Any, **kwargs: Any) -> Any:
-        pairs = super()._list(*args, **kwargs)
-        if not self._read_hooks or not kwargs.get("read", True):
-            return pairs
-        return [(key, self._hooked(value)) for key, value in pairs]
+    def items(self, *args: Any, **kwargs: Any) -> Any:
+        """Act as :meth:`TensorDict.items`, with the hooks of :meth:`register_get_post_hook`."""
+        pairs = self._source.items(*args, **kwargs)
+        return ((key, self._hooked(value)) for key, value in pairs) if self._read_hooks else pairs
+
+    def values(self, *args: Any, **kwargs: Any) -> Any:
+        """Act as :meth:`TensorDict.values`, with the hooks of :meth:`register_get_post_hook`."""
+        values = self._source.values(*args, **kwargs)
+        return map(self._hooked, values) if self._read_hooks else values
 
     # Copies
 
@@ -252,6 +266,11 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         self._source._set_device(result._device)
         self._source._set_batch_size(result._batch_size)
         return self
+
+    bfloat16 = _on_source("bfloat16")
+    half = float16 = _on_source("half")
+    float = float32 = _on_source("float")
+    double = float64 = _on_source("double")
 
     def _recast(self, convert: Callable[[Any], Any]) -> Self:
         """Return a module of converted leaves, in which each has the role and ties that it had."""

@@ -11,11 +11,11 @@ from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._errors import blame
-from tensordict_core._modules.unshaped import stack_unshaped
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import module_tables
+from tensordict_core._unshaped import stack_unshaped
 
 
 def read_module(module: nn.Module, use_state_dict: bool, filter_empty: bool) -> Any:

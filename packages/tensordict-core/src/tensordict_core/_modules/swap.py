@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._arguments import NO_BATCH
@@ -19,6 +20,7 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import in_transform, module_tables, refresh_flat_weights
+from tensordict_core._unshaped import initialize_rows
 
 Table: TypeAlias = Any
 # The table that holds the old value, the table that takes the new one, the name in both, the old
@@ -42,7 +44,8 @@ class Swap:
         self._wraps = preserve and not self._compiling and not in_transform()
         self._slots: list[Slot] = []
         self._orders: list[tuple[Table, list[str]]] = []
-        self._recurrent: list[nn.RNNBase] = []
+        self._special: list[nn.Module] = []
+        self._hooks: list[Any] = []
         self._tied: dict[int, tuple[Tensor, Parameter]] = {}
 
     def plan(self, tree: Any, module: nn.Module) -> Any:
@@ -79,8 +82,8 @@ class Swap:
             if old is None and not isinstance(before[key], Node):
                 before[key] = containers.shared_object(None)
             slots.append((source, target, key, old, new, tree))
-        if isinstance(module, nn.RNNBase):
-            self._recurrent.append(module)
+        if isinstance(module, (nn.RNNBase, LazyModuleMixin)):
+            self._special.append(module)
         return containers.dense._of(before, NO_BATCH, None, None)
 
     def apply(self) -> None:
@@ -93,7 +96,13 @@ class Swap:
                 if target is not source and key in source:
                     del source[key]
                     target[key] = new
-        self._refresh()
+        if self._special:
+            self._refresh()
+            self._hooks = [
+                module.register_forward_pre_hook(initialize_rows, prepend=True, with_kwargs=True)
+                for module in self._special
+                if isinstance(module, LazyModuleMixin) and in_transform()
+            ]
 
     def undo(self, result: object, failed: bool) -> None:
         """Put the old values back, after the tree has taken those that the module rebound."""
@@ -110,6 +119,8 @@ class Swap:
             if list(table) != order:
                 for key in order:
                     table[key] = table.pop(key)
+        for hook in self._hooks:
+            hook.remove()
         self._refresh()
 
     def copy(self, non_blocking: bool) -> None:
@@ -129,8 +140,9 @@ class Swap:
                     source[key] = new
 
     def _refresh(self) -> None:
-        for rnn in self._recurrent:
-            refresh_flat_weights(rnn)
+        for module in self._special:
+            if isinstance(module, nn.RNNBase):
+                refresh_flat_weights(module)
 
     def _moved(self, source: Table, target: Table) -> Table:
         """Return the table for a value that changes its kind, and note the order of the old one."""
@@ -165,7 +177,9 @@ class Swap:
         """Store a tensor that the module bound during the block, such as a running count."""
         if not (isinstance(value, Tensor) and isinstance(placed, Tensor)) or tree._locked:
             return
-        if _same_memory(value, placed) or any(value is slot[4] for slot in self._slots):
+        if isinstance(placed, UninitializedTensorMixin) or _same_memory(value, placed):
+            return
+        if any(value is slot[4] for slot in self._slots):
             return
         if value.shape[: len(tree._batch_size)] == tree._batch_size:
             tree._set_path((key,), value, False, False)

@@ -20,6 +20,7 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._pytree.layout import Layout
 from tensordict_core._torch_private import flattening_for_vmap, transform_depth
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_core._unshaped import Unshaped
 
 # Marks a non-tensor entry that was a pytree leaf, such as the result of tree_map(len, td).
 WAS_LEAF = "_was_pytree_leaf"
@@ -31,25 +32,26 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
         node = node._snapshot()
     dim = node._stack_dim
     entries = node._entries() if dim is None or _is_even(node) else node._parts()
-    children, shapes, fixed = [], [], {}
-    for key, value in entries.items():
-        if type(value) is Tensor or type(key) is int or _is_child(value):
-            children.append(value.data if _was_leaf(value) else value)
-            shapes.append(shape_of(value))
-        else:
-            fixed[key] = value._copy() if isinstance(value, Node) else value
+    children, shapes, fixed, unshaped = [], [], {}, {}
     size = node._batch_size
+    for key, value in entries.items():
+        if type(value) is not Tensor:
+            if type(key) is not int and not _is_child(value):
+                fixed[key] = value._copy() if isinstance(value, Node) else value
+                continue
+            if isinstance(value, Unshaped) and _for_vmap():
+                unshaped[key], value = value, torch.empty(size)
+        children.append(value.data if _was_leaf(value) else value)
+        shapes.append(shape_of(value))
     if is_exporting():
-        size, shapes = (
-            _without_symbols(size),
-            [shape and _without_symbols(shape) for shape in shapes],
-        )
+        size = _without_symbols(size)
+        shapes = [shape and _without_symbols(shape) for shape in shapes]
         for entry in fixed.values():
             _forget_symbols(entry)
-    keys = list(entries)
-    return children, Layout(
-        keys, fixed, shapes, size, node._device, node._names, dim, transform_depth()
-    )
+    depth = transform_depth()
+    layout = Layout(list(entries), fixed, shapes, size, node._device, node._names, dim, depth)
+    layout.unshaped = unshaped
+    return children, layout
 
 
 def shape_of(child: Any) -> Size | None:

@@ -23,6 +23,7 @@ class Layout:
         fixed: The entries that are not children, by key.
         shapes: For each child its shape or batch size, or ``None`` if it has no batch dimensions.
         stack_dim: Set if the container is a lazy stack.
+        unshaped: Stacks of uninitialized parameters, by key. vmap gets a stand-in for each.
         depth: How many transforms were running when the container was taken apart.
     """
 
@@ -45,6 +46,7 @@ class Layout:
         self.names = names
         self.stack_dim = stack_dim
         self.depth = depth
+        self.unshaped: dict[str, Any] = {}
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._pytree.flatten import WAS_LEAF, shape_of
 from tensordict_core._pytree.layout import Layout
 from tensordict_core._pytree.rows import Change
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import mapped_dim, mapped_size, transform_depth
+from tensordict_core._torch_private import mapped, mapped_dim, mapped_size, transform_depth
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
 
@@ -51,7 +52,10 @@ def _level(children: list[Any], layout: Layout) -> Any:
             entries[key] = change.carry(key, layout.fixed[key])
             continue
         child, shape = next(rest)
-        if isinstance(child, Tensor):
+        if key in layout.unshaped and isinstance(child, Tensor):
+            stack = layout.unshaped[key]
+            entries[key] = stack if change.dropped is None else stack.mapped_row(change.level)
+        elif isinstance(child, Tensor):
             entries[key] = for_batch(child, size) if isinstance(child, UnbatchedTensor) else child
         elif isinstance(child, Node):
             entries[key] = _aligned(child, shape, change)
@@ -128,6 +132,9 @@ def _aligned(child: Any, before: Size | None, change: Change) -> Any:
 
 def _first_tensor(child: Any) -> Tensor | None:
     if not isinstance(child, Node):
+        if isinstance(child, UninitializedTensorMixin) and "row_of" in vars(child):
+            stack, level = vars(child)["row_of"]
+            return mapped(torch.empty(stack.count), level)
         return child if isinstance(child, Tensor) and shape_of(child) is not None else None
     for value in child._parts().values():
         tensor = _first_tensor(value)

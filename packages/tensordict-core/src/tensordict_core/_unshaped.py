@@ -1,12 +1,20 @@
-"""Stacks of the parameters of lazy modules, which have no shape before the first call."""
+"""Stacks of the parameters of lazy modules, which have no shape before the first call.
+
+Inside vmap such a stack shows as one uninitialized row. When the module that holds the row is first
+called, it initializes every row in turn, and then goes on with the mapped stack.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedTensorMixin
+
+from tensordict_core._torch_private import mapped, module_tables, outside_transforms
 
 
 class Unshaped(UninitializedTensorMixin):
@@ -26,6 +34,14 @@ class Unshaped(UninitializedTensorMixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), _unshaped_like(self._row(), self.count))
 
+    def mapped_row(self, level: int) -> Tensor:
+        """Return what stands for this stack inside the vmap at ``level``."""
+        with outside_transforms():
+            row: Any = self._row()
+        row.row_of = (self, level)
+        result: Tensor = row
+        return result
+
     def _row(self: Any) -> Any:
         options = {"device": self.data.device, "dtype": self.data.dtype}
         if isinstance(self, nn.Parameter):
@@ -39,6 +55,30 @@ class UnshapedParameter(Unshaped, nn.UninitializedParameter):
 
 class UnshapedBuffer(Unshaped, nn.UninitializedBuffer):
     """A stack of uninitialized buffers."""
+
+
+def initialize_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Give their values to the stacks whose rows a lazy module holds. It is a forward pre-hook."""
+    rows = [
+        (table, key, *value.row_of)
+        for table in module_tables(module)[:2]
+        for key, value in table.items()
+        if isinstance(value, UninitializedTensorMixin) and "row_of" in vars(value)
+    ]
+    if not rows:
+        return
+    with outside_transforms(), torch.no_grad():
+        blanks = [stack._row() for _, _, stack, _ in rows if isinstance(stack, Unshaped)]
+        for at in range(rows[0][2].count if blanks else 0):
+            for (table, key, _, _), blank in zip(rows, blanks, strict=True):
+                table[key] = copy.deepcopy(blank)
+            module.initialize_parameters(*args, **kwargs)
+            for table, key, stack, _ in rows:
+                if at == 0:
+                    stack.materialize(table[key].shape)
+                stack[at] = table[key]
+    for table, key, stack, level in rows:
+        table[key] = mapped(stack, level)
 
 
 def stack_unshaped(values: Sequence[Tensor]) -> Tensor:
