@@ -160,7 +160,7 @@ def _column(node: Any, operand: Any, leaves: list[Tensor]) -> Any:
 
 
 def _first_of_each(leaves: list[Tensor], columns: list[Any]) -> list[int] | None:
-    """Return the positions to run, if some repeat both the leaf and the operands of an earlier one."""
+    """Return the positions to run, if some repeat an earlier leaf with the same operands."""
     lists = [leaves, *[column for column in columns if type(column) is list]]
     if is_compiling():
         if len(set(leaves)) == len(leaves):

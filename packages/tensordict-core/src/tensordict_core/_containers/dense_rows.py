@@ -35,8 +35,8 @@ class DenseRows(DenseKeys):
     def _rebatch(self, move: Move) -> Self:
         size = move.size if len(self._batch_size) == move.ndim else move.size_of(self._batch_size)
         entries, quick, kind = {}, move.quick, type(self)
-        try:
-            for key, value in self._data.items():
+        for key, value in self._data.items():
+            try:
                 if type(value) is Tensor:
                     try:
                         entries[key] = quick(value)
@@ -46,9 +46,9 @@ class DenseRows(DenseKeys):
                     entries[key] = value._rebatch(move)
                 elif (moved := move_entry(value, move, size)) is not None:
                     entries[key] = moved
-        except Exception as error:
-            blame(error, key, value)
-            raise
+            except Exception as error:
+                blame(error, key, value)
+                raise
         names = None if self._names is None else move.names_of(self._names)
         return self._like(entries, size, self._device, names)
 
@@ -60,8 +60,8 @@ class DenseRows(DenseKeys):
     def _map_checked(self, fn: Callable[[Tensor], Any]) -> Self | None:
         size, device, entries = self._batch_size, self._device, {}
         ndim = len(size)
-        try:
-            for key, value in self._data.items():
+        for key, value in self._data.items():
+            try:
                 if type(value) is not Tensor and isinstance(value, Apply):
                     if (new := value._map_checked(fn)) is not None:
                         entries[key] = new
@@ -78,11 +78,13 @@ class DenseRows(DenseKeys):
                     entries[key] = new
                 elif new is not None:
                     entries[key] = self._like({}, size, device, self._names)._admit(key, new)
-        except Exception as error:
-            blame(error, key, value)
-            raise
+            except Exception as error:
+                blame(error, key, value)
+                raise
         return (
-            self._like(entries, size, device, self._names) if entries or self.is_empty() else None
+            self._like(entries, size, device, self._names)
+            if entries or self._has_no_leaf()
+            else None
         )
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:

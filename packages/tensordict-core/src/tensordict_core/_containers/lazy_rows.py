@@ -38,7 +38,7 @@ def rebatch(stack: Any, move: Move) -> Any:
 
 
 def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
-    """Return ``move`` for a member, which lacks the dimension that goes from ``dim`` to ``place``."""
+    """Return ``move`` for a member. It lacks the dimension that goes from ``dim`` to ``place``."""
     if dim >= move.ndim:
         return move
     fn = move.fn
@@ -137,7 +137,7 @@ def _goes_member_by_member(index: Index, dim: int, item: Any, rest: tuple[Any, .
 
 
 def _each_pick(index: Index) -> Iterator[tuple[Any, ...]]:
-    """Yield the items with one integer in place of each tensor, for every element that they pick."""
+    """Yield the items with an integer in place of each tensor, once for every element picked."""
     start, width = advanced_span(index.items)
     shape = index.size[start : start + width]
     columns = [

@@ -65,7 +65,7 @@ class NonTensorDataBase(ObjectColumn):
         self[...] = NonTensorData(value)
 
     def maybe_to_stack(self) -> Any:
-        """Return a ``NonTensorStack`` with the object in each row, if there are batch dimensions."""
+        """Return a ``NonTensorStack`` with the object in each row, if it has batch dimensions."""
         return NonTensorStack._of(self._flat(), self._batch_size) if self._batch_size else self
 
     def _flat(self) -> list[Any]:

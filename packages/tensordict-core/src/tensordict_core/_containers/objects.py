@@ -97,13 +97,19 @@ class ObjectColumn(TensorCollection):
         nested = nest_rows(rows, self._batch_size)
         return LinkedList(nested, self) if as_linked_list and self._batch_size else nested
 
-    def to_dict(self, **options: Any) -> Any:
-        """Return the content: the object that all rows share, or nested lists."""
-        return self._content() if self._is_shared_object else self.tolist()
+    def to_dict(
+        self,
+        *,
+        retain_none: bool = True,
+        convert_tensors: bool | str = False,
+        tolist_first: bool = False,
+    ) -> Any:
+        """Return the object that all rows share, or nested lists as ``tolist`` makes them.
 
-    def is_empty(self) -> bool:
-        """Return false: this entry is a leaf itself."""
-        return False
+        A column has no fields or nested levels, which ``retain_none`` and ``tolist_first`` concern.
+        """
+        rows = self._fitted(Size()) if self._is_shared_object else self
+        return rows.tolist(convert_tensors=convert_tensors)
 
     def __eq__(self, other: object) -> Any:
         return self._equal_rows(other)

@@ -15,13 +15,13 @@ from tensordict_core._registry import torch_functions
 # Each has a method of its name that takes the same arguments after the first.
 _METHODS = """
     abs acos add addcdiv addcmul all amax amin any asin atan atleast_1d atleast_2d atleast_3d
-    bitwise_and broadcast_to ceil chunk clamp clamp_max clamp_min clone cos cosh cummax cummin detach
-    div erf erfc exp expm1 flatten flip fliplr flipud floor frac gather isfinite isnan isneginf
-    isposinf isreal lerp lgamma log log10 log1p log2 logical_and logsumexp masked_fill masked_select
-    max maximum mean min minimum moveaxis movedim mul nanmean nansum narrow neg numel permute pow prod
-    quantile reciprocal repeat_interleave reshape roll rot90 round rsub sigmoid sign sin sinh softmax
-    split sqrt squeeze std sub sum swapaxes swapdims tan tanh tensor_split tile transpose trunc unbind
-    unflatten unsqueeze var
+    bitwise_and broadcast_to ceil chunk clamp clamp_max clamp_min clone cos cosh cummax cummin
+    detach div erf erfc exp expm1 flatten flip fliplr flipud floor frac gather isfinite isnan
+    isneginf isposinf isreal lerp lgamma log log10 log1p log2 logical_and logsumexp masked_fill
+    masked_select max maximum mean min minimum moveaxis movedim mul nanmean nansum narrow neg
+    numel permute pow prod quantile reciprocal repeat_interleave reshape roll rot90 round rsub
+    sigmoid sign sin sinh softmax split sqrt squeeze std sub sum swapaxes swapdims tan tanh
+    tensor_split tile transpose trunc unbind unflatten unsqueeze var
 """
 _LIKE = "empty_like full_like ones_like rand_like randn_like zeros_like"
 

@@ -126,15 +126,15 @@ class Node(Storage):
             objects: Gives what becomes of a column of objects. By default it is copied.
         """
         parts: Parts = {}
-        try:
-            for key, value in self._parts().items():
+        for key, value in self._parts().items():
+            try:
                 if type(value) is Tensor or not isinstance(value, Node):
                     parts[key] = fn(value)
                 else:
                     parts[key] = value._map(fn, device, objects)
-        except Exception as error:
-            blame(error, key, value)
-            raise
+            except Exception as error:
+                blame(error, key, value)
+                raise
         if device is NO_DEFAULT:
             device = self._device
         if self._data is None:
@@ -145,13 +145,13 @@ class Node(Storage):
         """Return the tree with its leading batch dimensions changed."""
         entries = {}
         batch_size = move.size_of(self._batch_size)
-        try:
-            for key, value in self._parts().items():
+        for key, value in self._parts().items():
+            try:
                 if (moved := move_entry(value, move, batch_size)) is not None:
                     entries[key] = moved
-        except Exception as error:
-            blame(error, key, value)
-            raise
+            except Exception as error:
+                blame(error, key, value)
+                raise
         return self._like(entries, batch_size, self._device, move.names_of(self._names))
 
     def _get_at(self, key: str, index: Index) -> Entry:

@@ -165,8 +165,8 @@ class Apply(Join):
         result = self if job.inplace else self._like(entries, size, device, names)
         mine = self._entries() if job.inplace or self._stack_dim is not None else self._parts()
         wrote = False
-        try:
-            for key, value in list(mine.items()) if job.inplace else mine.items():
+        for key, value in list(mine.items()) if job.inplace else mine.items():
+            try:
                 new = _result_for(job, key, value, others, prefix, size)
                 if new is None:
                     continue
@@ -176,10 +176,12 @@ class Apply(Join):
                         self._set_path((key,), new, True, False)
                 else:
                     entries[key] = result._admit(key, new)
-        except Exception as error:
-            blame(error, key, value)
-            raise
-        if not wrote and (job.filter_empty or (job.filter_empty is None and not self.is_empty())):
+            except Exception as error:
+                blame(error, key, value)
+                raise
+        if not wrote and (
+            job.filter_empty or (job.filter_empty is None and not self._has_no_leaf())
+        ):
             return None
         return result
 

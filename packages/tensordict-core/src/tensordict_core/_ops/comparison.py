@@ -24,7 +24,7 @@ _MASKED_FILL, _MASKED_FILL_ = kernel("masked_fill"), kernel("masked_fill_", fusa
 
 
 class Comparison(Pointwise):
-    """A comparison gives a tree of boolean tensors, which ``all`` or ``any`` turns into one answer."""
+    """A comparison gives a tree of boolean tensors, for ``all`` or ``any`` to reduce."""
 
     def __eq__(self, other: object) -> Any:
         return self._compared(operator.eq, other) if isinstance(other, _COMPARABLE) else False
@@ -143,12 +143,12 @@ class Comparison(Pointwise):
         else:
             mine, theirs = self._entries(), {}
         entries = {}
-        try:
-            for key, value in mine.items():
+        for key, value in mine.items():
+            try:
                 entries[key] = _choose(rows, value, theirs.get(key, other), pad)
-        except Exception as error:
-            blame(error, key, value, theirs.get(key))
-            raise
+            except Exception as error:
+                blame(error, key, value, theirs.get(key))
+                raise
         return self._like(entries, self._batch_size, self._device, self._names)
 
 

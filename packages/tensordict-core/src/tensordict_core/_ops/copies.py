@@ -72,7 +72,7 @@ class Copies(Casts):
                 entries[key] = value if fresh else value.clone()
             else:
                 entries[key] = (
-                    value.to_tensordict(retain_none=retain_none)
+                    Copies.to_tensordict(value, retain_none=retain_none)
                     if is_branch(value)
                     else value._copy()
                 )
@@ -82,7 +82,7 @@ class Copies(Casts):
         return containers.dense._of(entries, self._batch_size, self._device, self._names)
 
     def contiguous(self, *, canonical: bool = False, inplace: bool = False) -> Self:
-        """Return a dense container whose tensors are contiguous. Those that already are, are shared.
+        """Return a dense container of contiguous tensors. Those that already are, are shared.
 
         Args:
             canonical: Also copy a tensor that has odd strides in dimensions of size one.

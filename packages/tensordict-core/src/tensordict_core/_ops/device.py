@@ -112,7 +112,7 @@ class Device(Comparison):
         """Return the tensors on another device, in another dtype, or both.
 
         A consolidated container changes device in one copy. The result is locked if this container
-        is. A ``with`` block over it ends by storing what changed here, with the old dtype and device.
+        is. A ``with`` block over it stores its changes here, in the old dtype and device.
 
         Args:
             *args: A device, a dtype, both, or a tensor that has them; then ``non_blocking``.
@@ -311,7 +311,7 @@ class Device(Comparison):
         return self._directory
 
     def _all_leaves(self, test: Callable[[Tensor], bool]) -> bool | None:
-        """Tell whether all tensors pass, and stop at the first that fails. ``None`` means no tensor."""
+        """Tell whether all tensors pass, up to the first that fails. ``None`` means no tensor."""
         if self._remote:
             return False
         found = None
@@ -327,7 +327,7 @@ class Casts(Device):
     """The short forms of ``to(dtype)``. Their names hide built-in ones, so they stand apart."""
 
     def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:
-        """Act as ``to``, for a dtype or the name of a tensor type such as ``"torch.FloatTensor"``."""
+        """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``."""
         return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
 
     bfloat16 = _caster(torch.bfloat16)

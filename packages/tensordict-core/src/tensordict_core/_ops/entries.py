@@ -157,7 +157,10 @@ class Entries(Writes):
             KeyError: If the key is missing.
             RuntimeError: If its level is locked.
         """
-        path = key_path(key)
+        self._delete(key_path(key))
+        return self
+
+    def _delete(self, path: KeyPath) -> None:
         self._check_unlocked()
         holders = self._holders_of(path)
         if not holders:
@@ -166,10 +169,9 @@ class Entries(Writes):
             holder._check_unlocked()
         for holder in holders:
             holder._drop(path[-1])
-        return self
 
     def __delitem__(self, key: NestedKey) -> None:
-        self.del_(key)
+        self._delete(key_path(key))
 
     def pop(self, key: NestedKey, default: Any = NO_DEFAULT) -> Any:
         """Remove an entry and return it, or return ``default`` if the key is missing.
@@ -185,7 +187,7 @@ class Entries(Writes):
                 raise self._missing(path)
             return default
         value = entry._snapshot() if is_branch(entry) and entry._remote else self.get(path)
-        self.del_(path)
+        self._delete(path)
         return value
 
     def popitem(self) -> tuple[str, Any]:

@@ -82,7 +82,7 @@ class Indexing(Renaming):
         )
 
     def get_at(self, key: NestedKey, index: Rows, default: Any = None) -> Any:
-        """Return ``td.get(key)[index]``, or ``default``. A file or a store reads only those rows."""
+        """Return ``td.get(key)[index]``, or ``default``. A file or a store reads no more."""
         path = key_path(key)
         entry = self._require_outline(path) if default is NO_DEFAULT else self._look_at(path)
         if entry is None:

@@ -16,6 +16,7 @@ from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.split import Split
+from tensordict_core._ops.update import Update
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -128,10 +129,10 @@ class Join(Split):
         """
         if self._stack_dim is None:
             entries = self._parts()
-            parts = {k: v.densify(layout) if is_branch(v) else v for k, v in entries.items()}
+            parts = {k: Join.densify(v, layout) if is_branch(v) else v for k, v in entries.items()}
             unchanged = all(parts[key] is value for key, value in entries.items())
             return self if unchanged else self._rebuild(parts, self._device)
-        members = [member.densify(layout) for member in self._members()]
+        members = [Join.densify(member, layout) for member in self._members()]
         keys = dict.fromkeys([key for member in members for key in member._keys()])
         entries = {key: _densified(members, key, self._stack_dim, layout) for key in keys}
         return self._like(entries, self._batch_size, self._device, self._names)
@@ -153,7 +154,7 @@ class Join(Split):
         if self._stack_dim != dim:
             return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)  # type: ignore[no-any-return]
         for member, item in zip(self._members(), items, strict=True):
-            member.update(item, clone=True, inplace=True)
+            Update.update(member, item, clone=True, inplace=True)
         return self
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:

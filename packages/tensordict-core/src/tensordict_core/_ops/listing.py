@@ -97,7 +97,10 @@ class Listing(Entries):
 
     def is_empty(self) -> bool:
         """Tell whether there is no leaf at any level."""
-        return all(is_branch(value) and value.is_empty() for value in self._layout().values())
+        return not self._is_objects and self._has_no_leaf()
+
+    def _has_no_leaf(self) -> bool:
+        return all(is_branch(value) and value._has_no_leaf() for value in self._layout().values())
 
     def _list(
         self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool, read: bool

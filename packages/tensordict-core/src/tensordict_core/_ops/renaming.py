@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensordict_core._kinds import class_of, default_is_leaf
 from tensordict_core._node.kernels import is_branch
-from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._ops.listing import IsLeaf, leaf_items
 from tensordict_core._ops.write_back import WriteBack
 from tensordict_core._registry import containers
 from tensordict_keys import (
@@ -160,7 +160,7 @@ class Renaming(WriteBack):
             # Written first, so that a refusal loses nothing.
             self._set_path(new, value, False, False)
             if old[: len(new)] != new:
-                self.del_(old)
+                self._delete(old)
 
     def _move_entries(self, plan: Sequence[tuple[KeyPath, KeyPath]]) -> None:
         """Carry out a checked plan in place. A lazy stack does it member by member."""
@@ -215,7 +215,9 @@ class Renaming(WriteBack):
         paths: list[KeyPath] = []
         for key, value in self._parts().items():
             (path,) = split_keys([key], separator)
-            inner = value.keys(True, True) if is_branch(value) else [None]
+            inner = (
+                [below for below, _ in leaf_items(value, (), [])] if is_branch(value) else [None]
+            )
             paths += [path if below is None else (*path, *key_path(below)) for below in inner]
             if overlap := find_overlap(paths):
                 raise KeyError(f"Unflattening {key!r} would make {overlap[0]} meet {overlap[1]}.")

@@ -79,22 +79,22 @@ class Selection(Listing):
 
     def clear(self) -> Self:
         """Remove every entry. A lock makes this a ``RuntimeError``."""
-        return self.select(inplace=True)
+        return Selection.select(self, inplace=True)
 
     def filter_empty_(self) -> Self:
         """Remove the nested levels that hold no leaf. A lock makes this a ``RuntimeError``."""
         for key, value in list(self._outline().items()):
             if is_branch(value):
-                if value.is_empty():
-                    self.del_(key)
+                if value._has_no_leaf():
+                    self._delete((key,))
                 else:
-                    value.filter_empty_()
+                    Selection.filter_empty_(value)
         return self
 
     def filter_non_tensor_data(self) -> Self:
         """Return a container without the non-tensor entries."""
         parts = {
-            key: value.filter_non_tensor_data() if is_branch(value) else value
+            key: Selection.filter_non_tensor_data(value) if is_branch(value) else value
             for key, value in self._parts().items()
             if not is_non_tensor(value)
         }
@@ -195,7 +195,7 @@ class Selection(Listing):
                     continue
                 if not level._is_bare() or self._branch(path[: end - 1])._is_tensorclass:
                     break
-                self.del_(path[:end])
+                self._delete(path[:end])
 
     def _is_bare(self) -> bool:
         if self._stack_dim is None:

@@ -109,8 +109,8 @@ class Split(Rearrange):
             sizes = [Size((*before, length, *after)) for length in lengths]
         parts, like = self._parts(), self._like
         columns: list[Sequence[Any]] = []
-        try:
-            for key, value in parts.items():  # noqa: B007 (named on failure)
+        for key, value in parts.items():
+            try:
                 if type(value) is Tensor and not value.is_nested:
                     columns.append(
                         value.unbind(dim)
@@ -122,9 +122,9 @@ class Split(Rearrange):
                 else:
                     indices = piece_indices(old, dim, lengths)
                     columns.append([move_entry(value, index, index.size) for index in indices])
-        except Exception as error:
-            blame(error, key, value)
-            raise
+            except Exception as error:
+                blame(error, key, value)
+                raise
         rows = zip(*columns) if columns else [()] * len(sizes)
         return [like(dict(zip(parts, row)), size, device, names) for row, size in zip(rows, sizes)]
 

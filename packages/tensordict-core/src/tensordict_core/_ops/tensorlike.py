@@ -38,7 +38,7 @@ class TensorLike(Copies):
         return any(getattr(leaf, "requires_grad", False) for leaf in self._leaf_outlines())
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Set ``requires_grad`` on every tensor. One that cannot have it raises ``RuntimeError``."""
+        """Set ``requires_grad`` on every tensor. An integer one raises ``RuntimeError``."""
         self._map(lambda leaf: leaf.requires_grad_(requires_grad))
         return self
 

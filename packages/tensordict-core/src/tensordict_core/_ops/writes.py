@@ -144,7 +144,7 @@ class Writes(Admission):
         self, key: str, index: Index, target: Any, value: Any
     ) -> Callable[[], object]:
         column: Any = value if isinstance(value, Node) else containers.shared_object(value)
-        index = index.over(target.shape)
+        index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
         column = column._broadcast_rows(index.size)
         if self._remote:
             return partial(self._put_at, key, index, column)
