@@ -11,7 +11,7 @@ import pytest
 
 ADVICE = (
     "these tests need a Redis server and its client: `apt-get install redis-server` "
-    "(or `brew install redis`), and `pip install 'tensordict-consolidate[redis]'`"
+    "(or `brew install redis`), and `pip install redis`"
 )
 
 

@@ -1,0 +1,163 @@
+"""The link to a server: commands go in, replies or one of two errors come out.
+
+- A command is never sent twice, so a failure takes one timeout to show, not several.
+- No text of the client library reaches the caller before the password was taken out of it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from tensordict_core.backend import optional_import
+
+Command: TypeAlias = tuple[Any, ...]
+
+TIMEOUT_SECONDS = 5.0
+MEBIBYTE = 1 << 20
+# The default of the server's proto-max-bulk-len, which cannot be set below one mebibyte.
+_USUAL_VALUE_LIMIT = 512 * MEBIBYTE
+_PORTABLE_OPTIONS = (
+    "host", "port", "db", "username", "password", "socket_timeout", "socket_connect_timeout",
+    "ssl_keyfile", "ssl_certfile", "ssl_cert_reqs", "ssl_ca_certs", "ssl_ca_data",
+    "ssl_check_hostname",
+)  # fmt: skip
+
+
+class StoreError(RuntimeError):
+    """The server refused a command, or what it holds is not a valid store."""
+
+
+class StoreUnavailableError(StoreError, ConnectionError):
+    """The server cannot be reached, or did not answer in time. The handle stays usable."""
+
+
+class Server:
+    """A client of one server. A copy made by pickle or fork opens connections of its own.
+
+    Args:
+        options: The keywords of ``redis.Redis``.
+        client: A client to use instead. It stays the caller's to close.
+    """
+
+    def __init__(self, options: dict[str, Any], client: Any = None) -> None:
+        self._redis = optional_import("redis", "it with `pip install redis`")
+        if client is not None:
+            options = _options_of(client)
+        _check(options)
+        self._options = options
+        # An asyncio client serves as an address only, since every call here blocks.
+        self._borrowed = client is not None and not inspect.iscoroutinefunction(
+            client.execute_command
+        )
+        self._client = client if self._borrowed else self._connect()
+        self._value_limit: int | None = None
+        self._closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Server, (self._options,)
+
+    def __str__(self) -> str:
+        options = self._options
+        place = options.get("unix_socket_path") or f"{options.get('host')}:{options.get('port')}"
+        return f"{place} (db {options.get('db', 0)})"
+
+    def run(self, commands: Sequence[Command], *, atomic: bool = True) -> list[Any]:
+        """Send commands in one round trip and return their replies.
+
+        Without ``atomic``, only a failure of the last command raises. Those of the others are
+        among the replies.
+        """
+        if self._closed:
+            raise StoreError("This store was closed. Open it again with from_store().")
+        errors = self._redis.exceptions
+        failure: StoreError
+        try:
+            return self._send(commands, atomic)
+        except errors.AuthenticationError:
+            failure = StoreError(f"The server at {self} needs another username or password.")
+        except errors.TimeoutError:
+            seconds = self._options.get("socket_timeout", TIMEOUT_SECONDS)
+            failure = StoreUnavailableError(
+                f"The server at {self} did not answer within {seconds} s (socket_timeout). "
+                "A write that was under way is applied whole or not at all."
+            )
+        except (errors.ConnectionError, OSError) as error:
+            failure = StoreUnavailableError(
+                f"Cannot reach the server at {self}: {self.explain(error)}"
+            )
+        except errors.RedisError as error:
+            failure = StoreError(f"The server at {self} refused: {self.explain(error)}")
+        # Raised out here, so that it does not keep the original as its context.
+        raise failure
+
+    def explain(self, error: Exception) -> str:
+        """Return the text of an error of the client, fit to be shown."""
+        password = self._options.get("password") or ""
+        if isinstance(password, bytes):
+            password = password.decode(errors="replace")
+        text = str(error).rpartition("caused error: ")[2]
+        return (text.replace(password, "***") if password else text)[:300]
+
+    def longest_value(self, wanted: int) -> int:
+        """Return ``wanted``, or the whole mebibytes that one value can hold if that is less."""
+        if wanted <= MEBIBYTE:
+            return wanted
+        if self._value_limit is None:
+            # Hosted servers often refuse CONFIG.
+            query = ("CONFIG GET", "proto-max-bulk-len")
+            reply = self.run([query, ("PING",)], atomic=False)[0]
+            known = isinstance(reply, dict) and reply
+            limit = int(*reply.values()) if known else _USUAL_VALUE_LIMIT
+            self._value_limit = min(max(limit // MEBIBYTE, 1) * MEBIBYTE, _USUAL_VALUE_LIMIT)
+        return min(wanted, self._value_limit)
+
+    def close(self) -> None:
+        """Close the connections, and refuse commands from now on."""
+        self._closed = True
+        if not self._borrowed:
+            self._client.close()
+
+    def _connect(self) -> Any:
+        timeout = self._options.get("socket_timeout", TIMEOUT_SECONDS)
+        defaults = {
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "retry": self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0),
+        }
+        return self._redis.Redis(**(defaults | self._options))
+
+    def _send(self, commands: Sequence[Command], atomic: bool) -> list[Any]:
+        if len(commands) == 1:
+            return [self._client.execute_command(*commands[0])]
+        pipeline = self._client.pipeline(transaction=atomic)
+        for command in commands:
+            pipeline.execute_command(*command)
+        replies: list[Any] = pipeline.execute(raise_on_error=atomic)
+        if isinstance(replies[-1], Exception):
+            raise replies[-1]
+        return replies
+
+
+def _options_of(client: Any) -> dict[str, Any]:
+    """Return the keywords that open another client of the same server."""
+    pool = getattr(client, "connection_pool", None)
+    if pool is None:
+        raise TypeError(f"client must be a redis.Redis, got {type(client).__name__}.")
+    given = pool.connection_kwargs
+    options = {name: given[name] for name in _PORTABLE_OPTIONS if given.get(name) is not None}
+    if "path" in given:
+        options["unix_socket_path"] = given["path"]
+    if "SSL" in pool.connection_class.__name__:
+        options["ssl"] = True
+    return options | {"decode_responses": given.get("decode_responses", False)}
+
+
+def _check(options: dict[str, Any]) -> None:
+    if options.get("decode_responses"):
+        raise ValueError("A store holds raw bytes, so its client needs decode_responses=False.")
+    if any(mark in str(options.get("host")) for mark in "@/"):
+        raise ValueError(
+            "host must be a host name, not a URL. For a URL, pass client=redis.from_url(url)."
+        )

@@ -1,0 +1,153 @@
+"""What all handles on one store share: the link, the known layout, and the open transaction.
+
+An operation is planned on the layout that was last seen, and sent with a guard. If another handle
+has changed the layout since, nothing is applied: the layout is fetched and the operation runs again.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from tensordict_consolidate.store._catalog import Catalog, parse_catalog
+from tensordict_consolidate.store._plan import StalePlanError, server_key
+from tensordict_consolidate.store._reading import Reading
+from tensordict_consolidate.store._records import Leaf, Path
+from tensordict_consolidate.store._scripts import DESCRIBE
+from tensordict_consolidate.store._server import Server, StoreError
+from tensordict_consolidate.store._transaction import Transaction
+
+T = TypeVar("T")
+
+_ATTEMPTS = 200
+# Not the module's generator: that one is the user's to seed, and is the same in every fork.
+_jitter = random.SystemRandom()
+
+
+class _PerThread(threading.local):
+    transaction: Transaction | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PerThread, ()
+
+
+class Session:
+    """One open store.
+
+    Attributes:
+        device: Where reads go.
+        locked: The paths of the containers that were locked through this session.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        prefix: str,
+        td_id: str,
+        *,
+        backend: str,
+        cache_metadata: bool,
+        allow_pickle: bool,
+        catalog: Catalog,
+    ) -> None:
+        self.server, self.td_id, self.backend = server, td_id, backend
+        self.source = f"the store {td_id!r} at {server}"
+        self.device: torch.device | None = None
+        self.locked: frozenset[Path] = frozenset()
+        self._prefix = f"{prefix}:{{{td_id}}}:"
+        self._cache_metadata, self._allow_pickle = cache_metadata, allow_pickle
+        self._catalog = catalog
+        self._thread = _PerThread()
+
+    @property
+    def known(self) -> Catalog:
+        """The layout as last seen, with the changes of the open transaction."""
+        transaction = self._thread.transaction
+        return self._catalog if transaction is None else transaction.catalog
+
+    def current(self) -> Catalog:
+        """Return the present layout. In a transaction it is checked at the end instead."""
+        if self._thread.transaction is None:
+            self.refresh(force=not self._cache_metadata)
+        return self.known
+
+    def refresh(self, force: bool) -> bool:
+        """Fetch the layout, unless its version is the known one. Tell whether it was fetched."""
+        last = self._catalog
+        keys = [server_key(self._prefix, end) for end in ("__version__", "__keys__", "")]
+        count = -1 if force else len(last.leaf_names)
+        (reply,) = self.server.run([("EVAL", DESCRIBE, 2, *keys, last.version, count)])
+        if reply:
+            self._catalog = parse_catalog(reply, last, self.source)
+        return bool(reply)
+
+    def write(self, change: Callable[[Transaction], object]) -> None:
+        """Make a change, as part of the open transaction if there is one."""
+        transaction = self._thread.transaction
+        if transaction is None:
+            self.atomically(lambda: self.write(change))
+        else:
+            change(transaction)
+
+    def atomically(self, action: Callable[[], T]) -> T:
+        """Run ``action``, and send all that it writes at once. If it raises, nothing is sent."""
+        if self._thread.transaction is not None:
+            return action()
+        return self._retried(lambda: self._transact(action))
+
+    def read(self, action: Callable[[], T]) -> T:
+        """Run ``action``, which plans on ``known`` and ends in one call of ``fetch``."""
+        return action() if self._thread.transaction is not None else self._retried(action)
+
+    def reading(self) -> Reading:
+        return Reading(self._prefix, self.source, self._allow_pickle)
+
+    def fetch(self, reading: Reading, planned_on: Catalog | None, leaves: Iterable[Leaf]) -> None:
+        """Run a read of ``leaves``. With ``planned_on``, there must be no entries but its own."""
+        transaction = self._thread.transaction
+        if transaction is None:
+            reading.run(self.server, planned_on)
+            return
+        if any(leaf.name in transaction.written for leaf in leaves):
+            self._catalog = transaction.commit()
+        reading.run(self.server, transaction.base)
+        transaction.confirmed = True
+
+    def _transact(self, action: Callable[[], T]) -> T:
+        transaction = self._thread.transaction = Transaction(
+            self.server, self._prefix, self.source, self._catalog, self._allow_pickle
+        )
+        try:
+            result = action()
+        finally:
+            self._thread.transaction = None
+        if not transaction.is_empty:
+            self._catalog = transaction.commit()
+        elif not transaction.confirmed and self.refresh(force=False):
+            raise StalePlanError
+        return result
+
+    def _retried(self, action: Callable[[], T]) -> T:
+        if not self._cache_metadata:
+            self.refresh(force=True)
+        for attempt in range(_ATTEMPTS):
+            planned_on = self._catalog
+            try:
+                return action()
+            except StalePlanError:
+                if attempt:
+                    time.sleep(_jitter.uniform(0, 0.001 * min(attempt, 20)))
+                self.refresh(force=True)
+            except StoreError:
+                raise
+            except Exception:
+                # A missing key or a wrong shape may be so only in the layout that we knew.
+                self.refresh(force=True)
+                if self._catalog.same_layout(planned_on):
+                    raise
+        raise StoreError(f"The layout of {self.source} changed during {_ATTEMPTS} attempts.")

@@ -1,0 +1,285 @@
+"""Transfers from one rank to one other.
+
+The sender describes its entries and its messages first. A receiver that disagrees still takes the
+messages, into scratch memory, so that the next transfer starts in step.
+"""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Size, Tensor
+
+from tensordict_consolidate.common.checks import parse_json
+from tensordict_consolidate.common.dtypes import check_storable
+from tensordict_consolidate.common.values import decode_values, encode_values
+from tensordict_consolidate.transport._buckets import Bucket, cut, lies_flat
+from tensordict_consolidate.transport._collectives import broadcast, receive_broadcast
+from tensordict_consolidate.transport._group import CPU, Group, blank, tensor_text
+from tensordict_consolidate.transport._link import Link, wait_for
+from tensordict_consolidate.transport._outline import (
+    Outline,
+    Path,
+    RankMismatchError,
+    difference,
+    from_rows,
+    to_rows,
+)
+from tensordict_consolidate.transport._parcels import (
+    IN_PLACE,
+    WHOLE,
+    Header,
+    Parcel,
+    check_sent,
+    opened,
+    reason,
+)
+from tensordict_consolidate.transport._work import Background
+from tensordict_core import NonTensorData, NonTensorStack
+from tensordict_core.backend import DeviceLike
+
+# Above this, one more message costs less than copying a leaf on both sides.
+_MESSAGE_BYTES = 1 << 20
+
+# The latest receive in the background on each link. The next one has to wait for it.
+_receiving: weakref.WeakValueDictionary[tuple[int, int | None, int], Background]
+_receiving = weakref.WeakValueDictionary()
+
+
+class Message(NamedTuple):
+    """One buffer of a transfer: which tensors it holds, by their number, and where each starts."""
+
+    nbytes: int
+    numbers: list[int]
+    starts: list[int]
+
+
+def isend(
+    td: Any,
+    dst: int | None = None,
+    *,
+    group: Any = None,
+    group_dst: int | None = None,
+    init_tag: int = 0,
+    pseudo_rand: bool = False,
+    return_early: bool = False,
+    consolidated: bool = False,
+) -> int | list[Background] | None:
+    """Do :meth:`TensorDictBase.isend`, and so ``send``."""
+    link = Link(group, "dst", dst, group_dst, init_tag, pseudo_rand)
+    finish = _start_sending(td, link, consolidated)
+    if return_early:
+        return [Background(finish, link.group.accelerator)]
+    finish()
+    return None if consolidated else link.tag
+
+
+def recv(
+    td: Any,
+    src: int | None = None,
+    *,
+    group: Any = None,
+    group_src: int | None = None,
+    init_tag: int = 0,
+    pseudo_rand: bool = False,
+    consolidated: bool = False,
+) -> int | None:
+    """Do :meth:`TensorDictBase.recv`."""
+    link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
+    _await_turn(link)
+    _receive(td, link, consolidated)
+    return None if consolidated else link.tag
+
+
+def irecv(
+    td: Any,
+    src: int | None = None,
+    *,
+    group: Any = None,
+    group_src: int | None = None,
+    return_premature: bool = False,
+    init_tag: int = 0,
+    pseudo_rand: bool = False,
+    consolidated: bool = False,
+) -> list[Background] | None:
+    """Do :meth:`TensorDictBase.irecv`."""
+    link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
+    if not return_premature:
+        _await_turn(link)
+        _receive(td, link, consolidated)
+        return None
+    earlier = _receiving.get(_queue_of(link))
+    work = Background(lambda: _receive(td, link, consolidated), link.group.accelerator, earlier)
+    _receiving[_queue_of(link)] = work
+    return [work]
+
+
+def init_remote(
+    td: Any,
+    dst: int | None = None,
+    group: Any = None,
+    device: DeviceLike | None = None,
+    use_broadcast: bool = False,
+) -> None:
+    """Do :meth:`TensorDictBase.init_remote`."""
+    if use_broadcast:
+        broadcast(td, dist.get_rank(), group=group, device=device)
+        return
+    if dst is None:
+        raise ValueError("init_remote needs dst, or use_broadcast=True.")
+    link = Link(group, "dst", dst)
+    parcel = Parcel.of(td, link.group, device)
+    wait_for(link.post_opening(parcel.header(), parcel.metadata) + link.post(parcel.block))
+    parcel.check()
+
+
+def from_remote_init(
+    src: int, group: Any = None, device: DeviceLike | None = None, use_broadcast: bool = False
+) -> Any:
+    """Do :meth:`TensorDictBase.from_remote_init`."""
+    if use_broadcast:
+        return receive_broadcast(Group(group), src, device)
+    link = Link(group, "src", src)
+    _await_turn(link)
+    header, metadata = link.receive_opening(WHOLE)
+    check_sent(header, metadata, link.name)
+    block = link.receive(blank(header.data_bytes, link.group.device(bool(header.accelerated))))
+    return opened(metadata, block, link.name, device)
+
+
+def _queue_of(link: Link) -> tuple[int, int | None, int]:
+    handle = link.group.handle or dist.group.WORLD
+    # An accelerator's backend takes messages in the order of the calls, whatever their tags.
+    return id(handle), link.place, link.tag if link.group.accelerator is None else 0
+
+
+def _await_turn(link: Link) -> None:
+    if (earlier := _receiving.get(_queue_of(link))) is not None:
+        earlier.join()
+
+
+def _start_sending(td: Any, link: Link, as_one: bool) -> Callable[[], None]:
+    """Post every message, and return the function that waits for them."""
+    try:
+        text, buffers = _packed(td, link.group, as_one)
+    except Exception as error:
+        failure, text = error, reason(error)
+        told = link.post_opening(Header(IN_PLACE, True, len(text), 0, False), text)
+
+        def fail() -> None:
+            wait_for(told)
+            raise failure
+
+        return fail
+    accelerated = any(buffer.device != CPU for buffer in buffers)
+    header = Header(IN_PLACE, False, len(text), sum(map(len, buffers)), accelerated)
+    answered, answer = link.expect_answer()
+    works = link.post_opening(header, text) + link.post(*buffers) + answered
+
+    def finish() -> None:
+        wait_for(works)
+        if complaint := tensor_text(answer).decode(errors="replace").rstrip():
+            raise RankMismatchError(f"The transfer was refused by {link.name}, with {complaint}")
+
+    return finish
+
+
+def _packed(td: Any, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
+    """Return the description of a transfer and its buffers."""
+    outline = Outline(td)
+    for path, tensor in outline.tensors.items():
+        check_storable(tensor, path)
+    tensors = list(outline.tensors.values())
+    numbers = [number for number, tensor in enumerate(tensors) if tensor.numel()]
+    tensors = [tensors[number] for number in numbers]
+    device = group.device_for(tensors[0].device) if tensors else group.control
+    if (found := _block_of(td, tensors)) is not None:
+        buffers, messages = [found[0].to(device)], [Message(len(found[0]), numbers, found[1])]
+    else:
+        sizes = [tensor.nbytes for tensor in tensors]
+        buffers, messages = [], []
+        for part in cut(sizes, sum(sizes) if as_one else _MESSAGE_BYTES):
+            *starts, total = accumulate(sizes[part.start : part.stop], initial=0)
+            buffers.append(Bucket(tensors[part.start : part.stop], device, raw=True).packed())
+            messages.append(Message(total, numbers[part.start : part.stop], starts))
+    objects = [_encoded(path, outline.column(path)) for path in outline.objects]
+    text = json.dumps([to_rows(outline.signature()), messages, objects], separators=(",", ":"))
+    return text.encode(), buffers
+
+
+def _encoded(path: Path, column: Any) -> tuple[Path, bool, list[Any]]:
+    shared = column._is_shared_object
+    return path, shared, encode_values([column.data] if shared else column._flat(), path)
+
+
+def _block_of(td: Any, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None:
+    """Return the bytes of a consolidated tensordict, and where each of its tensors starts."""
+    if not tensors or not td.is_consolidated():
+        return None
+    storage = tensors[0].untyped_storage()
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    first = min(addresses)
+    last = max(address + tensor.nbytes for address, tensor in zip(addresses, tensors))
+    start = first - storage.data_ptr()
+    if start < 0 or start + last - first > storage.nbytes() or not all(map(lies_flat, tensors)):
+        return None
+    block = blank(0, tensors[0].device).set_(storage, start, (last - first,))
+    return block, [address - first for address in addresses]
+
+
+def _receive(td: Any, link: Link, consolidated: bool) -> None:
+    header, text = link.receive_opening(IN_PLACE)
+    check_sent(header, text, link.name)
+    source = f"the message from {link.name}"
+    rows, listed, objects = parse_json(text, source)
+    signature, messages = from_rows(rows), [Message(*message) for message in listed]
+    device = link.group.device(bool(header.accelerated))
+    try:
+        if consolidated and not td.is_consolidated():
+            raise RuntimeError("consolidated=True needs a consolidated tensordict to receive into.")
+        outline = Outline(td)
+        if problem := difference({"the sender": signature, "the receiver": outline.signature()}):
+            raise RankMismatchError(problem)
+        for path, tensor in outline.tensors.items():
+            check_storable(tensor, path)
+        outline.check_writable()
+    except Exception as error:
+        for message in messages:
+            link.receive(blank(message.nbytes, device))
+        link.answer(reason(error))
+        raise
+    paths = list(signature)
+    for message in messages:
+        tensors = [outline.tensors[paths[number]] for number in message.numbers]
+        _receive_into(td if len(messages) == 1 else None, tensors, message, link, device)
+    link.answer(b"")
+    for path, shared, encoded in objects:
+        values, size = decode_values(encoded, source, path), Size(signature[tuple(path)][1])
+        column = (
+            NonTensorData(values[0], batch_size=size)
+            if shared
+            else NonTensorStack._of(values, size)
+        )
+        outline.objects[tuple(path)].set_(path[-1], column)
+    outline.write_back()
+
+
+def _receive_into(
+    whole: Any, tensors: list[Tensor], message: Message, link: Link, device: torch.device
+) -> None:
+    """Take one message. ``whole`` is the tensordict, if these are all of its tensors."""
+    found = None if whole is None else _block_of(whole, tensors)
+    if found is not None and found[1] == message.starts and found[0].device == device:
+        link.receive(found[0])
+        return
+    bucket = Bucket(tensors, device, raw=True)
+    if len(tensors) == 1:
+        bucket.unpack(link.receive(bucket.packed()))
+    else:
+        bucket.unpack(link.receive(blank(message.nbytes, device)), message.starts)

@@ -1,0 +1,195 @@
+"""Reductions over ranks: one collective for each bucket of leaves of one dtype.
+
+Leaves are taken in the order of their keys, so the order in which they were set does not matter.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tensordict_consolidate.transport._buckets import Bucket, cut
+from tensordict_consolidate.transport._group import Group, is_member
+from tensordict_consolidate.transport._outline import (
+    Outline,
+    RankMismatchError,
+    Signature,
+    difference,
+    from_rows,
+    to_rows,
+)
+from tensordict_consolidate.transport._parcels import reason
+from tensordict_consolidate.transport._work import Followed
+
+BUCKET_BYTES = 25 << 20
+
+
+def all_reduce(
+    td: Any,
+    op: Any = None,
+    *,
+    group: Any = None,
+    async_op: bool = False,
+    bucket_bytes: int | None = None,
+) -> list[Followed] | None:
+    """Do :meth:`TensorDictBase.all_reduce`."""
+    works = _reduce(td, None, op, group, bucket_bytes)
+    return list(works) if async_op else _wait(works)
+
+
+def reduce(
+    td: Any,
+    dst: int,
+    op: Any = None,
+    async_op: bool = False,
+    return_premature: bool = False,
+    group: Any = None,
+    *,
+    bucket_bytes: int | None = None,
+) -> list[Followed] | None:
+    """Do :meth:`TensorDictBase.reduce`."""
+    if return_premature and not async_op:
+        raise ValueError("return_premature=True needs async_op=True.")
+    works = _reduce(td, dst, op, group, bucket_bytes)
+    if not async_op:
+        return _wait(works)
+    started = list(works)
+    return started if return_premature else _wait(iter(started))
+
+
+def _wait(works: Iterator[Followed]) -> Any:
+    for work in works:
+        work.wait()
+
+
+def _reduce(
+    td: Any, dst: int | None, op: Any, handle: Any, bucket_bytes: int | None
+) -> Iterator[Followed]:
+    """Start one collective each time that the next is asked for."""
+    if bucket_bytes is not None and bucket_bytes <= 0:
+        raise ValueError(f"bucket_bytes must be positive, got {bucket_bytes}.")
+    if not is_member(handle):
+        return
+    group, op = Group(handle), dist.ReduceOp.SUM if op is None else op
+    keeps = dst is None or group.place_of(dst) == group.rank
+    limit = bucket_bytes or BUCKET_BYTES
+    call = f"op={getattr(op, 'op', op).name}, dst={dst}, bucket_bytes={limit}"
+    outline, leaves = _agreed_leaves(td, group, call, keeps)
+    collective = dist.all_reduce if dst is None else partial(dist.reduce, dst=dst)
+    steps = list(_steps(leaves, group, limit))
+    unfinished = len(steps)
+
+    def finish(write: Callable[[], object]) -> None:
+        nonlocal unfinished
+        unfinished -= 1
+        if keeps:
+            write()
+            if not unfinished:
+                outline.write_back()
+
+    for prepare in steps:
+        # Some backends use the buffer of a rank that gets no result as scratch space.
+        buffer, write = prepare(not keeps)
+        work = collective(buffer, op=op, group=handle, async_op=True)
+        yield Followed(work, partial(finish, write))
+
+
+def _steps(
+    leaves: list[Tensor], group: Group, limit: int
+) -> Iterator[Callable[[bool], tuple[Tensor, Callable[[], object]]]]:
+    """Yield for each collective a function that gives its buffer, and what writes that back."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    seen: set[int] = set()
+    tied: dict[int, Tensor] = {}
+    for leaf in leaves:
+        device = group.control if group.accelerator is None else group.device_for(leaf.device)
+        if leaf.layout is not torch.strided:
+            yield partial(_prepare_sparse, leaf, device)
+        elif leaf.numel():
+            if (address := leaf.data_ptr()) in seen:
+                # A tied leaf must be read before the result for its twin is written over it.
+                copy = leaf.clone()
+                tied[id(copy)], leaf = leaf, copy
+            seen.add(address)
+            kinds.setdefault((leaf.dtype, device), []).append(leaf)
+    for (_, device), tensors in kinds.items():
+        for part in cut([tensor.nbytes for tensor in tensors], limit):
+            yield partial(_prepare, tensors[part.start : part.stop], tied, device)
+
+
+def _prepare(
+    tensors: list[Tensor], tied: dict[int, Tensor], device: torch.device, copy: bool
+) -> tuple[Tensor, Callable[[], object]]:
+    bucket = Bucket(tensors, device, raw=False)
+    # With ties, no collective may run on the leaves while another's result is written to them.
+    buffer = bucket.packed(copy or bool(tied))
+
+    def write() -> None:
+        bucket.unpack(buffer)
+        for tensor in tensors if tied else ():
+            if id(tensor) in tied:
+                tied[id(tensor)].copy_(tensor)
+
+    return buffer, write
+
+
+def _prepare_sparse(
+    leaf: Tensor, device: torch.device, copy: bool
+) -> tuple[Tensor, Callable[[], object]]:
+    buffer = leaf.to(device, copy=copy)
+    return buffer, lambda: buffer is leaf or leaf.copy_(buffer)
+
+
+def _agreed_leaves(td: Any, group: Group, call: str, keeps: bool) -> tuple[Outline, list[Tensor]]:
+    """Return the tensors in the order that all ranks share. Unless they agree, all raise."""
+    try:
+        outline = Outline(td, with_offsets=False)
+        if keeps:
+            outline.check_writable()
+    except Exception as error:
+        _compare(group, call, {}, reason(error).decode())
+        raise
+    tensors = outline.tensors
+    # Siblings are all keys or all positions, so any two paths of one tree can be compared.
+    paths = sorted(tensors)
+    leaves = [tensors[path] for path in paths]
+    # Where a group has two backends, the device of a leaf chooses between them.
+    two = group.accelerator not in (None, group.control)
+    kinds = [(leaf.dtype, leaf.layout, two and leaf.is_cpu) for leaf in leaves]
+    names = {kind: _kind_name(*kind) for kind in set(kinds)}
+    signature: Signature = {
+        path: (names[kind], list(leaf.shape)) for path, kind, leaf in zip(paths, kinds, leaves)
+    }
+    _compare(group, call, signature)
+    return outline, leaves
+
+
+def _kind_name(dtype: torch.dtype, layout: torch.layout, on_cpu: bool) -> str:
+    return f"{dtype}{'' if layout is torch.strided else ' (sparse)'}{' (on the CPU)' * on_cpu}"
+
+
+def _compare(group: Group, call: str, signature: Signature, error: str = "") -> None:
+    """Compare a digest of every rank's report, and only if those differ the reports themselves."""
+    text = json.dumps([error, call, to_rows(signature)]).encode()
+    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
+    extremes = torch.tensor([digest, -digest], device=group.control)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group.handle)
+    if extremes.tolist() == [digest, -digest]:
+        return
+    names = [f"rank {rank}" for rank in group.global_ranks()]
+    reports = dict(zip(names, map(json.loads, group.all_gather_text(text))))
+    if error:
+        return
+    for name, (failure, other_call, _) in reports.items():
+        if failure:
+            raise RuntimeError(f"The reduction did not start: {name} failed with {failure}")
+        if other_call != call:
+            raise RankMismatchError(f"This rank passed {call}, and {name} passed {other_call}.")
+    raise RankMismatchError(difference({n: from_rows(r[2]) for n, r in reports.items()}))

@@ -1,0 +1,38 @@
+"""The two examples that span processes run as their docstrings say."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import REPOSITORY
+from support.ranks import LOOPBACK
+from support.redis_server import free_port
+
+EXAMPLES = REPOSITORY / "docs" / "examples"
+
+
+def run(*arguments):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named loopback interface")
+def test_weights_are_broadcast_under_torchrun():
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    output = run(*launcher, *rendezvous, EXAMPLES / "broadcast_weights.py")
+    assert [f"v{step}: 2 ranks agree" in output for step in range(3)] == [True] * 3
+
+
+def test_a_replay_buffer_has_two_writers_and_a_reader(redis_address):
+    address = ["--host", redis_address["host"], "--port", redis_address["port"]]
+    assert "rows by writer: [500, 500]" in run(EXAMPLES / "redis_replay_buffer.py", *address)

@@ -1,0 +1,366 @@
+"""Tensordicts between two and three real gloo ranks."""
+
+import contextlib
+import pickle
+import threading
+import time
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.ranks import on_ranks
+from support.stores import grid, plain, ragged
+from tensordict_consolidate.transport import RankMismatchError
+from tensordict_core import IndexView, NonTensorData, NonTensorStack, TensorDict, lazy_stack
+from tensordict_typed import TensorClass, TypedTensorDict
+
+
+class Step(TensorClass):
+    x: torch.Tensor
+    label: str
+
+
+class State(TypedTensorDict):
+    x: torch.Tensor
+
+
+def sample(seed):
+    entries = {
+        "flag": grid(2) == seed,
+        "a": (grid(3, 2) + seed).t(),
+        "n": {"half": grid(2, 1, dtype=torch.bfloat16) + seed, "z": grid(2) * 1j + seed},
+        "none": grid(2, 0),
+        "b": grid(2, 3) * seed,
+        "shared": NonTensorData(("seed", seed), batch_size=[2]),
+        "words": NonTensorStack(f"{seed}a", f"{seed}b"),
+    }
+    return TensorDict(entries, [2], names=["row"])
+
+
+def numbers(scale):
+    return (
+        TensorDict({"a": grid(3, 2).t(), "n": {"i": grid(2).long()}, "b": grid(2, 3) + 1}, [2])
+        * scale
+    )
+
+
+def backwards(td):
+    return TensorDict(dict(reversed(list(td.items()))), td.batch_size)
+
+
+def in_order_of(td, model):
+    return TensorDict({key: td.get(key) for key in model.keys()}, td.batch_size, names=model.names)  # noqa: SIM118
+
+
+@contextlib.contextmanager
+def spy(name):
+    """Collect the size in bytes of each tensor that goes through one function of torch."""
+    sizes, real = [], getattr(dist, name)
+
+    def counted(tensor, *args, **kwargs):
+        sizes.append(tensor.nbytes)
+        return real(tensor, *args, **kwargs)
+
+    with mock.patch.object(dist, name, counted):
+        yield sizes
+
+
+def test_send_writes_in_place_by_key_whatever_the_layouts():
+    forms = [
+        lambda td: td,
+        backwards,
+        TensorDict.consolidate,
+        lambda td: backwards(td).consolidate(),
+    ]
+
+    @on_ranks(2)
+    def _(rank):
+        for theirs in forms:
+            for ours in forms:
+                if rank == 0:
+                    theirs(sample(1)).send(1)
+                    continue
+                td = ours(sample(0))
+                leaf = td["a"]
+                assert td.recv(0) == 0
+                assert td["a"] is leaf
+                assert plain(in_order_of(td, sample(1))) == plain(sample(1))
+
+
+def test_send_reaches_every_kind_of_container():
+    def jagged(seed):
+        rows = [grid(1 + seed), grid(2 - seed)]
+        return TensorDict(j=torch.nested.nested_tensor(rows, layout=torch.jagged), batch_size=[2])
+
+    @on_ranks(2)
+    def _(rank):
+        stack, parent = ragged() * rank, TensorDict(x=grid(4, 2) * rank, batch_size=[4])
+        step = Step(x=torch.nn.Parameter(grid(2) * rank), label=str(rank), batch_size=[2])
+        nested = jagged(rank)
+        for td in (stack, IndexView(parent, [3, 1]), step, nested, TensorDict()):
+            td.send(0) if rank else td.recv(1)
+        assert list(map(plain, stack)) == list(map(plain, ragged()))
+        assert rank or parent["x"].tolist() == [[0, 0], [2, 3], [0, 0], [6, 7]]
+        assert (step.x.tolist(), step.label) == ([0, 1], "1")
+        assert [row.tolist() for row in nested["j"].unbind()] == [[0, 1], [0]]
+
+
+def test_how_many_messages_carry_the_data():
+    @on_ranks(2)
+    def _(rank):
+        td = TensorDict({f"k{i}": grid(16) * rank for i in range(50)}, big=grid(2**19) * rank)
+        for source, as_one, expected in [
+            (td, False, 2),
+            (td, True, 1),
+            (td.consolidate(), False, 1),
+        ]:
+            if rank:
+                with spy("isend") as sizes:
+                    source.send(0, consolidated=as_one)
+                assert (len(sizes[2:]), sum(sizes[2:])) == (expected, 50 * 64 + 2**21)
+            else:
+                source.zero_().recv(1)
+                assert (source["k49"][-1], source["big"][-1]) == (15, 2**19 - 1)
+        with spy("broadcast") as sizes:
+            td.broadcast(1)
+        assert len(sizes) == 3
+
+
+def test_transfers_in_the_background_keep_their_order_and_do_not_block():
+    @on_ranks(2)
+    def _(rank):
+        other, inboxes = 1 - rank, [sample(0) for _ in range(3)]
+        works = [work for td in inboxes[:2] for work in td.irecv(other, return_premature=True)]
+        assert not works[0].is_completed()
+        with pytest.raises(TimeoutError):
+            works[0].wait(timedelta(milliseconds=1))
+        dist.barrier()
+        sample(1).send(other)
+        works += [work for seed in (2, 3) for work in sample(seed).isend(other, return_early=True)]
+        inboxes[2].irecv(other)
+        while not all(work.is_completed() for work in works):
+            time.sleep(0.001)
+        assert list(map(plain, inboxes)) == [plain(sample(seed)) for seed in (1, 2, 3)]
+
+        tags = [{"init_tag": 7}, {"init_tag": 7, "pseudo_rand": True}]
+        if rank:
+            works = [sample(n).isend(0, return_early=True, **tag)[0] for n, tag in enumerate(tags)]
+            assert all(work.wait() for work in works)
+        else:
+            assert inboxes[1].recv(1, **tags[1]) != inboxes[0].recv(1, **tags[0]) == 7
+            assert [td["shared"][1] for td in inboxes[:2]] == [0, 1]
+
+
+DISAGREEMENTS = {
+    "'b'": lambda td: td.set("b", grid(2, 4)),
+    "'a'": lambda td: td.set("a", td["a"].int()),
+    "'extra'": lambda td: td.set("extra", grid(2)),
+    r"\('n', 'i'\)": lambda td: td.rename_key_(("n", "i"), ("n", "j")),
+}
+
+
+def test_ranks_that_disagree_all_get_the_key_and_stay_in_step():
+    @on_ranks(3)
+    def _(rank):
+        for key, change in DISAGREEMENTS.items():
+            td = change(numbers(2)) if rank == 2 else numbers(1)
+            rows = lazy_stack([numbers(1), numbers(1)]).contiguous() if rank == 0 else td
+            before = plain(td), plain(rows)
+            calls = [
+                td.all_reduce,
+                lambda td=td: td.reduce(0),
+                lambda rows=rows: rows.gather_and_stack(0),
+            ]
+            calls += [
+                [],
+                [lambda td=td: td.send(2)],
+                [lambda td=td: td.irecv(1, return_premature=True)[0].wait()],
+            ][rank]
+            for call in calls:
+                with pytest.raises(RankMismatchError, match=key):
+                    call()
+            assert (plain(td), plain(rows)) == before
+        with pytest.raises(RankMismatchError, match="MAX"):
+            numbers(1).all_reduce(dist.ReduceOp.MAX if rank else None)
+        with pytest.raises(RankMismatchError, match="one row for each"):
+            numbers(1)[:1].gather_and_stack(0)
+
+
+def test_a_rank_that_fails_alone_leaves_no_other_waiting():
+    @on_ranks(2)
+    def _(rank):
+        td = numbers(1)
+        if rank:
+            td.set_non_tensor("culprit", threading.Lock())
+        expanded = TensorDict(culprit=grid(1).expand(3) if rank else grid(3))
+        calls = [
+            lambda: td.broadcast(1),
+            lambda: td.scatter(1, [numbers(1), td]),
+            td.all_gather,
+            lambda: td.gather_and_stack(0),
+            lambda: td.send(0) if rank else td.recv(1),
+            lambda: td.init_remote(0) if rank else TensorDict.from_remote_init(1),
+            expanded.all_reduce,
+            lambda: expanded.recv(0) if rank else expanded.send(1),
+        ]
+        for call in calls:
+            with pytest.raises(RuntimeError, match="culprit"):
+                call()
+        with pytest.raises((ValueError, RuntimeError), match="each of the 2 ranks"):
+            td.scatter(0, [td])
+        with pytest.raises(RuntimeError, match="needs a consolidated"):
+            td.recv(0, consolidated=True) if rank else td.send(1)
+
+
+def test_bad_arguments():
+    @on_ranks(2)
+    def _(rank):
+        td = numbers(1)
+        calls = {
+            "exactly one": td.send,
+            "needs the group": lambda: td.recv(group_src=0),
+            "another rank": lambda: td.send(rank),
+            "not in the process group": lambda: td.broadcast(2),
+            "init_tag": lambda: td.send(1 - rank, init_tag=-1),
+            "needs dst": td.init_remote,
+            "bucket_bytes": lambda: td.all_reduce(bucket_bytes=0),
+            "async_op": lambda: td.reduce(0, return_premature=True),
+        }
+        for text, call in calls.items():
+            with pytest.raises(ValueError, match=text):
+                call()
+
+
+def test_whole_tensordicts_arrive_with_no_pickle():
+    def nested():
+        return sample(1).set("step", Step(x=grid(2), label="go", batch_size=[2]))
+
+    @on_ranks(3)
+    @mock.patch.object(pickle, "Unpickler", None)
+    @mock.patch.object(pickle, "loads", None)
+    def _(rank):
+        for td in (
+            nested(),
+            nested()["step"],
+            State(x=grid(2)),
+            nested().consolidate(),
+            TensorDict(),
+        ):
+            result = (td if rank == 1 else TensorDict()).broadcast(1)
+            assert (type(result), plain(result)) == (type(td), plain(td))
+            assert result.is_consolidated()
+        assert type(nested().broadcast(0)["step"]) is Step
+        assert list(map(plain, ragged().broadcast(2))) == list(map(plain, ragged()))
+
+        each = [sample(5), TensorDict(), nested()]
+        assert list(map(plain, each[rank].all_gather())) == list(map(plain, each))
+        assert plain(TensorDict().scatter(2, each if rank == 2 else None)) == plain(each[rank])
+
+        if rank == 0:
+            sample(1).init_remote(use_broadcast=True)
+            nested().init_remote(1)
+            nested().update(sample(2)).send(1, consolidated=True)
+            return
+        assert plain(TensorDict.from_remote_init(0, use_broadcast=True)) == plain(sample(1))
+        if rank == 1:
+            inbox = TensorDict.from_remote_init(0, device="cpu")
+            assert plain(inbox) == plain(nested())
+            inbox.recv(0, consolidated=True)
+            assert plain(inbox.exclude("step")) == plain(sample(2))
+
+
+def test_gather_and_stack():
+    @on_ranks(3)
+    def _(rank):
+        expected = torch.stack([sample(0), sample(2)])
+        rows = [torch.stack([sample(7), sample(8)]), lazy_stack([sample(7), sample(8)])]
+        for td in (*rows, TensorDict(batch_size=[2, 2])):
+            result = (td if rank == 1 else sample(rank)).gather_and_stack(1)
+            assert result is (td if rank == 1 else None)
+            assert rank != 1 or plain(td)[2:] == plain(expected)[2:]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_reductions(size):
+    total = sum(range(1, size + 1))
+
+    @on_ranks(size)
+    def _(rank):
+        for bucket_bytes, collectives in [(None, 2), (24, 3)]:
+            td = backwards(numbers(rank + 1)) if rank else numbers(1).set("s", "mine")
+            with spy("all_reduce") as sizes:
+                td.all_reduce(bucket_bytes=bucket_bytes)
+            assert len(sizes) == 1 + collectives
+            assert plain(in_order_of(td, numbers(1))) == plain(numbers(total))
+
+        td = numbers(rank + 1).consolidate()
+        works = td.all_reduce(dist.ReduceOp.MAX, async_op=True)
+        while not all(work.is_completed() for work in works):
+            time.sleep(0.001)
+        assert plain(td)[2:] == plain(numbers(size))[2:]
+
+        for options in ({}, {"async_op": True}, {"async_op": True, "return_premature": True}):
+            td = numbers(rank + 1)
+            for work in td.reduce(1, **options, bucket_bytes=1) or ():
+                work.wait()
+            assert plain(td) == plain(numbers(total if rank == 1 else rank + 1))
+
+        weight, parent = torch.nn.Parameter(grid(4) + 1), TensorDict(x=grid(4), batch_size=[4])
+        td = TensorDict(a=weight, tied=weight, stack=ragged(), view=IndexView(parent, [3, 1]))
+        td["sparse"] = torch.eye(2).to_sparse()
+        td.all_reduce(bucket_bytes=1)
+        assert torch.equal(weight, (grid(4) + 1) * size)
+        assert list(map(plain, td["stack"])) == list(map(plain, ragged() * size))
+        assert parent["x"].tolist() == [0, size, 2, 3 * size]
+        assert torch.equal(td["sparse"].to_dense(), torch.eye(2) * size)
+
+
+def test_a_subgroup_and_a_group_that_is_not_registered(tmp_path):
+    @on_ranks(3)
+    def _(rank):
+        group, td = dist.new_group([1, 2]), numbers(rank)
+        td.all_reduce(group=group)
+        assert plain(td) == plain(numbers(3 if rank else 0))
+        if rank == 0:
+            with pytest.raises(ValueError, match="not in the process group"):
+                td.all_gather(group=group)
+            return
+        assert plain(numbers(rank).broadcast(2, group=group))[2:] == plain(numbers(2))[2:]
+        assert td.scatter(2, [numbers(1), numbers(2)], group=group)["b"][0, 0] == rank
+        rows = numbers(rank).unsqueeze(0) if rank == 2 else numbers(rank)
+        rows.gather_and_stack(2, group)
+        assert rows["b"].max() == 6
+
+        alone = dist.ProcessGroupGloo(dist.FileStore(str(tmp_path / "store"), 2), rank - 1, 2)
+        for handle in (group, alone):
+            td = numbers(rank)
+            td.send(group=handle, group_dst=1) if rank == 1 else td.recv(group=handle, group_src=0)
+            assert plain(td) == plain(numbers(1))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl", "gloo"])
+def test_buffers_are_where_the_backend_needs_them(backend, monkeypatch):
+    from tensordict_consolidate.transport._work import Background
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for device in ("cuda", "cpu"):
+            td = sample(1).to(device)
+            results = [td.broadcast(0), *td.all_gather(), td.scatter(0, [td], device="cuda")]
+            assert list(map(plain, results)) == [plain(td)] * 3
+            assert results[-1]["a"].is_cuda
+            td = numbers(1).to(device)
+            td.all_reduce()
+            assert all(work.wait() for work in td.reduce(0, async_op=True, return_premature=True))
+            assert (plain(td), td["a"].device.type) == (plain(numbers(1)), device)
+    finally:
+        dist.destroy_process_group()
+    leaf = torch.ones(2**20, device="cuda")
+    Background(lambda: leaf.mul_(2), leaf.device).wait()
+    assert leaf.eq(2).all()
