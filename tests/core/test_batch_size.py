@@ -142,7 +142,8 @@ def test_inplace_keeps_the_containers_and_replaces_the_leaves(operation):
 def test_without_batch_dimensions():
     td = TensorDict(a=grid(3))
     assert td[None].batch_size == td.flatten().batch_size == td.atleast_1d().batch_size == (1,)
-    assert (td + grid(3))["a"].tolist() == [0, 2, 4]
+    assert (td + grid(2))["a"].tolist() == [[0, 1, 2], [1, 2, 3]]
+    assert td.masked_fill(grid(3) > 0, 7)["a"].tolist() == [0, 7, 7]
     with pytest.raises(IndexError):
         td[0]
     with pytest.raises(TypeError, match="0-d"):

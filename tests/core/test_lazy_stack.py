@@ -215,3 +215,19 @@ def test_densify_fills_in_what_a_member_lacks():
 def test_the_batch_size_cannot_be_assigned():
     with pytest.raises(RuntimeError, match="lazy stack"):
         lazy_of(1, 2).batch_size = []
+
+
+def test_episodes_of_unequal_lengths_flatten_into_rows():
+    td = lazy_stack([TensorDict(a=vec(10 * n, n), batch_size=[n]) for n in (1, 2)])
+    td["name"] = ["short", "long"]
+    assert td.numel() == 3
+    assert td["name"] == ["short", "long"]
+    assert td[::-1].flatten()["a"].tolist() == [20, 21, 10]
+
+
+def test_default_is_settled_member_by_member():
+    td = ragged()
+    assert_holds(
+        td.sub(td.exclude("a"), default=torch.tensor(0.0))[1].select("a"), td[1].select("a")
+    )
+    assert "only3" in td.add(td.exclude("a"), default="intersection")[1]

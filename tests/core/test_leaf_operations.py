@@ -154,3 +154,13 @@ def test_sizes_and_addresses():
     odd = TensorDict(a=grid(1, 3).t()).contiguous(canonical=True)
     assert odd["a"].stride() == (1, 1)
     assert sample(2, names=["a"]).empty(True, batch_size=[5], names=["b"])["n"].names == ["b"]
+
+
+def test_one_row_is_not_taken_for_a_batch_of_the_same_length():
+    td = TensorDict(a=grid(3, 3), batch_size=[3])
+    mean, centred = td.mean(0), grid(3, 3) - grid(3, 3).mean(0)
+    assert torch.equal((td - mean)["a"], centred)
+    assert_holds(mean - td, TensorDict(a=-centred, batch_size=[3]))
+    assert (td == TensorDict(a=grid(3, 3))).all()
+    td[:] = mean
+    assert td["a"].tolist() == [[3, 4, 5]] * 3

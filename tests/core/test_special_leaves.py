@@ -129,3 +129,9 @@ def test_what_has_no_meaning_for_an_unbatched_tensor_is_refused():
 
 def test_combined_with_rows_it_gives_an_ordinary_tensor():
     assert type(grid(2, 7) * with_table()["table"]) is torch.Tensor
+
+
+def test_an_unbatched_tensor_has_gradients():
+    td = with_table().requires_grad_()
+    td["table"].sum().backward()
+    assert td.grad["table"].tolist() == [1] * 7

@@ -19,6 +19,7 @@ from tensordict_core._index import whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
 from tensordict_core._node.pairs import ORDINARY, needs_no_graph, pair_plain
+from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach, in_transform
 from tensordict_core._unbatched import UnbatchedTensor
@@ -40,6 +41,13 @@ class Kernel(NamedTuple):
     fusable: bool = False
 
 
+class Leading:
+    """An operand whose dimensions are the first ones of each leaf. It grows no batch."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+
+
 def kernel(name: str, fusable: bool = True) -> Kernel:
     """Return the kernel of the tensor method ``name``."""
     return Kernel(lambda leaf, *a, **k: getattr(leaf, name)(*a, **k), foreach(name), fusable)
@@ -49,7 +57,7 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     """Return a new tree of results. Batch sizes that differ are broadcast."""
     paired = _paired(node, operands)
     if paired is not None:
-        return node._refill(iter(_run(node, op, *paired, options, None)))._locked_like(node)
+        return node._refill(iter(_run(node, op, *paired, options, None)))
     operands = [_as_operand(node, operand) for operand in operands]
     size = _common_size(node, operands)
     source = node if size == node._batch_size else node._expanded(size, spreads=False)
@@ -57,7 +65,7 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     leaves = source._leaves()
     columns = [_column(source, operand, leaves) for operand in operands]
     results = _run(source, op, leaves, columns, options, None)
-    return source._refill(iter(results))._locked_like(node)
+    return source._refill(iter(results))
 
 
 def compute_in_place(
@@ -82,7 +90,7 @@ def compute_in_place(
         columns = [_column(node, operand, leaves) for operand in operands]
     _run(node, op, leaves, columns, options, _first_of_each(leaves, columns))
     for remote, snapshot in copies:
-        remote._write(whole(remote._batch_size), snapshot.filter_non_tensor_data(), False)
+        remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
 
 def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
@@ -115,11 +123,12 @@ def _as_operand(node: Any, operand: Any) -> Any:
     return torch.as_tensor(operand) if isinstance(operand, (np.ndarray, list, tuple)) else operand
 
 
-def _is_per_row(node: Any, operand: Any) -> bool:
-    """Without batch dimensions, a tensor is broadcast against each leaf instead."""
-    if not isinstance(operand, Tensor) or isinstance(operand, UnbatchedTensor):
-        return False
-    return operand.ndim > 0 and len(node._batch_size) > 0
+def _is_per_row(operand: Any) -> bool:
+    return (
+        isinstance(operand, Tensor)
+        and operand.ndim > 0
+        and not isinstance(operand, UnbatchedTensor)
+    )
 
 
 def _common_size(node: Any, operands: Sequence[Any]) -> Size:
@@ -127,10 +136,13 @@ def _common_size(node: Any, operands: Sequence[Any]) -> Size:
     for operand in operands:
         if isinstance(operand, Node):
             theirs = operand._batch_size
-            # Without batch dimensions on one side, the leaves are paired as they are.
-            if theirs == size or not theirs or not node._batch_size:
+            if (
+                theirs == size
+                or not theirs
+                or (not size and node._has_rows_like(operand, len(theirs)))
+            ):
                 continue
-        elif _is_per_row(node, operand):
+        elif _is_per_row(operand):
             theirs = operand.shape
         else:
             continue
@@ -150,12 +162,14 @@ def _column(node: Any, operand: Any, leaves: list[Tensor]) -> Any:
     if isinstance(operand, Node):
         other: Any = operand
         if size and other._batch_size != size:
-            other = other._filling(size)
+            other = other._filling(size, node)
         match(node, other, leaves, found)
-    elif _is_per_row(node, operand):
+    elif _is_per_row(operand):
         spread(node, operand[(None,) * (len(size) - operand.ndim)], leaves, found)
+    elif isinstance(operand, Leading) and operand.rows.ndim:
+        spread(node, operand.rows, leaves, found)
     else:
-        return operand
+        return operand.rows if isinstance(operand, Leading) else operand
     return found
 
 

@@ -49,6 +49,8 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
     rows = move.fn(numbers)
     if rows.ndim == 0:
         return leaf[int(rows)]
+    if rows.ndim > 1 and rows.shape[0] == rows.numel() and rows.view(-1).equal(numbers):
+        return move.fn(leaf)
     if rows.ndim > 1:
         raise RuntimeError(
             f"A nested tensor has exactly one batch dimension, and cannot take the batch size "

@@ -75,6 +75,13 @@ def for_batch(leaf: Tensor, batch_size: Size) -> UnbatchedTensor:
     return UnbatchedTensor(leaf, batch_size)
 
 
+def like_source(result: Any, source: Any) -> Any:
+    """Keep unbatched what a function made of an unbatched leaf."""
+    if isinstance(source, UnbatchedTensor) and type(result) is Tensor:
+        return UnbatchedTensor(result, source.batch_size)
+    return result
+
+
 def _tensors_in(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):

@@ -31,9 +31,11 @@ from tensordict_core._torch_private import (
     disabled_torch_function,
     foreach,
     in_transform,
+    nested_from_buffer,
     nested_sizes,
     no_subclass_dispatch,
     ragged_dim,
+    write_count,
 )
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_core._upward import optional_import
@@ -75,6 +77,7 @@ __all__ = [
     "locked_error",
     "move_entry",
     "names_or_none",
+    "nested_from_buffer",
     "nested_sizes",
     "no_subclass_dispatch",
     "optional_import",
@@ -85,4 +88,5 @@ __all__ = [
     "register_pytree",
     "same_object",
     "whole",
+    "write_count",
 ]

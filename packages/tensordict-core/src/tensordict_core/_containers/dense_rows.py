@@ -20,6 +20,7 @@ from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, move_entry
 from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.join import cat_entries, stack_entries
+from tensordict_core._unbatched import like_source
 
 
 class DenseRows(DenseKeys):
@@ -66,7 +67,7 @@ class DenseRows(DenseKeys):
                     if (new := value._map_checked(fn)) is not None:
                         entries[key] = new
                     continue
-                new = fn(value)
+                new = fn(value) if type(value) is Tensor else like_source(fn(value), value)
                 try:
                     fits = type(new) is Tensor and (
                         not ndim

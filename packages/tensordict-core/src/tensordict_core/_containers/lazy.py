@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Size, Tensor
@@ -210,6 +210,35 @@ class LazyStackedTensorDict(TensorDictBase):
             raise RuntimeError("A nested tensor needs the stack dimension to be the first.")
         return self.get(key, default, as_nested_tensor=True, layout=layout or torch.strided)
 
+    def numel(self) -> int:
+        """Return the number of rows, also where the members differ in batch size."""
+        if -1 in self._batch_size:
+            return sum(member.numel() for member in self._stacked_members)
+        return super().numel()
+
+    def flatten(
+        self, start_dim: int | None = None, end_dim: int | None = None, *, inplace: bool = False
+    ) -> Self:
+        """Merge batch dimensions. From the stack dimension on, they may vary between members."""
+        ndim, dim = len(self._batch_size), self._stack_dim
+        end = batch_dim(-1 if end_dim is None else end_dim, ndim)
+        if (
+            inplace
+            or batch_dim(start_dim or 0, ndim) != dim
+            or -1 not in self._batch_size[dim : end + 1]
+        ):
+            return super().flatten(start_dim, end_dim, inplace=inplace)
+        merged = [member.flatten(dim, end - 1) for member in self._stacked_members]
+        return self._of([row for member in merged for row in member._unbind(dim)], dim, None)
+
+    if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
+
+        def __getitem__(self, index):
+            # The members are a list, which unlike a tensor can be read backwards.
+            if type(index) is slice and (index.step or 1) < 0 and self._stack_dim == 0:
+                index = list(range(len(self._stacked_members))[index])
+            return super().__getitem__(index)
+
     # Names and locks live in the members
 
     @property
@@ -285,6 +314,10 @@ class LazyStackedTensorDict(TensorDictBase):
         if all(isinstance(value, Node) and value._is_objects for value in values):
             if all(value._batch_size == first._batch_size for value in values):
                 return first._stack(values, dim)
+            if all(value._is_shared_object for value in values):
+                return first._stack(
+                    [value._fitted(first._batch_size[:dim]) for value in values], dim
+                )
         elif all(isinstance(value, UnbatchedTensor) for value in values):
             rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]
             return for_batch(rows[0]._stack(rows, 0)._get(key), self._batch_size)
@@ -322,7 +355,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if isinstance(value, Tensor) and value.is_nested and self._stack_dim == 0:
             value = list(value.unbind(0))
         one_each = self._stack_dim == 0 and isinstance(value, list) and len(value) == len(members)
-        if one_each and value and all(isinstance(item, (Tensor, Node)) for item in value):
+        if one_each and value and all(isinstance(item, (Tensor, Node, str)) for item in value):
             pairs = zip(members, value, strict=True)
             return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
         return super()._admit(key, value, transfer)

@@ -16,13 +16,14 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._ops.split import piece_indices
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_keys import key_tree
 
 
 def rebatch(stack: Any, move: Move) -> Any:
     """Change the batch dimensions, and stay lazy."""
     dim, members = stack._stack_dim, stack._members()
     size = move.size_of(stack._batch_size)
-    if not members or 0 in size:
+    if not members or (0 in size and not move.keeps(dim)):
         return _without_rows(stack, move)
     if not move.keeps(dim):
         return _regroup(stack, move)
@@ -96,7 +97,8 @@ def _without_rows(stack: Any, move: Move) -> Any:
     size, members = stack._batch_size, stack._members()
     if not members or -1 in size:
         return stack._like({}, move.size_of(size), stack._device, move.names_of(stack._names))
-    model = stack._rebuild({0: members[0]}, stack._device)._stacked()._expanded(size, spreads=False)
+    first = members[0]._select(key_tree(stack.keys(True, True)), True)
+    model = stack._rebuild({0: first}, stack._device)._stacked()._expanded(size, spreads=False)
     return model._read(move) if type(move) is Index else model._rebatch(move)
 
 
@@ -154,9 +156,14 @@ def read(stack: Any, index: Index) -> Any:
     """Return some rows. The members that they come from are shared, unless one comes twice."""
     dim, members = stack._stack_dim, stack._stacked_members
     item, rest = _split(index, dim)
-    if 0 in index.size and not isinstance(item, int):
+    by_member = _goes_member_by_member(index, dim, item, rest)
+    if (
+        not members[item]
+        if by_member and isinstance(item, slice)
+        else not by_member and 0 in index.size
+    ):
         return _without_rows(stack, index)
-    if not _goes_member_by_member(index, dim, item, rest):
+    if not by_member:
         index.check_bounds()
         pieces, seen = [], set()
         for items in _each_pick(index):

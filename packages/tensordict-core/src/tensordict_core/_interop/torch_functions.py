@@ -37,7 +37,7 @@ def _method(name: str) -> Callable[..., Any]:
 def _like(make: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def call(input: Any, *args: Any, **kwargs: Any) -> Any:
         device = as_device(kwargs.get("device")) or NO_DEFAULT
-        return input._map(lambda leaf: make(leaf, *args, **kwargs), device)._locked_like(input)
+        return input._map(lambda leaf: make(leaf, *args, **kwargs), device)
 
     return call
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._jagged import leaf_shape
@@ -42,6 +43,9 @@ class Admission(Batch):
             return self._admit_container(key, value, transfer)
         size = self._batch_size
         if type(value) is not Tensor and isinstance(value, UnbatchedTensor):
+            # Its first container takes the tensor itself, so that gradients gather where expected.
+            if not value.batch_size and not is_compiling():
+                value.batch_size = size
             value = for_batch(value, size)
         elif size and not starts_with(shape := leaf_shape(value), size):
             raise batch_error(key, size, shape)

@@ -20,9 +20,10 @@ from tensordict_core._arguments import (
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts
+from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.join import Join
 from tensordict_core._ops.listing import IsLeaf
-from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
 from tensordict_keys import KeyPath, missing_key_error, shortest_key
 
 
@@ -59,6 +60,7 @@ class Apply(Join):
         call_on_nested: bool = False,
         is_leaf: IsLeaf | None = None,
         out: Any = None,
+        lock: bool = False,
     ) -> Self:
         """Return the same tree, holding what ``fn`` makes of each tensor.
 
@@ -67,7 +69,8 @@ class Apply(Join):
         Args:
             fn: Takes a leaf, then the entry of each of ``others`` that has the same key.
             *others: More containers.
-            batch_size: That of the result, if ``fn`` changes it.
+            batch_size: That of the result, if ``fn`` changes it. Per-row objects that do not
+                fit it are left out.
             device: That of the result, to which its leaves are moved.
             names: Those of the result. A new ``batch_size`` drops the old ones.
             inplace: Copy the results into the leaves, and return this container.
@@ -78,6 +81,7 @@ class Apply(Join):
             call_on_nested: Call ``fn`` on nested containers too, rather than go into them.
             is_leaf: Says of an entry's class whether ``fn`` is called on it.
             out: A container to store the results in, which is returned.
+            lock: Lock the result.
 
         Raises:
             KeyError: If one of ``others`` lacks an entry and there is no default.
@@ -90,7 +94,7 @@ class Apply(Join):
             >>> td.apply(lambda mine, theirs: mine + theirs, td)["x"]
             tensor([2., 2.])
         """
-        changes_tree = others or inplace or call_on_nested or is_leaf or propagate_lock
+        changes_tree = others or inplace or call_on_nested or is_leaf or propagate_lock or lock
         if (
             not changes_tree
             and device is names is NO_DEFAULT
@@ -99,7 +103,7 @@ class Apply(Join):
             return self._map_checked(fn)  # type: ignore[return-value]
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
-        return self._run_job(job, others, names, propagate_lock, out)
+        return self._run_job(job, others, names, lock or (propagate_lock and self._locked), out)
 
     def named_apply(
         self,
@@ -116,6 +120,7 @@ class Apply(Join):
         call_on_nested: bool = False,
         is_leaf: IsLeaf | None = None,
         out: Any = None,
+        lock: bool = False,
     ) -> Self:
         """Act as ``apply``, with its arguments and errors, but pass ``fn`` the key first.
 
@@ -124,7 +129,7 @@ class Apply(Join):
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
         job.named, job.nested_keys = True, nested_keys
-        return self._run_job(job, others, names, propagate_lock, out)
+        return self._run_job(job, others, names, lock or (propagate_lock and self._locked), out)
 
     def apply_(self, fn: Callable[..., Any], *others: Any, **kwargs: Any) -> Self:
         """Act as ``apply`` with ``inplace=True``, and return this container."""
@@ -136,9 +141,7 @@ class Apply(Join):
         result: Self | None = self._applied(Job(fn), (), ())
         return result
 
-    def _run_job(
-        self, job: Job, others: Sequence[Any], names: Any, propagate_lock: bool, out: Any
-    ) -> Self:
+    def _run_job(self, job: Job, others: Sequence[Any], names: Any, lock: bool, out: Any) -> Self:
         if job.device is not NO_DEFAULT:
             job.device = as_device(job.device)
         if job.inplace and (out is not None or job.batch_size not in (None, self._batch_size)):
@@ -151,7 +154,9 @@ class Apply(Join):
         if out is not None:
             out.update(result)
             result = out
-        return result._locked_like(self) if propagate_lock else result
+        if lock:
+            result._lock()
+        return result
 
     def _applied(self, job: Job, others: Sequence[Any], prefix: KeyPath) -> Any:
         """Return the result for this level, or ``None`` if it is to be left out."""
@@ -221,9 +226,8 @@ def _result_for(
     if job.batch_size is not None and isinstance(value, UnbatchedTensor):
         return for_batch(value, size)
     partners = [_partner(job, other, key) for other in others]
-    if job.named:
-        return job.fn(shortest_key(path) if job.nested_keys else key, value, *partners)
-    return job.fn(value, *partners)
+    named = [shortest_key(path) if job.nested_keys else key] if job.named else []
+    return like_source(job.fn(*named, value, *partners), value)
 
 
 def _partner(job: Job, other: Any, key: str) -> Any:
@@ -234,4 +238,7 @@ def _partner(job: Job, other: Any, key: str) -> Any:
 
 
 def _carried_over(column: Any, size: Size | None) -> Any:
-    return column._fitted(size) if size is not None and column._is_shared_object else column._copy()
+    if size is not None and column._is_shared_object:
+        return column._fitted(size)
+    # What became of the rows is known only to the function, which did not see these.
+    return column._copy() if size is None or starts_with(column._batch_size, size) else None

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensordict_core._elementwise import Kernel, compute, compute_in_place, kernel
+from tensordict_core._elementwise import Kernel, Leading, compute, compute_in_place, kernel
 from tensordict_core._errors import blame
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts, with_ndim
 from tensordict_core._ops.pointwise import Pointwise
+from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -50,11 +51,13 @@ class Comparison(Pointwise):
     def _compared(self, test: Callable[[Any, Any], Any], other: Any) -> Self:
         if isinstance(other, Mapping) and not isinstance(other, Node):
             other = self._as_source(other, self._batch_size)
-        result: Self = compute(self.filter_non_tensor_data(), Kernel(test), (other,), {})
-        if is_branch(other) and test in (operator.eq, operator.ne):
+        if test not in (operator.eq, operator.ne):
+            return self._computed(Kernel(test), other)
+        result: Self = compute(Selection.filter_non_tensor_data(self), Kernel(test), (other,), {})
+        if is_branch(other):
             size = result._batch_size
             mine = self if self._batch_size == size else self._expanded(size, spreads=False)
-            theirs = other if other._batch_size == size or not size else other._filling(size)
+            theirs = other if other._batch_size == size or not size else other._filling(size, self)
             _compare_objects(mine, theirs, result, test is operator.eq)
         return result
 
@@ -65,11 +68,11 @@ class Comparison(Pointwise):
             mask: Booleans over the first batch dimensions.
             value: A number.
         """
-        return self._computed(_MASKED_FILL, self._per_row(mask), value)
+        return self._computed(_MASKED_FILL, Leading(self._per_row(mask)), value)
 
     def masked_fill_(self, mask: Tensor, value: Any) -> Self:
         """Act as ``masked_fill``, in place."""
-        compute_in_place(self, _MASKED_FILL_, (self._per_row(mask), value), {})
+        compute_in_place(self, _MASKED_FILL_, (Leading(self._per_row(mask)), value), {})
         return self
 
     def where(
@@ -106,7 +109,7 @@ class Comparison(Pointwise):
         if isinstance(other, Mapping) and not isinstance(other, Node):
             other = self._as_source(other, size)
         if isinstance(other, Node) and other._batch_size[: len(size)] != size:
-            other = other._filling(size)  # type: ignore[attr-defined]
+            other = other._filling(size, self)  # type: ignore[attr-defined]
         result = self._chosen(rows, other, pad)
         if out is None:
             return result
@@ -129,7 +132,7 @@ class Comparison(Pointwise):
 
     def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Self:
         dim = self._stack_dim
-        if dim is not None and not isinstance(other, Tensor):
+        if dim is not None and not (isinstance(other, Tensor) and other.ndim):
             size = self._batch_size
             masks = with_ndim(rows, len(size), rows.ndim).unbind(dim)
             others = counterparts(self, other) if isinstance(other, Node) else {}

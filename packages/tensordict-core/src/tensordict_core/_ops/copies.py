@@ -18,10 +18,12 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
+from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._ops.device import Casts
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_keys import key_tree
 
 
 class Copies(Casts):
@@ -88,6 +90,8 @@ class Copies(Casts):
             canonical: Also copy a tensor that has odd strides in dimensions of size one.
             inplace: Replace the leaves of this container, and return it.
         """
+        if inplace and not canonical and self.is_contiguous():
+            return self
         fn = _canonical if canonical else _contiguous
         source = self if inplace else self._stacked()
         result = source._map(fn, objects=lambda column: column._contiguous())
@@ -187,8 +191,12 @@ class Copies(Casts):
             return (new.pin_memory() if pin_memory else new).requires_grad_(requires_grad)
 
         target = data.device if device is NO_DEFAULT else as_device(device)
-        others = [data] if isinstance(data, Node) else []
-        return self.apply(copy, *others, batch_size=data.shape, device=target, filter_empty=False)
+        if isinstance(data, Tensor):
+            return self.apply(copy, batch_size=data.shape, device=target, filter_empty=False)
+        model = data._select(key_tree(self.keys(True, True, is_tensor_class)), True)
+        return model.apply(
+            lambda source, leaf: copy(leaf, source), self, device=target, filter_empty=False
+        )  # type: ignore[no-any-return]
 
     def _new(
         self,
@@ -228,16 +236,23 @@ class Copies(Casts):
             members = [member._modelled(make, ndim, size, device, empty_lazy) for member in members]
             return self._restack(members, dim - ndim + len(size), None)  # type: ignore[no-any-return]
         if dim is not None and empty_lazy:
-            return self._like({}, batch_size, device, None)
+            place = max(dim - ndim + len(size), 0)
+            if not size or not size[place]:
+                return self._like({}, batch_size, device, None)
+            inner = Size((*batch_size[:place], *batch_size[place + 1 :]))
+            members = [containers.dense._of({}, inner, device, None) for _ in range(size[place])]
+            return self._restack(members, place, None)  # type: ignore[no-any-return]
         entries: dict[str, Any] = {}
         for key, value in self._entries().items():
             if isinstance(value, UnbatchedTensor):
-                entries[key] = for_batch(make(value, value.shape), batch_size)
+                entries[key] = for_batch(value.to(device, copy=True), batch_size)
             elif isinstance(value, Tensor):
                 entries[key] = make(value, Size((*size, *value.shape[ndim:])))
             else:
                 entries[key] = value._modelled(make, ndim, size, device, empty_lazy)
-        names = self._names if len(size) == ndim else None
+        extra = len(size) - ndim
+        kept = self._names is not None and (extra == 0 or size[max(extra, 0) :] == old[:ndim])
+        names = (*[None] * extra, *(self._names or ())) if kept else None
         return self._like(entries, batch_size, device, names)
 
 

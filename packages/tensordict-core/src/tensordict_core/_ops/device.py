@@ -153,8 +153,6 @@ class Device(Comparison):
             if batch_size is not None:
                 self._set_batch_size(as_size(batch_size))
             return self._on_exit(None)
-        if num_threads and not non_blocking_pin:
-            raise ValueError("num_threads counts the threads of non_blocking_pin=True.")
         source = self.pin_memory(num_threads) if non_blocking_pin else self
         result = source._converted(target, dtype, memory_format, non_blocking, cast_filter)
         if non_blocking_pin and result._locked and not self._locked:

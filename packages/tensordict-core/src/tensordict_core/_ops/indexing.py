@@ -12,12 +12,13 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._index import EVERYTHING, Index, parse_index
-from tensordict_core._kinds import class_of, is_non_tensor
+from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.pairs import copy_plain
 from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.admission import starts_with
+from tensordict_core._ops.batch import rows_shape
 from tensordict_core._ops.entries import content_of
 from tensordict_core._ops.renaming import Renaming
 from tensordict_core._registry import containers
@@ -150,24 +151,37 @@ class Indexing(Renaming):
                 "Rows take a tensordict, a dictionary, a tensor or a number, "
                 f"not {type(value).__name__}."
             )
-        return value if starts_with(value._batch_size, rows.size) else value._filling(rows.size)
-
-    def _filling(self, size: Size) -> Self:
-        """Return this container with the batch size ``size``, to be written into such rows."""
-        own = self._batch_size
-        broadcasts = len(own) <= len(size) and all(
-            have in (1, want) for have, want in zip(reversed(own), reversed(size), strict=False)
+        return (
+            value if starts_with(value._batch_size, rows.size) else value._filling(rows.size, self)
         )
-        if not (broadcasts and own):
+
+    def _filling(self, size: Size, target: Any) -> Self:
+        """Return this container with the batch size ``size``, to meet such rows of ``target``."""
+        own = self._batch_size
+        pairs = zip(reversed(own), reversed(size), strict=False)
+        broadcasts = len(own) <= len(size) and all(have in (1, want) for have, want in pairs)
+        if not broadcasts or (not own and self._has_rows_like(target, len(size))):
             try:
                 return self._fitted(size)
             except RuntimeError as error:
                 if not broadcasts:
                     raise RuntimeError(
-                        f"Cannot write a tensordict of batch size {list(own)} into rows of batch "
-                        f"size {list(size)}: {error}"
+                        f"A tensordict of batch size {list(own)} does not fit rows of batch size "
+                        f"{list(size)}: {error}"
                     ) from None
         return self._expanded(size, spreads=False)
+
+    def _has_rows_like(self, other: Any, ndim: int) -> bool:
+        """Tell whether these leaves have ``ndim`` dimensions before the features of ``other``'s.
+
+        A container with no batch size may be one row, or rows whose batch size was never given.
+        """
+        for key, leaf in self._list(True, True, is_tensor_class, False, read=False):
+            theirs = other._look_at(key_path(key))
+            if rows_shape(leaf) is not None and is_tensor_class(class_of(theirs)):
+                features = len(rows_shape(theirs) or ()) - len(other._batch_size)
+                return len(rows_shape(leaf) or ()) >= ndim + features
+        return True
 
     def _expanded(self, size: Size, spreads: bool = True) -> Self:
         """Return views that repeat the rows to fill ``size``, to which they broadcast."""
@@ -181,7 +195,7 @@ class Indexing(Renaming):
             size,
             [*[None] * extra, *range(ndim)],
             grown,
-            spreads=spreads and (extra > 0 or bool(grown)),
+            spreads=spreads and extra > 0,
         )
         return self._rebatch(move)
 

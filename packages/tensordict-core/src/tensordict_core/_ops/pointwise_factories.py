@@ -6,11 +6,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
+import torch
 from torch import Tensor
 
 from tensordict_core._elementwise import Kernel, compute, compute_in_place, kernel
+from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_keys import key_path, key_tree
+from tensordict_core._node.operands import counterparts
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -155,28 +157,27 @@ def operator(fn: Callable[[Tensor, Any], Any]) -> Callable[[T, Any], T]:
 
 
 def with_same_keys(mine: Any, theirs: Any, default: Any) -> tuple[Any, Any]:
-    """Return two operands with the keys that only one has left out, or filled with ``default``."""
+    """Return two operands with the tensors that only one has left out, or paired by ``default``."""
     if default is None or not isinstance(theirs, Node):
         return mine, theirs
-    if not isinstance(default, str):
-        return _filled(mine, theirs, default), _filled(theirs, mine, default)
-    if default != "intersection":
+    if isinstance(default, str) and default != "intersection":
         raise ValueError(f"default must be a tensor or 'intersection', got {default!r}")
-    other: Any = theirs
-    shared = [key for key in mine.keys(True, True) if other._look_at(key_path(key)) is not None]
-    return mine._select(key_tree(shared), True), other._select(key_tree(shared), True)
+    return _evened(mine, theirs, default)
 
 
-def _filled(node: Any, model: Any, default: Any) -> Any:
-    """Return ``node`` with ``default`` under each key of a tensor that only ``model`` has."""
-    entries = dict(node._entries())
-    for key, value in model._entries().items():
-        if is_branch(value):
-            below = entries.get(key)
-            entries[key] = _filled(
-                value._select({}, False) if below is None else below, value, default
-            )
-        elif isinstance(value, Tensor) and key not in entries:
-            stand_in = default if isinstance(default, Tensor) else value.new_tensor(default)
-            entries[key] = stand_in.to(value.device).expand_as(value)
-    return node._like(entries, node._batch_size, node._device, node._names)
+def _evened(mine: Any, theirs: Any, default: Any) -> tuple[Any, Any]:
+    left, right = dict(mine._parts()), dict(counterparts(mine, theirs))
+    for key in {**left, **right}:
+        for side, other in ((left, right), (right, left)):
+            if key not in side and isinstance(value := other.get(key), (Tensor, Node)):
+                if isinstance(default, str) and not is_non_tensor(value):
+                    del other[key]
+                elif is_branch(value):
+                    side[key] = value._select({}, False)
+                elif isinstance(value, Tensor):
+                    side[key] = torch.as_tensor(default, device=value.device).expand_as(value)
+        if is_branch(left.get(key)) and is_branch(right.get(key)):
+            left[key], right[key] = _evened(left[key], right[key], default)
+    if mine._stack_dim is not None:
+        return mine._rebuild(left, mine._device), mine._rebuild(right, theirs._device)
+    return mine._rebuild(left, mine._device), theirs._like(right, theirs._batch_size, None, None)

@@ -10,7 +10,7 @@ from torch import Size, SymInt, Tensor
 
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
-from tensordict_core._move import batch_dim, names_or_none
+from tensordict_core._move import DimensionError, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._ops.rearrange import Rearrange
 
@@ -52,7 +52,7 @@ class Split(Rearrange):
         elif not total and split_size >= 0:
             lengths = [0]
         else:
-            raise RuntimeError(f"split_size must be positive, got {split_size}.")
+            raise DimensionError(f"split_size must be positive, got {split_size}.")
         if self._remote:
             return self._windows(dim, lengths)
         return tuple(self._cut(dim, lengths))
