@@ -61,6 +61,8 @@ class Apply(Join):
         is_leaf: IsLeaf | None = None,
         out: Any = None,
         lock: bool = False,
+        named: bool = False,
+        nested_keys: bool = False,
     ) -> Self:
         """Return the same tree, holding what ``fn`` makes of each tensor.
 
@@ -82,6 +84,8 @@ class Apply(Join):
             is_leaf: Says of an entry's class whether ``fn`` is called on it.
             out: A container to store the results in, which is returned.
             lock: Lock the result.
+            named: Pass ``fn`` the last part of the key first.
+            nested_keys: With ``named``, pass the whole key.
 
         Raises:
             KeyError: If one of ``others`` lacks an entry and there is no default.
@@ -94,7 +98,9 @@ class Apply(Join):
             >>> td.apply(lambda mine, theirs: mine + theirs, td)["x"]
             tensor([2., 2.])
         """
-        changes_tree = others or inplace or call_on_nested or is_leaf or propagate_lock or lock
+        changes_tree = (
+            others or inplace or call_on_nested or is_leaf or propagate_lock or lock or named
+        )
         if (
             not changes_tree
             and device is names is NO_DEFAULT
@@ -103,33 +109,12 @@ class Apply(Join):
             return self._map_checked(fn)  # type: ignore[return-value]
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
+        job.named, job.nested_keys = named, nested_keys
         return self._run_job(job, others, names, lock or (propagate_lock and self._locked), out)
 
-    def named_apply(
-        self,
-        fn: Callable[..., Any],
-        *others: Any,
-        nested_keys: bool = False,
-        batch_size: SizeLike | None = None,
-        device: DeviceLike | NoDefault | None = NO_DEFAULT,
-        names: Sequence[str | None] | NoDefault | None = NO_DEFAULT,
-        inplace: bool = False,
-        default: Any = NO_DEFAULT,
-        filter_empty: bool | None = None,
-        propagate_lock: bool = False,
-        call_on_nested: bool = False,
-        is_leaf: IsLeaf | None = None,
-        out: Any = None,
-        lock: bool = False,
-    ) -> Self:
-        """Act as ``apply``, with its arguments and errors, but pass ``fn`` the key first.
-
-        That is the last part of the key, or with ``nested_keys`` the whole of it.
-        """
-        size = None if batch_size is None else as_size(batch_size)
-        job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
-        job.named, job.nested_keys = True, nested_keys
-        return self._run_job(job, others, names, lock or (propagate_lock and self._locked), out)
+    def named_apply(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Self:
+        """Act as ``apply`` with ``named=True``: ``fn`` takes the key, then the leaves."""
+        return Apply.apply(self, fn, *others, named=True, **options)
 
     def apply_(self, fn: Callable[..., Any], *others: Any, **kwargs: Any) -> Self:
         """Act as ``apply`` with ``inplace=True``, and return this container."""
