@@ -108,7 +108,7 @@ def test_init_vars_go_to_post_init():
 
 
 def test_properties_and_their_errors():
-    class Circle(TensorClass):
+    class Circle(TensorClass["nocast"]):
         radius: Tensor
 
         @property

@@ -110,6 +110,21 @@ def test_compile_runs_the_code_of_the_class():
     assert [got[0].tolist(), got[1].tolist(), got[2]] == [[2, 2], [-10, -10], "t"]
 
 
+@pytest.mark.parametrize("base", [TypedTensorDict, TensorClass, TensorClass["nocast"]])
+def test_compile_over_a_lazy_source_and_missing_attributes(base):
+    class Rows(base):
+        x: Tensor
+
+    def run(rows):
+        rows.x = rows.x + getattr(rows, "offset", 1)
+        rows.names = ["n"]
+        return rows[0].x
+
+    rows = Rows.from_tensordict(TensorDict({"x": torch.zeros(2)}, [2]).to_lazystack())
+    assert torch.compile(run, backend="eager", fullgraph=True)(rows) == 1
+    assert (rows.x.tolist(), rows.names) == ([1, 1], ["n"])
+
+
 def test_pytree(data):
     assert_same(pytree.tree_map(torch.neg, data), -data)
 

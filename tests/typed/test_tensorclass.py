@@ -71,6 +71,16 @@ def test_the_constructor_takes_the_keywords_of_a_tensordict():
     assert (made.x.is_meta, made.names, made.is_locked) == (True, ["n"], True)
 
 
+def test_a_misspelt_attribute_gets_a_guess():
+    with pytest.raises(AttributeError, match='Did you mean "label"'):
+        sample().lable = "dog"
+
+
+def test_a_class_with_options_in_brackets_has_a_getattr_to_chain_to():
+    with pytest.raises(AttributeError, match="'RawBox' object has no attribute 'other'"):
+        RawBox.__getattr__(RawBox(), "other")
+
+
 def test_none_is_an_absent_key():
     data = sample()
     assert list(data.keys()) == ["x", "label"]

@@ -81,8 +81,8 @@ def test_a_misspelt_attribute_is_refused_with_a_guess():
     state = step()
     with pytest.raises(AttributeError, match='Did you mean "reward"'):
         state.rewrad = torch.ones(3)
-    with pytest.raises(AttributeError, match='Did you mean "reward"'):
-        state.rewrad
+    assert not hasattr(state, "rewrad")
+    assert not hasattr(state, "stack_dim")
     with pytest.raises(AttributeError, match="no such field"):
         state.clone = 1
 

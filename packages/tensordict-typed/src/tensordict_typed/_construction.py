@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,11 +12,10 @@ from torch import Tensor
 from tensordict_core import TensorDict
 from tensordict_core.backend import as_size
 from tensordict_typed._casting import storable
-from tensordict_typed._declared import Declared
+from tensordict_typed._flat import flat_source
 from tensordict_typed._schema import Schema
 
 _KEYWORDS = ("batch_size", "device", "names", "lock")
-_PLAIN_SETATTR: object = Declared.__setattr__
 Init = Callable[..., None]
 # A constructor's title, its arguments, the positional ones, and the fields that it stores. They
 # are plain tuples, as ``torch.compile`` accepts nothing richer in the closure of a constructor.
@@ -33,22 +32,15 @@ def generated_init(schema: Schema) -> Init:
 
     def __init__(self: Any, /, *args: Any, **values: Any) -> None:
         batch_size = values.pop("batch_size", None) if takes_batch_size else None
-        device = dim_names = lock = None
-        extras: list[Any] = []
-        if args or tuple(values) != names:
-            given = {name: values.pop(name) for name in keywords if name in values}
-            device, dim_names, lock = given.get("device"), given.get("names"), given.get("lock")
-            values, extras = _bind(parameters, self._schema, args, values)
-        if self._is_initialising:
-            _lay_out_again(self, batch_size, device, dim_names, lock)
-            _assign_each(self, values)
-            self._run_post_init(extras)
-            return
-        _store(self, values, batch_size, device, dim_names)
-        if self._has_post_init:
-            self._run_post_init(extras)
-        if lock or (lock is None and self._is_immutable):
-            self._lock()
+        if not args and tuple(values) == names and self._only_stores:
+            source = flat_source(values, batch_size)
+            if source is not None:
+                object.__setattr__(self, "_tensordict", source)
+                return
+        given = _take(keywords, values)
+        layout = batch_size, given.get("device"), given.get("names")
+        values, extras = _bind(parameters, self._schema, args, values)
+        _initialise(self, values, extras, layout, given.get("lock"))
 
     __init__.__qualname__ = title
     setattr(__init__, "__signature__", _signature(schema, keywords))  # noqa: B010
@@ -63,7 +55,7 @@ def opening_init(written: Init) -> Init:
     @functools.wraps(written)
     def __init__(self: Any, /, *args: Any, **values: Any) -> None:
         fields = self._schema.fields
-        given = {k: values.pop(k) for k in keywords if k in values and k not in fields}
+        given = _take([name for name in keywords if name not in fields], values)
         layout = given.get("batch_size"), given.get("device"), given.get("names")
         if self._is_initialising:
             _lay_out_again(self, *layout, given.get("lock"))
@@ -81,6 +73,24 @@ def opening_init(written: Init) -> Init:
             self._lock()
 
     return __init__
+
+
+def _take(keywords: Sequence[str], values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values.pop(name) for name in keywords if name in values}
+
+
+def _initialise(
+    self: Any, values: dict[str, Any], extras: list[Any], layout: tuple[Any, Any, Any], lock: Any
+) -> None:
+    if self._is_initialising:
+        _lay_out_again(self, *layout, lock)
+        _assign_each(self, values)
+        self._run_post_init(extras)
+        return
+    _store(self, values, *layout)
+    self._run_post_init(extras)
+    if lock or (lock is None and self._is_immutable):
+        self._lock()
 
 
 def _bind(
@@ -124,7 +134,7 @@ class ArgumentError(TypeError, AttributeError, ValueError):
 
 def _store(self: Any, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
     """Give a new instance its storage, with ``values`` in it."""
-    if type(self).__setattr__ is not _PLAIN_SETATTR:
+    if self._has_own_setattr:
         object.__setattr__(self, "_tensordict", TensorDict(None, batch_size, device, names))
         _assign_each(self, values)
         return

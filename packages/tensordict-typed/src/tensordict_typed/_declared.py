@@ -9,24 +9,35 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import Wrapper, register_pytree
+from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
 
-def _field_property(name: str) -> property:
-    def read(self: Declared) -> Any:
-        source = self._tensordict
-        if type(source) is TensorDict:
-            value = source._data.get(name)
+def _field_property(name: str, unwraps: bool) -> property:
+    # ``_data`` is None unless the source is dense. Trying it costs less than asking first.
+    def read_entry(self: Declared) -> Any:
+        try:
+            return self._tensordict._data[name]
+        except (KeyError, TypeError):
+            pass
+        return self._field_value(name)
+
+    def read_plain_value(self: Declared) -> Any:
+        try:
+            value = self._tensordict._data[name]
             if type(value) is Tensor:
                 return value
+        except (KeyError, TypeError):
+            pass
         return self._field_value(name)
 
     def write(self: Declared, value: Any) -> None:
@@ -35,12 +46,22 @@ def _field_property(name: str) -> property:
     def delete(self: Declared) -> None:
         self._source.exclude(name, inplace=True)
 
+    read = read_plain_value if unwraps else read_entry
     return property(read, write, delete, f"The field ``{name}``.")
 
 
 def _is_field_property(attribute: Any) -> bool:
     # A subclass of property would tell more simply, but beartype cannot decorate one.
     return getattr(attribute.fget, "__module__", None) == __name__
+
+
+def _of_source(name: str) -> Any:
+    """Return a property for a member that only some backends have."""
+
+    def read(self: Declared) -> Any:
+        return getattr(self._tensordict, name)
+
+    return property(read, doc=f"``{name}`` of the wrapped container, if it has that member.")
 
 
 class Declared(Wrapper):
@@ -52,6 +73,16 @@ class Declared(Wrapper):
     _is_immutable: ClassVar[bool] = False
     # The source. TorchRL reads and replaces it in the instance dictionary under this name.
     _tensordict: Any
+
+    # A ``__getattr__`` would forward these too, but it slows down every attribute of the class.
+    stack_dim = _of_source("stack_dim")
+    stack_dim_name = _of_source("stack_dim_name")
+    tensordicts = _of_source("tensordicts")
+    append = _of_source("append")
+    extend = _of_source("extend")
+    insert = _of_source("insert")
+    get_nestedtensor = _of_source("get_nestedtensor")
+    close = _of_source("close")
 
     @property
     def _source(self) -> Any:
@@ -72,7 +103,7 @@ class Declared(Wrapper):
             is_core_member = owner is not None and issubclass(Declared, owner)
             is_property = isinstance(found, property) and not is_core_member
             if not (is_property and (inherited or owner is cls)):
-                setattr(cls, name, _field_property(name))
+                setattr(cls, name, _field_property(name, cls._is_tensorclass))
         cls._schema = schema
         plain = () if cls._is_immutable or schema.options.autocast else schema.names
         cls._direct = frozenset(name for name in plain if _is_field_property(getattr(cls, name)))
@@ -125,7 +156,7 @@ class Declared(Wrapper):
         # The operations keep their own state in attributes with an underscore.
         if is_field or not name.startswith("_"):
             self._check_mutable(name, "assign to")
-            if not is_field and not hasattr(getattr(type(self), name, None), "__set__"):
+            if not is_field and not _is_settable(getattr(type(self), name, None)):
                 raise self._schema.unknown_field(name)
         object.__setattr__(self, name, value)
 
@@ -133,32 +164,38 @@ class Declared(Wrapper):
         if self._is_immutable:
             raise dataclasses.FrozenInstanceError(f"cannot {verb} field {name!r}")
 
-    def _find_attribute(self, name: str) -> Any:
-        """Return a member that only the backend has, such as ``stack_dim`` or ``close``."""
-        cls = type(self)
-        if name.startswith("_") and name not in self._schema.fields:
-            raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
-        if hasattr(cls, name):
-            # A property failed, and Python has dropped its error. Get that error again.
-            return object.__getattribute__(self, name)
-        if hasattr(self._tensordict, name):
-            return getattr(self._tensordict, name)
-        raise AttributeError(
-            f"{cls.__name__!r} object has no attribute or field {name!r}. "
-            + self._schema.hint_for(name)
-        )
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.stack and len(args) == 1 and not kwargs:
+            source = flat_stack(args[0], cls)
+            if source is not None:
+                return args[0][0]._wrap(source)
+        return super().__torch_function__(func, types, args, kwargs)
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name):
-            return self._find_attribute(name)
-
         def __setattr__(self, name, value):
             if type(value) is Tensor and name in self._direct:
                 source = self._tensordict
-                if type(source) is TensorDict and source._set_tensor(name, value):
-                    return
+                if type(source) is TensorDict and not source._locked:
+                    size, device = source._batch_size, source._device
+                    try:
+                        if len(size) == 1:
+                            fits = value.shape[0] == size[0]
+                        else:
+                            fits = value.shape[: len(size)] == size
+                    except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
+                        fits = False
+                    if fits and (device is None or value.device == device):
+                        source._data[name] = value
+                        return
             self._set_attribute(name, value)
 
         def __delattr__(self, name):
@@ -166,9 +203,13 @@ class Declared(Wrapper):
             object.__delattr__(self, name)
 
         def __getitem__(self, index):
-            if type(index) is int:
-                return self._wrap(self._tensordict[index])
+            if type(index) is int and (row := flat_row(self._tensordict, index)) is not None:
+                return self._wrap(row)
             return super().__getitem__(index)
+
+
+def _is_settable(member: object) -> bool:
+    return isinstance(member, property) or hasattr(member, "__set__")
 
 
 def _check_name(schema: Schema, name: str, may_hide: Collection[str]) -> None:

@@ -52,9 +52,9 @@ class Defined(FieldStorage):
         if cast_filter is not NO_DEFAULT:
             schema.keywords["cast_filter"] = cast_filter
         _check_options(cls, schema)
+        skip_generated(cls)
         for name, member in _members(cls, schema).items():
             setattr(cls, name, member)
-        skip_generated(cls)
         cls._declare(schema, may_hide=("data",))
 
 
@@ -73,12 +73,17 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
     """Return what a class gets besides its fields."""
     template, options = schema.template, schema.options
     has_post_init = hasattr(cls, "__post_init__")
+    has_own_setattr = inspect.getattr_static(cls, "__setattr__") is not FieldStorage.__setattr__
+    has_own_init = "__init__" in vars(cls) or any(_writes_init(base) for base in cls.__mro__)
+    has_own_code = has_own_init or has_own_setattr or has_post_init
     specs = dataclasses.fields(template)
     members = {
         "__dataclass_fields__": template.__dataclass_fields__,
         "__dataclass_params__": template.__dataclass_params__,
         "__match_args__": vars(cls).get("__match_args__", template.__match_args__),
         "_hidden_fields": tuple(spec.name for spec in specs if not spec.repr),
+        "_has_own_setattr": has_own_setattr,
+        "_only_stores": not (has_own_code or options.frozen or options.autocast),
         "_is_immutable": options.frozen,
         "_has_post_init": has_post_init,
         "_rebuilds_with_post_init": has_post_init and not options.skip_post_init_on_rebuild,
@@ -87,7 +92,7 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
         members["__init__"] = opening_init(vars(cls)["__init__"])
     elif inspect.get_annotations(cls) or not _inherits_written_init(cls):
         members["__init__"] = generated_init(schema)
-    if options.frozen and vars(cls).get("__hash__") is None:
+    if options.frozen and schema.body.get("__hash__") is None:
         members["__hash__"] = _hash_of_fields
     if "cast_filter" in schema.keywords:
         members["_cast_filter"] = staticmethod(schema.keywords["cast_filter"])
@@ -95,8 +100,11 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
 
 
 def _inherits_written_init(cls: type) -> bool:
-    owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    schema = own_schema(owner)
+    return _writes_init(next(base for base in cls.__mro__ if "__init__" in vars(base)))
+
+
+def _writes_init(cls: type) -> bool:
+    schema = own_schema(cls)
     return schema is not None and "__init__" in schema.body
 
 

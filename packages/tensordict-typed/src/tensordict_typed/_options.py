@@ -7,6 +7,7 @@ import types
 from typing import Any, Generic, NamedTuple
 
 CASTING_MODES = ("autocast", "nocast", "tensor_only")
+Members = tuple[tuple[str, Any], ...]
 
 
 class Options(NamedTuple):
@@ -38,11 +39,11 @@ class UnknownOptionError(TypeError, ValueError):
     """The brackets after a typed class hold something that is not one of its options."""
 
 
-def subscript(cls: type, item: Any, known: tuple[str, ...]) -> Any:
+def subscript(cls: type, item: Any, known: tuple[str, ...], members: Members = ()) -> Any:
     """Return what ``cls[item]`` means: a base class with options set, or a generic alias."""
     names = item if isinstance(item, tuple) else (item,)
     if all(isinstance(name, str) and name in known for name in names):
-        return _with_options(cls, tuple(sorted(set(names))))
+        return _with_options(cls, tuple(sorted(set(names))), members)
     if Generic in cls.__mro__ and getattr(cls, "__parameters__", None):
         return vars(Generic)["__class_getitem__"].__get__(None, cls)(item)
     raise UnknownOptionError(
@@ -51,7 +52,7 @@ def subscript(cls: type, item: Any, known: tuple[str, ...]) -> Any:
 
 
 @functools.cache
-def _with_options(cls: type, names: tuple[str, ...]) -> type:
+def _with_options(cls: type, names: tuple[str, ...], members: Members) -> type:
     title = f"{cls.__name__}[{', '.join(map(repr, names))}]"
-    body = {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    body = {"__module__": cls.__module__, "__doc__": cls.__doc__, **dict(members)}
     return types.new_class(title, (cls,), dict.fromkeys(names, True), lambda ns: ns.update(body))

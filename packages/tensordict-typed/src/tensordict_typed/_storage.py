@@ -17,12 +17,17 @@ from tensordict_keys import KeyPath, KeyTree
 from tensordict_typed._casting import container_class, storable
 from tensordict_typed._declared import Declared
 
+_new = object.__new__
+
 
 class FieldStorage(Declared):
     """The storage protocol of a tensorclass."""
 
     _is_tensorclass = True
     _has_post_init: ClassVar[bool] = False
+    _has_own_setattr: ClassVar[bool] = False
+    # The constructor has nothing to do with tensors but to store them.
+    _only_stores: ClassVar[bool] = False
     _rebuilds_with_post_init: ClassVar[bool] = False
     # True while a constructor or ``__post_init__`` that the author wrote is running.
     _is_initialising = False
@@ -35,7 +40,7 @@ class FieldStorage(Declared):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = object.__new__(cls)
+        node = _new(cls)
         object.__setattr__(node, "_tensordict", source)
         if cls._rebuilds_with_post_init and self._is_rebuilt_as(source):
             node._run_post_init()

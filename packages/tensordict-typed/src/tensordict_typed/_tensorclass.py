@@ -23,6 +23,18 @@ if TYPE_CHECKING:
     from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
 
 
+def _fail_again(self: object, name: str) -> Any:
+    if hasattr(type(self), name):
+        # A property failed, and Python has dropped its error.
+        return object.__getattribute__(self, name)
+    raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+# TorchRL reads ``__getattr__`` from a class whose options are in brackets, to chain its own to it.
+# This one finds nothing new, and other classes go without, since it slows every attribute down.
+_BRACKETED = (("__getattr__", _fail_again),)
+
+
 class TensorClass(Defined, metaclass=PositionalFields):
     """A dataclass whose fields share a batch size, and that has every operation of a tensordict.
 
@@ -77,7 +89,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
         lock: bool | None = None
 
     def __class_getitem__(cls, item: Any) -> Any:
-        return subscript(cls, item, Options._fields)
+        return subscript(cls, item, Options._fields, _BRACKETED)
 
     @classmethod
     def from_tensordict(cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None) -> Self:

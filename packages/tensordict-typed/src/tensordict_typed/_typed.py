@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from tensordict_core import TensorDict, TensorDictBase
 from tensordict_core.backend import DeviceLike, SizeLike, is_branch
 from tensordict_typed._declared import Declared
+from tensordict_typed._flat import flat_source
 from tensordict_typed._options import CASTING_MODES, subscript
 from tensordict_typed._schema import Schema, inherited_options
 from tensordict_typed._static import KeywordFields
@@ -18,7 +19,8 @@ from tensordict_typed._static import KeywordFields
 if TYPE_CHECKING:
     from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
 
-_KEYWORDS = {"batch_size": None, "device": None, "names": None, "non_blocking": None, "lock": False}
+_new = object.__new__
+_KEYWORDS = ("device", "names", "non_blocking", "lock")
 
 
 class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
@@ -56,8 +58,10 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         True
     """
 
-    # The keywords of the constructor that a field of the same name has taken over.
-    _taken_keywords: ClassVar[tuple[str, ...]] = ()
+    # A field takes over the keyword of the same name.
+    _takes_batch_size: ClassVar[bool] = True
+    # Keywords that need no check and no step besides being stored, if there are such.
+    _usual_fields: ClassVar[tuple[str, ...] | None] = None
     __required_keys__: ClassVar[frozenset[str]] = frozenset()
     __optional_keys__: ClassVar[frozenset[str]] = frozenset()
 
@@ -70,27 +74,14 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         lock: bool = False
 
     else:
-
-        def __init__(
-            self,
-            source=None,
-            /,
-            *,
-            batch_size=None,
-            device=None,
-            names=None,
-            non_blocking=None,
-            lock=False,
-            **fields,
-        ):
-            schema = self._schema
-            if self._taken_keywords:
-                keywords = (batch_size, device, names, non_blocking, lock)
-                batch_size, device, names, non_blocking, lock = self._give_up(keywords, fields)
-            if source is not None or schema.none_by_default or tuple(fields) != schema.names:
-                fields = self._checked(source, fields)
-            lock = lock or schema.options.frozen
-            data = TensorDict(fields, batch_size, device, names, non_blocking, lock)
+        # With the keywords named here, Python would compare every field with each of them.
+        def __init__(self, source=None, /, **fields):
+            batch_size = fields.pop("batch_size", None) if self._takes_batch_size else None
+            data = None
+            if source is None and tuple(fields) == self._usual_fields:
+                data = flat_source(fields, batch_size)
+            if data is None:
+                data = self._new_source(source, fields, batch_size)
             object.__setattr__(self, "_tensordict", data)
 
     def __init_subclass__(
@@ -114,7 +105,8 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         options = inherited_options(cls).overridden(shadow=shadow, frozen=frozen)
         schema = Schema(cls, options, kw_only=True, private=False)
         cls._declare(schema)
-        cls._taken_keywords = tuple(name for name in _KEYWORDS if name in schema.fields)
+        cls._takes_batch_size = "batch_size" not in schema.fields
+        cls._usual_fields = None if options.frozen else schema.names
         cls.__required_keys__ = frozenset(schema.required)
         cls.__optional_keys__ = frozenset(schema.names) - cls.__required_keys__
 
@@ -210,7 +202,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = object.__new__(cls)
+        node = _new(cls)
         object.__setattr__(node, "_tensordict", source)
         return node
 
@@ -229,14 +221,13 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         else:
             self._set_path((name,), value, False, False)
 
-    def _give_up(self, keywords: tuple[Any, ...], fields: dict[str, Any]) -> list[Any]:
-        """Move to ``fields`` the keywords that are fields of this class, and return the others."""
-        kept = []
-        for (name, default), value in zip(_KEYWORDS.items(), keywords, strict=True):
-            if name in self._taken_keywords and value is not default:
-                fields[name], value = value, default
-            kept.append(value)
-        return kept
+    def _new_source(self, source: Any, given: dict[str, Any], batch_size: Any) -> TensorDict:
+        schema = self._schema
+        device, names, non_blocking, lock = [
+            None if name in schema.fields else given.pop(name, None) for name in _KEYWORDS
+        ]
+        entries, lock = self._checked(source, given), lock or schema.options.frozen
+        return TensorDict(entries, batch_size, device, names, non_blocking, lock)
 
     def _checked(self, source: Mapping[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
         """Return the entries for the arguments of the constructor, in the order of the fields."""
