@@ -1,0 +1,152 @@
+"""Reads and writes any rows of a dataset, and only those.
+
+HDF5 takes slices and one increasing list. Every other index becomes a compact block of the
+distinct rows, and the place of each wanted row in that block.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensordict_core.backend import Index, parse_index
+
+Array = NDArray[Any]
+
+# The time that HDF5 takes to select a list of rows grows faster than the list.
+_ROWS_PER_CALL = 256
+
+
+class _Block(NamedTuple):
+    """The distinct rows of an index.
+
+    Attributes:
+        shape: The leading dimensions of the block. The others are those of the dataset.
+        parts: Pairs of a selection in the dataset and its place in the block.
+        order: The flat position in the block of each row that was asked for.
+    """
+
+    shape: tuple[int, ...]
+    parts: list[tuple[tuple[Any, ...], tuple[Any, ...]]]
+    order: Array
+
+
+def read_rows(dataset: Any, shape: tuple[int, ...], index: Index) -> Array:
+    """Return ``dataset[index]`` as torch would index it."""
+    size = (*index.size, *shape[index.ndim :])
+    if 0 in size:
+        return np.empty(size, dataset.dtype)
+    if not index.advanced:
+        return np.asarray(dataset[_without_new_dims(index) or ...]).reshape(size)
+    block = _block_of(index)
+    rest = shape[_dims_taken(index) :]
+    rows = np.empty((*block.shape, *rest), dataset.dtype)
+    for selection, place in block.parts:
+        rows[place] = dataset[selection]
+    return rows.reshape(math.prod(block.shape), *rest)[block.order].reshape(size)
+
+
+def write_rows(dataset: Any, shape: tuple[int, ...], index: Index, values: Array) -> None:
+    """Do ``dataset[index] = values``. Of the values for a repeated row, the last is kept."""
+    if not values.size:
+        return
+    if not index.advanced:
+        new_dims = tuple(dim for dim, old in enumerate(index.dims) if old is None)
+        dataset[_without_new_dims(index) or ...] = values.squeeze(new_dims)
+        return
+    block = _block_of(index)
+    rest = shape[_dims_taken(index) :]
+    rows = np.empty((math.prod(block.shape), *rest), values.dtype)
+    rows[block.order] = values.reshape(len(block.order), *rest)
+    rows = rows.reshape(*block.shape, *rest)
+    for selection, place in block.parts:
+        dataset[selection] = rows[place]
+
+
+def _without_new_dims(index: Index) -> tuple[Any, ...]:
+    return tuple([int(i) if isinstance(i, Tensor) else i for i in index.items if i is not None])
+
+
+def _takes_a_dim(item: Any) -> bool:
+    return item is not None and type(item) is not bool
+
+
+def _dims_taken(index: Index) -> int:
+    return sum(map(_takes_a_dim, index.items))
+
+
+def _is_list(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.ndim > 0
+
+
+def _is_gridded(index: Index) -> bool:
+    """Tell whether the rows are all the combinations of what each dimension selects."""
+    return sum(map(_is_list, index.items)) <= 1
+
+
+def _block_of(index: Index) -> _Block:
+    leading = parse_index(index.items_on(torch.device("cpu")), index.source[: _dims_taken(index)])
+    leading.check_bounds()
+    return _grid(leading) if _is_gridded(index) else _points(leading)
+
+
+def _grid(index: Index) -> _Block:
+    shape: list[int] = []
+    selection: list[Any] = []
+    local: list[Any] = []
+    listed = None
+    for item in index.items:
+        if not _takes_a_dim(item):
+            local.append(item)
+            continue
+        length = index.source[len(shape)]
+        if _is_list(item):
+            rows, places = torch.unique(item % length, return_inverse=True)
+            listed, part, count = (len(shape), rows.numpy()), None, len(rows)
+            local.append(places)
+        elif isinstance(item, slice):
+            part, count = item, len(range(*item.indices(length)))
+            local.append(slice(None))
+        else:
+            part, count = slice(int(item) % length, int(item) % length + 1), 1
+            local.append(0)
+        selection.append(part)
+        shape.append(count)
+    order = torch.arange(math.prod(shape), device="cpu").view(shape)[tuple(local)]
+    parts: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = [((*selection, ...), (...,))]
+    if listed is not None:
+        dim, distinct = listed
+        parts = [
+            ((*selection[:dim], batch, *selection[dim + 1 :]), (*[slice(None)] * dim, place))
+            for batch, place in _batches(distinct, 0)
+        ]
+    return _Block(tuple(shape), parts, order.reshape(-1).numpy())
+
+
+def _points(index: Index) -> _Block:
+    positions, order = np.unique(index.positions().reshape(-1).numpy(), return_inverse=True)
+    lines, rows = np.divmod(positions, index.source[-1])
+    starts = [0, *(np.flatnonzero(np.diff(lines)) + 1).tolist(), len(lines)]
+    parts: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = []
+    for start, stop in zip(starts, starts[1:], strict=False):
+        line = [int(at) for at in np.unravel_index(lines[start], index.source[:-1])]
+        parts += [((*line, batch), (place,)) for batch, place in _batches(rows[start:stop], start)]
+    return _Block((len(positions),), parts, order)
+
+
+def _batches(rows: Array, offset: int) -> list[tuple[Any, slice]]:
+    """Cut increasing rows into selections, each with its place among them."""
+    is_one_run = rows[-1] - rows[0] == len(rows) - 1
+    step = len(rows) if is_one_run else _ROWS_PER_CALL
+    found: list[tuple[Any, slice]] = []
+    for start in range(0, len(rows), step):
+        batch = rows[start : start + step]
+        first, last = int(batch[0]), int(batch[-1])
+        selection = slice(first, last + 1) if last - first == len(batch) - 1 else batch
+        found.append((selection, slice(offset + start, offset + start + len(batch))))
+    return found

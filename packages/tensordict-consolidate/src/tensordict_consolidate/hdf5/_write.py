@@ -1,0 +1,240 @@
+"""Writes entries into a group. A value is planned whole first, so that a refusal writes nothing."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Size, Tensor
+
+from tensordict_consolidate.common.checks import check_write_depth
+from tensordict_consolidate.common.dtypes import check_storable
+from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.files import PathLike, replacing
+from tensordict_consolidate.common.slabs import Progress, Source, fetch, source_of
+from tensordict_consolidate.hdf5._format import (
+    ENTRY_ATTRIBUTE,
+    NUMPY_DTYPES,
+    STACK_ATTRIBUTE,
+    STRING_ATTRIBUTE,
+    GroupFacts,
+    KeyPath,
+    h5py,
+    name_of,
+    stored_dtype,
+)
+from tensordict_consolidate.hdf5._objects import Encoded, encode, encode_shared, values_checksum
+from tensordict_core import MetaData, UnbatchedTensor
+from tensordict_core.backend import Node
+
+_FILTER_OPTIONS = frozenset({"compression", "compression_opts", "shuffle"})
+_DATASET_OPTIONS = _FILTER_OPTIONS | {
+    "chunks",
+    "dapl",
+    "dcpl",
+    "fill_time",
+    "fletcher32",
+    "maxshape",
+    "rdcc_nbytes",
+    "rdcc_nslots",
+    "rdcc_w0",
+    "scaleoffset",
+    "track_times",
+}
+_MAX_DIMS = 32
+
+
+class Zeros(NamedTuple):
+    """A tensor that needs no write, because HDF5 reads what was never written as zeros."""
+
+    dtype: torch.dtype
+    shape: Size
+
+
+class _Objects(NamedTuple):
+    encoded: Encoded
+    values: list[Any]
+    stack_size: Size | None
+    facts: dict[str, Any]
+
+
+class _Group(NamedTuple):
+    facts: GroupFacts
+    # The plan of each entry.
+    entries: dict[str, Any]
+
+
+Plan = Source | Zeros | _Objects | _Group
+
+
+def plan(value: Any, path: KeyPath, parent_ndim: int) -> Plan:
+    """Return how to write an entry.
+
+    Raises:
+        UnstorableError: If HDF5 cannot hold it, or some entry below it.
+    """
+    if isinstance(value, Node):
+        check_write_depth(len(path))
+        _check_shape(value._batch_size, path)
+        return (
+            _plan_objects(value, path, parent_ndim)
+            if value._is_objects
+            else _plan_group(value, path)
+        )
+    if isinstance(value, Tensor):
+        if value.is_nested or isinstance(value, UnbatchedTensor):
+            kind = "a nested" if value.is_nested else "an unbatched"
+            raise UnstorableError(f"Cannot store {show_key(path)}: HDF5 cannot hold {kind} tensor.")
+        check_storable(value, path)
+        value = source_of(value)
+    assert isinstance(value, (Source, Zeros))
+    _check_shape(value.shape, path)
+    return value
+
+
+def blank_plan(model: Any) -> Plan:
+    """Return how to write zeros in the shape of a tensor, or of a tree of them."""
+    if isinstance(model, Tensor):
+        return Zeros(model.dtype, model.shape)
+    entries = {key: blank_plan(entry) for key, entry in model._entries().items()}
+    return _Group(GroupFacts(model._batch_size, model._names), entries)
+
+
+def _check_shape(shape: Size, path: KeyPath) -> None:
+    if len(shape) > _MAX_DIMS or min(shape, default=0) < 0:
+        raise UnstorableError(f"Cannot store {show_key(path)}, of shape {list(shape)}, in HDF5.")
+
+
+def _plan_group(node: Any, path: KeyPath) -> _Group:
+    if node._stack_dim is None:
+        entries = {key: fetch(node, key, entry) for key, entry in node._layout().items()}
+    else:
+        entries = _stacked_entries(node, path)
+    ndim = len(node._batch_size)
+    planned = {key: plan(entry, (*path, key), ndim) for key, entry in entries.items()}
+    return _Group(GroupFacts(node._batch_size, node._names), planned)
+
+
+def _stacked_entries(stack: Any, path: KeyPath) -> dict[str, Any]:
+    """Return the entries of a lazy stack, which HDF5 holds only if its members are alike."""
+    outline = stack._outline()
+    for key in stack._all_keys():
+        if key not in outline or -1 in getattr(outline[key], "shape", ()):
+            raise UnstorableError(
+                f"Cannot store {show_key((*path, key))} in HDF5: the members of the lazy stack "
+                "do not all have it in one shape."
+            )
+    return {key: fetch(stack, key, entry) for key, entry in outline.items()}
+
+
+def _plan_objects(column: Any, path: KeyPath, parent_ndim: int) -> _Objects:
+    size, facts = column._batch_size, dict[str, Any]()
+    if not column._is_shared_object:
+        values = list(column._flat())
+        return _Objects(encode(values, size, path), values, size, facts)
+    if isinstance(column, MetaData):
+        facts["meta_data"] = True
+    if size[parent_ndim:]:
+        facts["extra_dims"] = list(size[parent_ndim:])
+    return _Objects(encode_shared(column.data, path), [column.data], None, facts)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Carries out plans.
+
+    Attributes:
+        options: For ``h5py.Group.create_dataset``.
+        checksum: Whether each dataset gets one.
+    """
+
+    options: Mapping[str, Any]
+    checksum: bool = False
+    progress: Progress = None
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.options.keys() - _DATASET_OPTIONS):
+            raise TypeError(
+                f"Unexpected keyword arguments {unknown}. "
+                f"The options of a dataset are {sorted(_DATASET_OPTIONS)}."
+            )
+
+    def write(self, group: Any, name: str, entry: Plan) -> None:
+        """Create the dataset or the group ``name``."""
+        if isinstance(entry, _Group):
+            self.fill(group.create_group(name, track_order=True), entry)
+        elif isinstance(entry, _Objects):
+            self._objects(group, name, entry)
+        else:
+            self._tensor(group, name, entry)
+
+    def fill(self, group: Any, entry: _Group) -> None:
+        """Write the facts and the entries of an empty group."""
+        entry.facts._replace(checksum=self.checksum).store(group)
+        for key, below in entry.entries.items():
+            self.write(group, name_of(key), below)
+
+    def _tensor(self, group: Any, name: str, source: Source | Zeros) -> None:
+        shape, dtype = tuple(source.shape), stored_dtype(source.dtype)
+        # HDF5 has no chunks, and so no filters, for a scalar or an empty dataset.
+        options = self.options if shape and (0 not in shape or "maxshape" in self.options) else {}
+        dataset = group.create_dataset(name, shape, dtype, **options)
+        facts: dict[str, Any] = {} if source.dtype in NUMPY_DTYPES else {"dtype": str(source.dtype)}
+        if isinstance(source, Source):
+            crc = 0
+            for slab, data in source.pieces():
+                rest = (-1, *shape[len(slab) :]) if slab else shape
+                dataset[(*slab, ...)] = np.frombuffer(data, dtype).reshape(rest)
+                crc = zlib.crc32(data, crc) if self.checksum else 0
+                if self.progress is not None:
+                    self.progress(len(data))
+            if self.checksum:
+                facts["crc32"] = crc
+        if facts:
+            dataset.attrs[ENTRY_ATTRIBUTE] = json.dumps(facts)
+
+    def _objects(self, group: Any, name: str, entry: _Objects) -> None:
+        (array, encoding), facts = entry.encoded, dict(entry.facts)
+        filters = _FILTER_OPTIONS.intersection(self.options) if array.ndim and array.size else ()
+        options = {option: self.options[option] for option in filters}
+        dataset = group.create_dataset(name, data=array, dtype=array.dtype, **options)
+        if entry.stack_size is not None:
+            dataset.attrs[STACK_ATTRIBUTE] = np.array(entry.stack_size, np.int64)
+        elif type(entry.values[0]) is str and encoding is None:
+            dataset.attrs[STRING_ATTRIBUTE] = True
+        if encoding is not None:
+            facts["encoding"] = encoding
+        if self.checksum:
+            facts["crc32"] = values_checksum(entry.values)
+        if facts:
+            dataset.attrs[ENTRY_ATTRIBUTE] = json.dumps(facts)
+
+
+def write_h5(
+    data: Any,
+    filename: PathLike,
+    *,
+    atomic: bool = True,
+    checksum: bool = False,
+    progress: Progress = None,
+    **options: Any,
+) -> None:
+    """Write any container to an HDF5 file in bounded memory, and close the file.
+
+    The new file is written beside the old one and takes its name at the end. With ``atomic``, it
+    is synced to the disk before that.
+    """
+    write_plan(plan(data, (), 0), filename, Writer(options, checksum, progress), sync=atomic)
+
+
+def write_plan(root: Plan, filename: PathLike, writer: Writer, sync: bool) -> None:
+    """Make a file that holds ``root``, and put it in the place of ``filename``."""
+    if not isinstance(root, _Group):
+        raise UnstorableError("An HDF5 file holds a tensordict, not one non-tensor entry.")
+    with replacing(filename, sync=sync) as draft, h5py().File(draft, "w", track_order=True) as file:
+        writer.fill(file, root)

@@ -1,0 +1,138 @@
+"""Plans the directory of a tensordict. Whatever cannot be stored is refused here, before a write."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_consolidate.common.checks import MAX_DIMS, check_write_depth
+from tensordict_consolidate.common.dtypes import check_storable
+from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.slabs import Source, fetch, source_of
+from tensordict_consolidate.memmap._names import FIELDS, TABLE_SUFFIX, TENSOR_SUFFIX, Namer, escape
+from tensordict_consolidate.memmap._tree import Folder, KeyPath, Kind, Leaf, Level, Objects
+from tensordict_consolidate.memmap._views import Shape, element_count
+from tensordict_core import MetaData, UnbatchedTensor
+from tensordict_core.backend import Node, jagged_parts, nested_sizes
+
+
+def describe(td: Any, with_data: bool) -> Folder:
+    """Return the plan for ``td``. Without data, only the shapes and dtypes of its tensors count."""
+    return _Planner(with_data).folder(td, "", (), 0)
+
+
+def blank_leaf(stem: str, path: KeyPath, dtype: torch.dtype, shape: Shape) -> Leaf:
+    """Return the plan for a tensor of zeros, whose files are named ``stem`` and a suffix."""
+    if not isinstance(shape, Tensor):
+        _check_shape(shape, path)
+        return Leaf(stem + TENSOR_SUFFIX, path, dtype, shape)
+    table = Leaf(stem + TABLE_SUFFIX, path, torch.int64, shape.shape, source=source_of(shape))
+    flat = Size([element_count(shape)])
+    return Leaf(stem + TENSOR_SUFFIX, path, dtype, flat, table=table, rows=shape)
+
+
+def tensor_leaf(stem: str, path: KeyPath, tensor: Tensor, with_data: bool) -> Leaf:
+    """Return the plan for a dense or strided nested tensor."""
+    if with_data or not tensor.is_meta:
+        check_storable(tensor, path)
+    shape = nested_sizes(tensor) if tensor.is_nested else tensor.shape
+    leaf = blank_leaf(stem, path, tensor.dtype, shape)
+    if with_data:
+        flat = tensor.contiguous().values()[: leaf.shape[0]] if tensor.is_nested else tensor
+        leaf.source, leaf.original = source_of(flat), tensor
+    return leaf
+
+
+def suffixes(is_nested: bool) -> tuple[str, ...]:
+    """Return the endings of the files of a tensor."""
+    return (TENSOR_SUFFIX, TABLE_SUFFIX) if is_nested else (TENSOR_SUFFIX,)
+
+
+def _check_shape(shape: Size, path: KeyPath) -> None:
+    if len(shape) > MAX_DIMS or min(shape, default=0) < 0:
+        raise UnstorableError(f"Cannot store {show_key(path)}, of the shape {list(shape)}.")
+
+
+class _Planner:
+    def __init__(self, with_data: bool) -> None:
+        self._with_data = with_data
+
+    def folder(self, node: Any, folder: str, path: KeyPath, parent_ndim: int) -> Folder:
+        check_write_depth(len(path))
+        if node._is_objects:
+            return _objects(node, folder, path, parent_ndim)
+        if node._is_tensorclass:
+            fields = self.folder(node._source, os.path.join(folder, FIELDS), path, parent_ndim)
+            level = Level(folder, path, Kind.TENSORCLASS, node._batch_size, None, {FIELDS: fields})
+        elif node._stack_dim is not None:
+            level = self._lazy(node._unwrapped(), folder, path)
+        else:
+            _check_shape(node._batch_size, path)
+            level = Level(folder, path, Kind.DENSE, node._batch_size, node._names)
+            entries = {key: fetch(node, key, entry) for key, entry in node._layout().items()}
+            self._fill(level, entries)
+        cls = type(node)
+        if hasattr(cls, "_around") and not isinstance(node, torch.nn.Module):
+            level.class_name, level.wrap = f"{cls.__module__}.{cls.__qualname__}", cls._around
+        return level
+
+    def _lazy(self, node: Any, folder: str, path: KeyPath) -> Level:
+        level = Level(folder, path, Kind.LAZY, node._batch_size)
+        level.dim, level.dim_name = node._stack_dim, node.names[node._stack_dim]
+        for number, member in enumerate(node._members()):
+            where = os.path.join(folder, str(number))
+            level.entries[number] = self.folder(member, where, (*path, number), 0)
+        return level
+
+    def _fill(self, level: Level, entries: dict[str, Any]) -> None:
+        namer = Namer(entries, level.names is not None)
+        for key, value in entries.items():
+            is_nested = isinstance(value, Tensor) and value.is_nested
+            is_folder = isinstance(value, (Node, UnbatchedTensor)) or _is_jagged(value)
+            stored = namer.claim(key, ("",) if is_folder else suffixes(is_nested))
+            level.stored_keys[key] = stored
+            stem, path = os.path.join(level.folder, escape(stored)), (*level.path, key)
+            level.entries[key] = self._entry(value, stem, path, len(level.batch_size))
+
+    def _entry(self, value: Any, stem: str, path: KeyPath, parent_ndim: int) -> Leaf | Folder:
+        if isinstance(value, Node):
+            return self.folder(value, stem, path, parent_ndim)
+        if isinstance(value, Source):
+            leaf = blank_leaf(stem, path, value.dtype, value.shape)
+            leaf.source = value if self._with_data else None
+            return leaf
+        if isinstance(value, UnbatchedTensor):
+            level = Level(stem, path, Kind.UNBATCHED, Size())
+            self._fill(level, {"data": value.as_subclass(Tensor)})
+            return level
+        if _is_jagged(value):
+            return self._jagged(value, stem, path)
+        return tensor_leaf(stem, path, value, self._with_data)
+
+    def _jagged(self, tensor: Tensor, folder: str, path: KeyPath) -> Level:
+        values, offsets, lengths, dim = jagged_parts(tensor.detach())
+        level = Level(folder, path, Kind.JAGGED, Size(), dim=dim)
+        self._fill(level, {"values": values})
+        # The offsets are part of the shape, so they are written even where the values are not.
+        rows = {"offsets": offsets} if lengths is None else {"offsets": offsets, "lengths": lengths}
+        _Planner(with_data=True)._fill(level, {key: part.clone() for key, part in rows.items()})
+        return level
+
+
+def _is_jagged(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.jagged
+
+
+def _objects(column: Any, folder: str, path: KeyPath, parent_ndim: int) -> Objects:
+    _check_shape(column._batch_size, path)
+    if column._is_shared_object:
+        kind, values = (
+            Kind.META_DATA if isinstance(column, MetaData) else Kind.SHARED,
+            [column.data],
+        )
+    else:
+        kind, values = Kind.COLUMN, list(column._flat())
+    return Objects(folder, path, kind, values, column._batch_size, parent_ndim)

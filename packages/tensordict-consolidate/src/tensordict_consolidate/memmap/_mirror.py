@@ -1,0 +1,108 @@
+"""Carries in-place writes of Python objects to their folder, as a mapping does for tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import zlib
+from typing import Any
+
+from tensordict_consolidate.common.errors import show_key
+from tensordict_consolidate.common.files import replacing
+from tensordict_consolidate.memmap._mapping import FileOrigin
+from tensordict_consolidate.memmap._meta import parse_meta, read_text
+from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, SHARED_PICKLE
+from tensordict_consolidate.memmap._objects import object_files, read_objects
+from tensordict_consolidate.memmap._raw import one_writer
+from tensordict_consolidate.memmap._tree import OBJECT_KINDS, Kind, Objects
+from tensordict_core.backend import same_object
+
+
+class FolderMirror:
+    """Rewrites the folder of one non-tensor entry after each write to it, or to a view of it.
+
+    Args:
+        where: The folder.
+        stored: What it holds, which this object keeps up to date.
+        cells: The list in which the entry and its views hold the objects.
+        witness: A tensor file of the same tree. Once that is replaced, the tree is another.
+        allow_pickle: Whether a pickle that another process has written there may be loaded.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        stored: Objects,
+        cells: list[Any],
+        witness: FileOrigin | None,
+        allow_pickle: bool,
+    ) -> None:
+        self._where, self._stored, self._cells = where, stored, cells
+        self._witness, self._allow_pickle = witness, allow_pickle
+
+    def admit(self, entry: Any, incoming: Any) -> None:
+        """Refuse a write that could not reach the folder."""
+        stored = self._stored
+        if entry._cells is not self._cells:
+            # Such a view does not know which rows it stands for.
+            is_shared = incoming._is_shared_object and stored.kind is not Kind.COLUMN
+            if is_shared and same_object(incoming.data, stored.values[0]):
+                return
+            raise self._refusal(
+                "through this view. Write as td[index] = ... on the whole tensordict"
+            )
+        if self._witness is not None and not self._witness.is_current():
+            raise self._refusal("because the directory was replaced. Call memmap_refresh_() first")
+        self._on_disk()
+        values = [incoming.data] if incoming._is_shared_object else incoming._flat()
+        object_files(dataclasses.replace(stored, kind=Kind.SHARED, values=[values]))
+
+    def written(self, entry: Any) -> None:
+        """Store the objects, keeping the rows that other processes have written meanwhile."""
+        old = self._stored
+        new = dataclasses.replace(old)
+        if entry._cells is not self._cells:
+            if entry._is_shared_object:
+                return
+            self._cells, new.kind = entry._cells, Kind.COLUMN
+        with one_writer(self._where):
+            theirs = self._on_disk()
+            if theirs is not old and new.kind is Kind.COLUMN:
+                rows = zip(_rows(old), _rows(theirs), self._cells, strict=True)
+                self._cells[:] = [other if mine is was else mine for was, other, mine in rows]
+            elif new.kind is not Kind.COLUMN and self._cells[0] is old.values[0] and theirs is old:
+                return
+            new.values = list(self._cells)
+            self._store(new)
+        self._stored = new
+
+    def _on_disk(self) -> Objects:
+        stored = self._stored
+        text = read_text(self._where, stored.path)
+        if zlib.crc32(text) == stored.stamp:
+            return stored
+        meta = parse_meta(text, os.path.join(self._where, META), stored.path)
+        parent = stored.batch_size[: stored.parent_ndim]
+        found = read_objects(
+            meta, self._where, stored.folder, stored.path, parent, self._allow_pickle, False
+        )
+        if found.kind not in OBJECT_KINDS or found.batch_size != stored.batch_size:
+            raise self._refusal("because it has changed on disk. Call memmap_refresh_() first")
+        return found
+
+    def _store(self, entry: Objects) -> None:
+        files = object_files(entry)
+        for name, data in files.items():
+            with replacing(os.path.join(self._where, name), sync=False) as draft:
+                draft.write_bytes(data)
+        for name in {SHARED_PICKLE, COLUMN_PICKLE}.difference(files):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._where, name))
+
+    def _refusal(self, why: str) -> RuntimeError:
+        return RuntimeError(f"Cannot write {show_key(self._stored.path)} to {self._where} {why}.")
+
+
+def _rows(entry: Objects) -> list[Any]:
+    return entry.values if entry.kind is Kind.COLUMN else entry.values * entry.batch_size.numel()

@@ -1,0 +1,442 @@
+"""A tensor whose memory is a file, or an anonymous block that other processes can map."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
+
+import torch
+from torch import Size, Tensor, UntypedStorage
+from torch.compiler import is_compiling
+
+from tensordict_consolidate.common.dtypes import byte_view, check_storable
+from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.slabs import source_of
+from tensordict_consolidate.memmap._mapping import (
+    ArenaOrigin,
+    FileOrigin,
+    Mode,
+    check_mode,
+    map_anonymous,
+    map_arena,
+    map_file,
+    origin_of,
+)
+from tensordict_consolidate.memmap._raw import write_pieces, writing
+from tensordict_consolidate.memmap._views import (
+    Shape,
+    element_count,
+    strided_view,
+    view,
+    was_written,
+)
+from tensordict_core.backend import DeviceLike, disabled_torch_function, nested_sizes
+
+
+def _keeping_class(name: str) -> Any:
+    """Return the tensor method ``name``, whose results keep the class if they are views."""
+    method = getattr(Tensor, name)
+
+    def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if is_compiling():
+            return result
+        storage = self.untyped_storage()
+        for part in (result,) if isinstance(result, Tensor) else result:
+            if type(part) is Tensor and part.untyped_storage() is storage:
+                part.__class__ = MemoryMappedTensor
+        return result
+
+    run.__name__ = name
+    run.__doc__ = f"Act as ``torch.Tensor.{name}``. A view is a ``MemoryMappedTensor``."
+    return run
+
+
+class MemoryMappedTensor(Tensor):
+    """A CPU tensor that lives in a file or, without a file name, in anonymous shared memory.
+
+    Only the pages that are used are read, so it can be larger than memory. Its views are
+    memory-mapped tensors too, and reach another process as a path or a handle, with no data.
+    Every other operation gives a plain tensor, and costs what it costs on one.
+
+    Make one with :meth:`from_tensor`, :meth:`from_filename`, :meth:`empty` or their relatives.
+
+    Args:
+        source: A tensor to copy, as :meth:`from_tensor` does.
+        filename: The file to create.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import MemoryMappedTensor
+        >>> ramp = MemoryMappedTensor.from_tensor(torch.arange(4), filename="ramp.memmap")
+        >>> ramp[2:] = 0
+        >>> MemoryMappedTensor.from_filename("ramp.memmap", torch.int64, [4])
+        MemoryMappedTensor([0, 1, 0, 0])
+    """
+
+    _is_memmap = True
+    __torch_function__ = disabled_torch_function
+
+    def __new__(cls, source: Tensor, *, filename: PathLike | None = None) -> Any:
+        return cls.from_tensor(source, filename=filename)
+
+    def __init__(self, source: Tensor, *, filename: PathLike | None = None) -> None:
+        """Do nothing: ``__new__`` has made the tensor."""
+
+    @classmethod
+    def from_tensor(
+        cls,
+        input: Tensor,
+        *,
+        filename: PathLike | None = None,
+        existsok: bool = False,
+        copy_existing: bool = False,
+        copy_data: bool = True,
+        shape: Any = None,
+    ) -> MemoryMappedTensor:
+        """Return a memory-mapped copy of a tensor, or the tensor if it is already in that place.
+
+        Args:
+            input: A dense or strided nested tensor, on any device.
+            filename: The file to write. By default, anonymous shared memory.
+            existsok: Replace the file if there is one.
+            copy_existing: Allow ``input`` to be mapped from another file.
+            copy_data: If false, take only the shape and the dtype, and fill with zeros.
+            shape: Another shape, to which ``input`` is broadcast.
+
+        Raises:
+            RuntimeError: If ``input`` requires grad, or ``existsok`` or ``copy_existing`` forbids.
+            TypeError: If ``input`` is no tensor, or is sparse, jagged or quantized.
+        """
+        if not isinstance(input, Tensor):
+            raise TypeError(f"from_tensor() takes a tensor, not {type(input).__name__}.")
+        if input.requires_grad:
+            raise RuntimeError(
+                "MemoryMappedTensor.from_tensor is incompatible with tensor.requires_grad. "
+                "Call detach() first."
+            )
+        path = None if filename is None else os.path.abspath(filename)
+        if shape is None and isinstance(input, MemoryMappedTensor) and lives_at(input, path):
+            return input
+        size = shape_of(input) if shape is None else as_shape((shape,))
+        if not copy_data:
+            return _create(size, input.dtype, path, existsok, None)
+        check_storable(input, ("input",))
+        if path is not None:
+            refuse_second_copy(input, path, copy_existing)
+        if isinstance(size, Tensor):
+            rows = input.unbind(0) if input.is_nested else [input] * len(size)
+            parts = [row.expand(sizes) for row, sizes in zip(rows, size.tolist(), strict=True)]
+        else:
+            parts = [input.expand(size)]
+        return _create(size, input.dtype, path, existsok, parts)
+
+    @classmethod
+    def from_filename(
+        cls,
+        filename: PathLike,
+        dtype: torch.dtype,
+        shape: Any,
+        index: Any = None,
+        mode: Mode = None,
+    ) -> MemoryMappedTensor:
+        """Map the start of a file of raw, row-major bytes.
+
+        Args:
+            filename: The file. It is never created or grown.
+            dtype: The dtype of its elements.
+            shape: The shape or, for a nested tensor, a table with the shape of each row.
+            index: Return only ``tensor[index]``.
+            mode: With ``"r+"``, writes reach the file. With ``"r"``, they stay in this process.
+                By default, ``"r+"`` if the file can be written.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            PermissionError: If ``mode="r+"`` and the file is read-only.
+            TruncatedError: If the file is too short.
+        """
+        check_mode(mode)
+        size = as_shape((shape,))
+        storage = map_file(os.path.abspath(filename), element_count(size) * dtype.itemsize, mode)
+        tensor: Any = mapped(view(storage, dtype, size))
+        return tensor if index is None else tensor[index]  # type: ignore[no-any-return]
+
+    @classmethod
+    def from_storage(
+        cls,
+        storage: UntypedStorage,
+        *,
+        shape: Any = None,
+        dtype: torch.dtype | None = None,
+        index: Any = None,
+    ) -> MemoryMappedTensor:
+        """View a CPU storage without a copy, such as that of another memory-mapped tensor.
+
+        Args:
+            storage: The bytes. If this class did not map them, a pickle holds a copy.
+            shape: As in :meth:`from_filename`. By default one dimension over the whole storage.
+            dtype: By default ``torch.uint8``.
+            index: Return only ``tensor[index]``.
+
+        Raises:
+            RuntimeError: If the storage is too small, or not on the CPU.
+        """
+        _check_cpu(storage.device)
+        dtype = dtype or torch.uint8
+        size = as_shape((storage.nbytes() // dtype.itemsize if shape is None else shape,))
+        if element_count(size) * dtype.itemsize > storage.nbytes():
+            raise RuntimeError(f"A storage of {storage.nbytes()} bytes is too small for {shape}.")
+        tensor: Any = mapped(view(storage, dtype, size))
+        return tensor if index is None else tensor[index]  # type: ignore[no-any-return]
+
+    @classmethod
+    def zeros(
+        cls,
+        *size: Any,
+        shape: Any = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        filename: PathLike | None = None,
+        existsok: bool = False,
+    ) -> MemoryMappedTensor:
+        """Return a new tensor of zeros. Its pages take space only once they are written.
+
+        Args:
+            *size: The shape or, for a nested tensor, a table with the shape of each row.
+            shape: The same, by keyword.
+            dtype: By default torch's default dtype.
+            device: The CPU, if given.
+            filename: The file to create. By default, anonymous shared memory.
+            existsok: Replace the file if there is one.
+
+        Raises:
+            RuntimeError: If the file exists, or the device is another.
+        """
+        _check_cpu(device)
+        if size and shape is not None:
+            raise TypeError("Pass the shape either by position or by keyword, not both.")
+        path = None if filename is None else os.path.abspath(filename)
+        wanted = as_shape(size if shape is None else (shape,))
+        return _create(wanted, dtype or torch.get_default_dtype(), path, existsok, None)
+
+    empty = zeros
+
+    @classmethod
+    def full(cls, *size: Any, fill_value: complex, **options: Any) -> MemoryMappedTensor:
+        """Act as :meth:`zeros`, with ``fill_value`` in every element."""
+        # Converted first, so that a value that does not fit leaves an existing file alone.
+        torch.full((), fill_value, dtype=options.get("dtype") or torch.get_default_dtype())
+        tensor = cls.zeros(*size, **options)
+        (tensor.values() if tensor.is_nested else tensor).fill_(fill_value)
+        return tensor
+
+    @classmethod
+    def ones(cls, *size: Any, **options: Any) -> MemoryMappedTensor:
+        """Act as :meth:`zeros`, with ones."""
+        return cls.full(*size, fill_value=1, **options)
+
+    @classmethod
+    def zeros_like(cls, input: Tensor, *, filename: PathLike | None = None) -> MemoryMappedTensor:
+        """Act as :meth:`zeros`, with the shape and the dtype of ``input``."""
+        return cls.zeros(shape_of(input), dtype=input.dtype, filename=filename)
+
+    empty_like = zeros_like
+
+    @classmethod
+    def full_like(
+        cls, input: Tensor, fill_value: complex, *, filename: PathLike | None = None
+    ) -> MemoryMappedTensor:
+        """Act as :meth:`full`, with the shape and the dtype of ``input``."""
+        shape = shape_of(input)
+        return cls.full(shape, fill_value=fill_value, dtype=input.dtype, filename=filename)
+
+    @classmethod
+    def ones_like(cls, input: Tensor, *, filename: PathLike | None = None) -> MemoryMappedTensor:
+        """Act as :meth:`ones`, with the shape and the dtype of ``input``."""
+        return cls.full_like(input, 1, filename=filename)
+
+    @property
+    def filename(self) -> str:
+        """The absolute path of the file. Anonymous memory has none, and raises ``RuntimeError``."""
+        origin = origin_of(self)
+        if not isinstance(origin, FileOrigin):
+            raise NoFileError("The MemoryMappedTensor has no file associated.")
+        return origin.path
+
+    def is_shared(self) -> bool:
+        """Tell whether another process that receives this tensor shares its writes."""
+        origin = origin_of(self)
+        if isinstance(origin, FileOrigin):
+            return origin.shared and origin.is_current()
+        return origin is not None
+
+    def share_memory_(self) -> Self:
+        """Return this tensor. Moving it to other memory would part it from its file."""
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        result = super().__getitem__(index)
+        is_copy = type(index) is Tensor and index.ndim
+        if not (is_copy or is_compiling()) and result.untyped_storage() is self.untyped_storage():
+            result.__class__ = MemoryMappedTensor
+        return result
+
+    # torch would send a plain view of a mapped file to another process by a descriptor that it
+    # has closed. With the class, a view goes by its path.
+    as_strided = _keeping_class("as_strided")
+    chunk = _keeping_class("chunk")
+    detach = _keeping_class("detach")
+    expand = _keeping_class("expand")
+    expand_as = _keeping_class("expand_as")
+    flatten = _keeping_class("flatten")
+    movedim = _keeping_class("movedim")
+    narrow = _keeping_class("narrow")
+    permute = _keeping_class("permute")
+    reshape = _keeping_class("reshape")
+    select = _keeping_class("select")
+    split = _keeping_class("split")
+    split_with_sizes = _keeping_class("split_with_sizes")
+    squeeze = _keeping_class("squeeze")
+    t = _keeping_class("t")
+    tensor_split = _keeping_class("tensor_split")
+    transpose = _keeping_class("transpose")
+    unbind = _keeping_class("unbind")
+    unflatten = _keeping_class("unflatten")
+    unsqueeze = _keeping_class("unsqueeze")
+    view = _keeping_class("view")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _recipe(self, protocol, between_processes=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin: Tensor = memo.setdefault(id(self), self.detach().clone())
+        return twin
+
+
+class NoFileError(RuntimeError, AttributeError):
+    """Anonymous memory was asked for its file name. ``hasattr`` takes this as a no."""
+
+
+def mapped(tensor: Tensor) -> MemoryMappedTensor:
+    """Give the class to a new tensor over a mapped storage."""
+    tensor.__class__ = MemoryMappedTensor
+    assert isinstance(tensor, MemoryMappedTensor)
+    return tensor
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """Return the shape of a dense tensor, or the table of a strided nested one."""
+    return nested_sizes(tensor) if tensor.is_nested else tensor.shape
+
+
+def as_shape(given: tuple[Any, ...]) -> Shape:
+    """Read ``(2, 3)``, ``((2, 3),)`` or ``(table,)``."""
+    only = given[0] if len(given) == 1 else given
+    if isinstance(only, Tensor) and only.ndim == 2:
+        shape: Shape = only.to("cpu", torch.int64, copy=True).contiguous()
+        sizes = only.flatten().tolist()
+    else:
+        is_sequence = hasattr(only, "__iter__") and getattr(only, "ndim", 1)
+        sizes = [operator.index(size) for size in (only if is_sequence else [only])]
+        shape = Size(sizes)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"A shape cannot have a negative size, got {only}.")
+    return shape
+
+
+def lives_at(tensor: Tensor, path: str | None) -> bool:
+    """Tell whether ``tensor`` writes through to the start of that file, or to anonymous memory."""
+    origin = origin_of(tensor)
+    if path is None or not isinstance(origin, FileOrigin):
+        return path is None and isinstance(origin, ArenaOrigin)
+    return (
+        origin.shared
+        and origin.is_at(path)
+        and tensor.is_contiguous()
+        and tensor.data_ptr() == tensor.untyped_storage().data_ptr()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def refuse_second_copy(tensor: Tensor, path: str, copy_existing: bool) -> None:
+    """Refuse to write to ``path`` a tensor that another file holds, unless that is wanted."""
+    origin = None if copy_existing else origin_of(tensor)
+    if isinstance(origin, FileOrigin) and origin.identity is not None:  # noqa: SIM102
+        if not origin.is_at(path) and origin.path != path:
+            raise RuntimeError(
+                f"A filename was provided but the tensor already has a file associated "
+                f"({origin.path}). To copy it to {path}, pass copy_existing=True."
+            )
+
+
+def exists_error(path: str) -> RuntimeError:
+    """Return the error for a file that is in the way."""
+    return RuntimeError(f"The file {path} already exists. To replace it, pass existsok=True.")
+
+
+def bytes_of(parts: list[Tensor]) -> Iterator[memoryview]:
+    """Yield the row-major bytes of each tensor in turn, in bounded memory."""
+    return (data for part in parts for _, data in source_of(part).pieces())
+
+
+def fill(storage: UntypedStorage, pieces: Iterator[memoryview]) -> None:
+    """Copy the pieces to the start of a storage."""
+    target, start = byte_view(view(storage, torch.uint8, Size([storage.nbytes()]))), 0
+    for piece in pieces:
+        target[start : start + len(piece)] = piece
+        start += len(piece)
+
+
+def _check_cpu(device: DeviceLike | None) -> None:
+    if device is not None and torch.device(device).type != "cpu":
+        raise RuntimeError(f"Only CPU tensors are supported, and {device} is another device.")
+
+
+def _create(
+    shape: Shape, dtype: torch.dtype, path: str | None, existsok: bool, parts: list[Tensor] | None
+) -> MemoryMappedTensor:
+    nbytes = element_count(shape) * dtype.itemsize
+    if path is None:
+        (storage,) = map_anonymous([nbytes])
+        fill(storage, bytes_of(parts or []))
+        return mapped(view(storage, dtype, shape))
+    if not existsok and os.path.lexists(path):
+        raise exists_error(path)
+    with writing(os.path.realpath(path)) as file:
+        write_pieces(file, bytes_of(parts or []), checksum=False)
+        file.truncate(nbytes)
+    return mapped(view(map_file(path, nbytes, None), dtype, shape))
+
+
+def _recipe(tensor: Tensor, protocol: int, between_processes: bool) -> Any:
+    """Return how to pickle a view: by reference where the receiver would see the same values."""
+    origin, nbytes = origin_of(tensor), tensor.untyped_storage().nbytes()
+    opener: tuple[Callable[..., UntypedStorage], tuple[Any, ...]] | None = None
+    if isinstance(origin, FileOrigin):
+        if origin.is_current() and (origin.shared or not was_written(tensor)):
+            opener = map_file, (origin.path, nbytes, None if origin.shared else "r")
+    elif origin is not None and between_processes:
+        opener = map_arena, (*origin, nbytes)
+    if opener is not None and not (tensor.is_conj() or tensor.is_neg()):
+        if not tensor.is_nested:
+            place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+            return _open_view, (*opener, tensor.dtype, *place)
+        if tensor.is_contiguous() and tensor.data_ptr() == tensor.untyped_storage().data_ptr():
+            return _open_rows, (*opener, tensor.dtype, nested_sizes(tensor).tolist())
+    return tensor.detach().clone().__reduce_ex__(protocol)
+
+
+def _open_view(opener: Callable[..., UntypedStorage], args: Any, *layout: Any) -> Tensor:
+    return mapped(strided_view(opener(*args), *layout))
+
+
+def _open_rows(
+    opener: Callable[..., UntypedStorage], args: Any, dtype: torch.dtype, sizes: list[list[int]]
+) -> Tensor:
+    return mapped(view(opener(*args), dtype, torch.tensor(sizes, device="cpu")))
+
+
+ForkingPickler.register(MemoryMappedTensor, lambda tensor: _recipe(tensor, 4, True))

@@ -1,0 +1,50 @@
+"""Makes tensors over a mapped storage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Size, Tensor, UntypedStorage
+
+from tensordict_core.backend import nested_from_buffer, write_count
+
+# The shape of a dense tensor, or a table with the shape of each row of a nested tensor.
+Shape = Size | Tensor
+
+
+def element_count(shape: Shape) -> int:
+    """Return the number of elements, in integers that cannot overflow."""
+    return sum(map(math.prod, shape.tolist())) if isinstance(shape, Tensor) else math.prod(shape)
+
+
+def view(storage: UntypedStorage, dtype: torch.dtype, shape: Shape) -> Tensor:
+    """Return the start of a storage as a row-major tensor, or as rows that lie end to end."""
+    if not isinstance(shape, Tensor):
+        return strided_view(storage, dtype, 0, shape, ())
+    counts = shape.prod(1)
+    strides = torch.ones_like(shape)
+    strides[:, :-1] = shape[:, 1:].flip(1).cumprod(1).flip(1)
+    flat = strided_view(storage, dtype, 0, (int(counts.sum()),), ())
+    return nested_from_buffer(flat, shape, strides, counts.cumsum(0) - counts)
+
+
+def strided_view(
+    storage: UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    """Return any view of a storage. No strides mean row-major."""
+    blank: Any = torch.empty(0, dtype=dtype, device="cpu")
+    tensor: Tensor = blank.set_(storage, offset, shape, stride)
+    return tensor
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Tell whether torch has written to a tensor made here, or to a view of it."""
+    # Pointing it at its storage counted as the first write.
+    return write_count(tensor) > 1

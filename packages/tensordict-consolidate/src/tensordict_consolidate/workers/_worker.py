@@ -1,0 +1,75 @@
+"""What runs inside a worker process."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import traceback
+from collections.abc import Callable
+from multiprocessing.sharedctypes import Synchronized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensordict_core import TensorCollection
+
+Function = Callable[[Any], Any]
+
+# The function of a pool that was made for one call. It is sent once, not with every chunk.
+_installed: list[Function] = []
+
+
+def start(fn: Function, base_seed: int, started: Synchronized[int], threads: int) -> None:
+    """Prepare a new worker. One that replaces another gets a new number, and so a new seed."""
+    with started.get_lock():
+        number = started.value
+        started.value += 1
+    torch.set_num_threads(threads)
+    torch.manual_seed(base_seed + number)
+    random.seed(base_seed + number)
+    np.random.seed(np.random.SeedSequence([base_seed, number]).generate_state(4))
+    _installed[:] = [fn]
+
+
+def run(fn: Function | None, chunk: TensorCollection, out: TensorCollection | None) -> bytes:
+    """Call the function on one chunk, and write the result into ``out`` or return it pickled.
+
+    The result goes back by value. Shared memory would cost the caller a descriptor per tensor,
+    and could not be fetched from a worker that has retired in the meantime.
+    """
+    try:
+        result = (_installed[0] if fn is None else fn)(chunk)
+        if out is not None and result is not None:
+            out.update_(result)
+            result = None
+        return pickle.dumps(_compact(result), pickle.HIGHEST_PROTOCOL)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Exception) and _survives_pickle(error):
+            raise
+        # A pool waits for ever on an exit, and on an exception that it cannot unpickle.
+        raise RuntimeError("".join(traceback.format_exception_only(error)).strip()) from error
+
+
+def _compact(result: Any) -> Any:
+    if isinstance(result, TensorCollection):
+        return result._map(_own_bytes)
+    return _own_bytes(result) if isinstance(result, Tensor) else result
+
+
+def _own_bytes(leaf: Tensor) -> Tensor:
+    """Copy a view, whose pickle would hold the whole storage, or name a short-lived file."""
+    leaf = leaf.detach()
+    if leaf.is_nested or leaf.layout is not torch.strided:
+        return leaf.clone()
+    is_whole = type(leaf) is Tensor and leaf.untyped_storage().nbytes() <= leaf.nbytes
+    return leaf if is_whole else leaf.clone()
+
+
+def _survives_pickle(error: Exception) -> bool:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,131 @@
+"""Running a function over the rows in local processes. ``tensordict_consolidate`` does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import torch
+
+from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._upward import consolidate_package
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
+
+T = TypeVar("T")
+
+
+class Workers(TensorLike):
+    """Hands chunks of rows to a process pool."""
+
+    def map(
+        self,
+        fn: Callable[[Self], Any],
+        dim: int = 0,
+        num_workers: int | None = None,
+        *,
+        out: TensorLike | None = None,
+        chunksize: int | None = None,
+        num_chunks: int | None = None,
+        pool: Pool | None = None,
+        generator: torch.Generator | None = None,
+        max_tasks_per_child: int | None = None,
+        worker_threads: int = 1,
+        index_with_generator: bool = False,
+        pbar: bool = False,
+        mp_start_method: str | None = None,
+    ) -> Any:
+        """Call ``fn`` on chunks of rows in worker processes, and join its results.
+
+        Shared and memory-mapped tensors are not copied, and ``fn`` can write to them in place.
+
+        Args:
+            fn: Takes a chunk, and returns a tensordict, a tensor or ``None``.
+            dim: The batch dimension to split.
+            num_workers: The size of the pool that is made for this call. By default, one per CPU.
+            out: Where to write the results. The workers do that themselves if it holds only shared
+                or memory-mapped tensors.
+            chunksize: The rows in a chunk. With 0, ``fn`` gets single rows, without ``dim``.
+            num_chunks: How many chunks to make, in place of ``chunksize``. By default, one per worker.
+            pool: A ``multiprocessing`` pool to use as it is, in place of ``num_workers``,
+                ``generator``, ``max_tasks_per_child``, ``worker_threads`` and ``mp_start_method``.
+            generator: Draws the seed that worker ``i`` adds ``i`` to. By default, torch's own.
+            max_tasks_per_child: Replace a worker after this many chunks.
+            worker_threads: The number of torch threads in each worker.
+            index_with_generator: Make each chunk when it is needed, rather than all at the start.
+            pbar: Show a progress bar. This needs tqdm.
+            mp_start_method: ``"fork"``, ``"forkserver"`` or ``"spawn"``.
+
+        Returns:
+            ``out`` if it is given. Otherwise the results that are not ``None``, joined along ``dim``
+            in the order of the rows, or ``None`` if there is none.
+
+        Raises:
+            Exception: Whatever ``fn`` raised. Its cause holds the worker's traceback.
+            RuntimeError: If a worker dies.
+            ValueError: If both ``chunksize`` and ``num_chunks`` are given.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.tensor([1.0, 4.0, 9.0]), batch_size=[3]).memmap()
+            >>> td.map(TensorDict.sqrt, num_workers=2)["x"]
+            tensor([1., 2., 3.])
+        """
+        return consolidate_package().map_chunks(
+            self,
+            fn,
+            dim,
+            out=out,
+            chunksize=chunksize,
+            num_chunks=num_chunks,
+            index_with_generator=index_with_generator,
+            pbar=pbar,
+            pool=pool,
+            num_workers=num_workers,
+            generator=generator,
+            max_tasks_per_child=max_tasks_per_child,
+            worker_threads=worker_threads,
+            mp_start_method=mp_start_method,
+        )
+
+    def map_iter(
+        self,
+        fn: Callable[[Self], T],
+        dim: int = 0,
+        num_workers: int | None = None,
+        *,
+        shuffle: bool = False,
+        chunksize: int | None = None,
+        num_chunks: int | None = None,
+        pool: Pool | None = None,
+        generator: torch.Generator | None = None,
+        max_tasks_per_child: int | None = None,
+        worker_threads: int = 1,
+        index_with_generator: bool = True,
+        pbar: bool = False,
+        mp_start_method: str | None = None,
+    ) -> Iterator[T]:
+        """Act as :meth:`map`, but yield the result of each chunk. Workers stay a few chunks ahead.
+
+        With ``shuffle``, each chunk is a copy of rows that ``generator`` draws without replacement,
+        and results come as they are ready. Closing the iterator stops the pool that it made.
+        """
+        results: Iterator[T] = consolidate_package().iterate_chunks(
+            self,
+            fn,
+            dim,
+            shuffle=shuffle,
+            chunksize=chunksize,
+            num_chunks=num_chunks,
+            index_with_generator=index_with_generator,
+            pbar=pbar,
+            pool=pool,
+            num_workers=num_workers,
+            generator=generator,
+            max_tasks_per_child=max_tasks_per_child,
+            worker_threads=worker_threads,
+            mp_start_method=mp_start_method,
+        )
+        return results
