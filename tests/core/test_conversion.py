@@ -159,7 +159,8 @@ def test_values_are_converted_by_type():
     )
     assert td["n"].dtype == torch.int64
     assert td["numbers"].shape == (2, 1)
-    assert td["arrays"].shape == (2, 2)
+    assert td["arrays"][1].tolist() == [1, 1]
+    assert isinstance(td.get("arrays"), NonTensorStack)
     assert (td["words"], td["uneven"]) == (["a", "b"], [[1], [1, 2]])
     assert isinstance(td.get("tensors"), NonTensorStack)
     assert (td["t", "1"], td["box", "a", "b"], td["box", "b"]) == ("s", 2, None)

@@ -87,10 +87,12 @@ def test_the_text_is_that_of_the_pypi_release(pypi_release):
 
 def test_every_container_prints_without_running_a_kernel(make):
     td = make(sample(2, 3))
+    # A store prints its address in place of the tree.
+    text_of = TensorDict.__repr__ if "store" in make.kind else repr
     with NoKernels():
-        compact, page = repr(td), td._repr_html_()
+        compact, page = text_of(td), td._repr_html_()
         with set_printoptions(compact=False):
-            detailed = repr(td)
+            detailed = text_of(td)
     assert compact.startswith(type(td).__name__)
     assert all(text in compact for text in ("batch_size=[2,3]", "y: f32[5]", "z: f32[2]"))
     assert "shape=torch.Size([2, 3, 5])" in detailed

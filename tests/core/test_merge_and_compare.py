@@ -6,7 +6,7 @@ import torch
 import tensordict
 from support.containers import assert_holds, grid, sample
 from tensordict import NonTensorStack, TensorDict, assert_close, lazy_stack, merge_tensordicts
-from tensordict.utils import isin, remove_duplicates
+from tensordict_core import isin, remove_duplicates
 
 
 def test_the_first_value_wins(make_open):

@@ -102,6 +102,7 @@ def test_new_rows_hold_no_object():
         assert result["task"] == [None, "walk", "walk", None]
         assert result["table"].tolist() == grid(5).tolist()
     assert td.pad([0, 0])["task"] == "walk"
+    assert td.get(("n", "id")).pad([0, 1]).numpy() == ["a", "b", None]
 
 
 def test_a_large_integer_is_not_rounded():
@@ -203,6 +204,15 @@ def test_each_tensor_has_its_own_length_value_and_mask():
     assert (out["ids"].tolist(), out["text"]) == ([[1, -1], [1, 2]], ["t1", "t2"])
     assert out["n", "v"][0, 2].tolist() == [0, 0]
     assert out["info", "valid", "n", "v"].sum(1).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("width", [1, 10_000])
+def test_small_and_large_samples_are_padded_as_torch_does(side, width):
+    rows = [grid(n, width) for n in (2, 0, 3)]
+    wanted = torch.nn.utils.rnn.pad_sequence(rows, True, -1, side)
+    samples = [TensorDict({"x": row.T}) for row in rows]
+    assert torch.equal(pad_sequence(samples, 1, -1, padding_side=side)["x"], wanted.mT)
 
 
 def test_gradients_reach_the_samples():

@@ -6,6 +6,7 @@ import torch
 from support.containers import assert_holds, contents, grid, sample
 from tensordict import (
     LazyStackedTensorDict,
+    NonTensorData,
     NonTensorStack,
     TensorDict,
     UnbatchedTensor,
@@ -232,6 +233,19 @@ def test_out_takes_the_result_in_place():
     assert leaf == 5
     assert td.logsumexp(out=out) is out
     assert leaf == td["w"].logsumexp(0)
+
+
+def test_a_column_on_its_own():
+    assert NonTensorData("kept", batch_size=[2]).sum().data == "kept"
+    with pytest.raises(TypeError, match="objects"):
+        NonTensorStack(1, 2).sum(0)
+
+
+def test_reductions_under_vmap():
+    td = shuffled(2, 3).exclude(("n", "d"))
+    for name in ("norm", "sum", "max"):
+        wanted = torch.stack([getattr(row, name)() for row in td])
+        assert_holds(torch.vmap(lambda row, name=name: getattr(row, name)())(td), wanted)
 
 
 def test_gradients_flow():

@@ -184,7 +184,7 @@ def _entry(value: Any, how: Batching, device: DeviceLike | None, above: tuple[ob
         return value._copy() if how.is_auto else value
     if isinstance(value, list):
         return from_values(value, len(how.size or NO_BATCH))
-    if how.size and isinstance(value, (int, float, complex)):
+    if how.size and isinstance(value, (int, float, complex, np.generic)):
         return containers.shared_object(value, batch_size=how.size)
     if (fields := fields_of(value)) is None:
         return value
@@ -198,9 +198,7 @@ def _tensor_of(values: list[Any]) -> Tensor | None:
     while isinstance(first, (list, tuple)) and first:
         first = first[0]
     try:
-        if isinstance(first, (np.ndarray, np.generic)):
-            return torch.from_numpy(np.array(values))
-        if isinstance(first, (int, float, complex, list, tuple)):
+        if isinstance(first, (int, float, complex, np.number, np.bool_, list, tuple)):
             return torch.tensor(values)
     except (TypeError, ValueError, RuntimeError):  # Ragged, or not all of it is numbers.
         pass

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn import Parameter
 
 from tensordict_core._arguments import as_size
 from tensordict_core._convert.state import PER_ROW, SHARED
@@ -95,13 +96,12 @@ def _place(
     """
     start = 0
     while is_flat is not False and (node is None or name[start:] not in node._keys()):
-        dots = [at for at in range(start, len(name)) if name[at] == "."]
-        known = [
-            at for at in dots if name[:at] in records or _child(node, name[start:at]) is not None
-        ]
-        if not (ends := known or (dots if is_flat else [])):
+        end = name.find(".", start)
+        while end >= 0 and name[:end] not in records and _child(node, name[start:end]) is None:
+            end = name.find(".", end + 1)
+        if end < 0 and (not is_flat or (end := name.find(".", start)) < 0):
             break
-        key, start = name[start : ends[0]], ends[0] + 1
+        key, start = name[start:end], end + 1
         saved, node = saved.entries.setdefault(key, Saved()), _child(node, key)
         if not isinstance(saved, Saved):
             raise RuntimeError(f"The state dict has both {name!r} and a leaf above it.")
@@ -228,8 +228,12 @@ def _write(node: Any, saved: Saved, assign: bool, above: Path) -> None:
 
 def _write_leaf(node: Any, path: Path, value: Any, assign: bool) -> None:
     try:
-        if isinstance(value, Tensor) and not assign and path[-1] not in node._keys():
-            value = value.clone()
+        if isinstance(value, Tensor) and not assign:
+            entry = node._describe(path[-1])
+            if type(entry) in (Tensor, Parameter):
+                entry.copy_(value)
+                return
+            value = value.clone() if entry is None else value
         node.set(
             path[-1], value, inplace=node.is_locked or (isinstance(value, Tensor) and not assign)
         )

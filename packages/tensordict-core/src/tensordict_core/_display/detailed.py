@@ -35,7 +35,7 @@ def detailed(level: Level, options: Options) -> str:
         parts.append(f"is_shared={not node._remote and node.is_shared()}")
     if level.is_stack:
         parts.append(f"stack_dim={node._stack_dim}")
-    if isinstance(node, getattr(containers, "params", ())):
+    if isinstance(node, containers.params):
         return f"{type(node).__name__}(params=TensorDict(\n{_block(parts)}))"
     return f"{type(node).__name__}(\n{_block(parts)})"
 

@@ -13,7 +13,7 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
 from tensordict_core._pad.batch import padded_leaf
-from tensordict_core._pad.ragged import length_mask, spread_rows
+from tensordict_core._pad.ragged import copy_rows, length_mask, spread_rows
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
@@ -21,6 +21,7 @@ from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 T = TypeVar("T", bound=TensorCollection)
 
 MASKS = "masks"
+_LARGE_SAMPLE = 8192
 
 
 class _Job(NamedTuple):
@@ -220,8 +221,18 @@ def _stacked_tensors(leaves: list[Tensor], path: KeyPath, job: _Job) -> Tensor:
     lengths = [shape[dim] for shape in shapes]
     mask = length_mask(torch.tensor(lengths, device=leaves[0].device), max(lengths), job.side)
     job.masks[path] = dim, mask
+    if _is_worth_a_loop(leaves):
+        return copy_rows(leaves, dim, job.fills[path], job.side)
     values = torch.cat(leaves, dim).movedim(dim, 0)
     return spread_rows(values, mask, job.fills[path]).movedim(1, dim + 1).contiguous()
+
+
+def _is_worth_a_loop(leaves: list[Tensor]) -> bool:
+    """Tell whether copying each sample once costs less than copying all of them twice."""
+    dtype, device = leaves[0].dtype, leaves[0].device
+    if any(leaf.requires_grad or leaf.dtype != dtype or leaf.device != device for leaf in leaves):
+        return False
+    return sum([leaf.numel() for leaf in leaves]) > _LARGE_SAMPLE * len(leaves)
 
 
 def _masks(result: Node, masks: dict[KeyPath, tuple[int, Tensor]]) -> Any:

@@ -40,10 +40,12 @@ def exclusive_keys(node: Node) -> list[str]:
     """Return the keys of this level that some members of a lazy stack have and others lack."""
     if node._stack_dim is None:
         return []
-    found: set[str] = set()
+    key_sets = [set(member._keys()) for member in node._members()]
+    found = set.union(*key_sets) - set.intersection(*key_sets) if key_sets else set()
     for member in node._members():
-        found.update(member._keys(), exclusive_keys(member))
-    return sorted(found.difference(node._keys()))
+        if member._stack_dim is not None:
+            found.update(exclusive_keys(member))
+    return sorted(found)
 
 
 def keyed_leaves(node: Node, method: str) -> dict[tuple[str, ...], Entry]:

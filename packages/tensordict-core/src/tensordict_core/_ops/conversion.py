@@ -17,7 +17,7 @@ from tensordict_core._convert.pytree import rebuilt
 from tensordict_core._convert.state import write_state
 from tensordict_core._convert.structured import Array, to_struct_array
 from tensordict_core._errors import locked_error
-from tensordict_core._node.reading import keyed_tensors
+from tensordict_core._node.reading import keyed_tensors, python_value
 from tensordict_core._ops.construction import Construction
 from tensordict_core._reduce.run import join_leaves
 from tensordict_core._registry import containers
@@ -81,12 +81,13 @@ class Conversion(Construction):
         if convert_tensors and not convert_nodes:
             raise TypeError("convert_tensors requires convert_nodes=True.")
         how = Export(converter(convert_tensors), True, tolist_first) if convert_nodes else None
-        rows = export.to_rows(self._snapshot(), how)
+        node = self._snapshot()
+        rows = export.to_rows(node._unwrapped() if convert_nodes else node, how)
         if as_linked_list and self._batch_size:
             return containers.linked_list(rows, td=self)
         return rows
 
-    def numpy(self) -> dict[str, Any]:
+    def numpy(self) -> Any:
         """Return nested dictionaries of arrays that share the memory of the tensors.
 
         A nested tensor gives a tuple of arrays, objects give their values, and ``None`` is dropped.
@@ -95,6 +96,8 @@ class Conversion(Construction):
             RuntimeError: If a tensor requires gradients.
             TypeError: If a tensor is not on the CPU, or NumPy lacks its dtype.
         """
+        if self._is_objects:
+            return python_value(self)
         return export.to_dict(self, Export(converter("numpy"), retain_none=False))
 
     def to_namedtuple(self, dest_cls: type | None = None) -> Any:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensordict_core._display.compact import compact
 from tensordict_core._display.detailed import detailed, objects_text
 from tensordict_core._display.html import html_tree
 from tensordict_core._display.options import get_printoptions
 from tensordict_core._display.outline import outline
 from tensordict_core._ops.tensorlike import TensorLike
-from tensordict_core._registry import containers
 
 
 class Display(TensorLike):
@@ -25,9 +22,6 @@ class Display(TensorLike):
         options = get_printoptions()
         if not options["compact"]:
             return detailed(outline(self, options), options)
-        if isinstance(self, getattr(containers, "params", ())):
-            source: Any = self._unwrapped()
-            return f"{type(self).__name__}(params={source!r})"
         return compact(outline(self, options), options)
 
     def _repr_html_(self) -> str | None:

@@ -43,6 +43,8 @@ def read_widths(pad_size: Sequence[int], batch_size: Size) -> Widths:
 
 def padded(node: Node, widths: Widths, value: float) -> Any:
     """Return a padded copy of a tree."""
+    if node._is_objects:
+        return _padded_column(node, widths)
     if (dim := node._stack_dim) is not None:
         members = [padded(member, _without(widths, dim), value) for member in node._members()]
         members = _with_blanks(members, widths[dim : dim + 1], value)
@@ -88,7 +90,7 @@ def check_can_grow(node: Any) -> None:
     """Raise unless every level of a tree may have its leaves replaced by larger ones."""
     if node.is_locked:
         raise locked_error()
-    if node._remote:
+    if node._remote or node._is_objects:
         raise RuntimeError(
             f"A {type(node._unwrapped()).__name__} does not own its rows, so it cannot be padded "
             "in place. Pass inplace=False."

@@ -1,4 +1,4 @@
-"""Fills rows of unequal lengths up to the longest, in a fixed number of kernels."""
+"""Fills rows of unequal lengths up to the longest."""
 
 from __future__ import annotations
 
@@ -25,6 +25,18 @@ def spread_rows(values: Tensor, mask: Tensor, fill: float) -> Tensor:
     order = torch.argsort(~mask.flatten(), stable=True)
     blank.index_put_((order[: values.shape[0]],), values)
     return blank.view(*mask.shape, *values.shape[1:])
+
+
+def copy_rows(rows: list[Tensor], dim: int, fill: float, side: str) -> Tensor:
+    """Stack tensors that differ along ``dim``, writing each element of the result once."""
+    shape = list(rows[0].shape)
+    shape[dim] = longest = max([row.shape[dim] for row in rows])
+    stacked = rows[0].new_empty((len(rows), *shape))
+    for slot, row in zip(stacked, rows, strict=True):
+        length = row.shape[dim]
+        slot.narrow(dim, 0 if side == "right" else longest - length, length).copy_(row)
+        slot.narrow(dim, length if side == "right" else 0, longest - length).fill_(fill)
+    return stacked
 
 
 def without_nested(node: Node, fill: float) -> Any:

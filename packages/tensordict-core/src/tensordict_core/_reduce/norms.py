@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensordict_core._node.kernels import Node
 from tensordict_core._reduce.walks import over_elements
-from tensordict_core._torch_private import foreach
+from tensordict_core._torch_private import foreach, in_transform
 from tensordict_core._unbatched import UnbatchedTensor
 
 _foreach_norm = foreach("norm")
@@ -19,7 +19,9 @@ def norms(node: Node, dtype: torch.dtype | None) -> Any:
     """Return the tree of the Euclidean norms of the leaves."""
     pooled = over_elements(node, lambda leaf: leaf)
     leaves = pooled._leaves()
-    if _foreach_norm is not None and dtype is None and leaves and all(map(_suits_foreach, leaves)):
+    # vmap has no rule for the kernel.
+    is_usable = dtype is None and not in_transform() and all(map(_suits_foreach, leaves))
+    if _foreach_norm is not None and leaves and is_usable:
         return pooled._refill(iter(_foreach_norm(leaves)))
     return over_elements(pooled, lambda leaf: torch.linalg.vector_norm(leaf.to(dtype)))
 

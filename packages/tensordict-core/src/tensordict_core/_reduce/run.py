@@ -16,6 +16,7 @@ from tensordict_core._move import DimensionError, batch_dim
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.reading import keyed_tensors
 from tensordict_core._reduce import walks
+from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import NestedKey
 
@@ -42,6 +43,8 @@ def run(
     key_transform: KeyTransform = None,
 ) -> Any:
     """Return the reduced tree, or with ``reduce`` the one result of all leaves together."""
+    if node._is_objects and type(node) is containers.object_column:
+        raise TypeError(f"Cannot take the {reduction.name} of a column of Python objects.")
     if isinstance(dim, str):
         _check_feature(dim, keepdim)
         if reduce:

@@ -30,6 +30,8 @@ def over_elements(node: Node, fn: LeafFunction, levels: Sequence[Node] | None = 
     The members of a lazy stack are pooled by key, so they may differ in shapes and in keys.
     ``levels`` are the containers to pool, where ``node`` is one of several under the same key.
     """
+    if node._is_objects:
+        return _reduced_pool([node], fn)
     entries = {}
     for key, values in _pooled(levels or [node]).items():
         try:
@@ -58,6 +60,8 @@ def _pooled(levels: Sequence[Node]) -> dict[str, list[Entry]]:
 
 def _reduced_pool(values: list[Entry], fn: LeafFunction) -> Entry | None:
     first = values[0]
+    if type(first) is Tensor and _are_alike(values):
+        return fn(torch.stack(values))
     if all(is_branch(value) for value in values):
         return over_elements(first, fn, values)
     if all(isinstance(value, Tensor) for value in values):
@@ -69,6 +73,11 @@ def _reduced_pool(values: list[Entry], fn: LeafFunction) -> Entry | None:
     if len(values) == 1 and first._is_shared_object:
         return first._rebatch(Move(torch.sum, len(first._batch_size), NO_BATCH, (), mixes=True))
     return None
+
+
+def _are_alike(values: list[Entry]) -> bool:
+    is_plain = all(type(value) is Tensor and not value.is_nested for value in values)
+    return is_plain and all(value.shape == values[0].shape for value in values)
 
 
 def joined(leaves: Sequence[Tensor]) -> Tensor:
@@ -106,9 +115,15 @@ def check_can_mix(node: Node, dims: Sequence[int], method: str) -> None:
             check_can_mix(member, [one - (one > dim) for one in dims], method)
         return
     refuse_exclusive_keys(node, method)
-    for value in node._outline().values():
-        if type(value) is not Tensor and is_branch(value):
-            check_can_mix(value, dims, method)
+    # The first member says which entries are levels: describing a leaf would visit all members.
+    model = node if dim is None else next(iter(node._members()), node)
+    for key, value in model._outline().items():
+        if (
+            type(value) is not Tensor
+            and is_branch(value)
+            and is_branch(child := node._describe(key))
+        ):
+            check_can_mix(child, dims, method)
 
 
 def keeping_dims(node: Node, fn: LeafFunction, lead: Size, method: str) -> Any:
