@@ -28,7 +28,7 @@ class Fixed(TypedTensorDict, frozen=True):
 
 class Sample(TensorClass, nocast=True):
     image: Tensor
-    split: str = "train"
+    subset: str = "train"
 
 @tensorclass
 class Decorated:
@@ -51,9 +51,9 @@ Fixed(obs=x).obs = x  # misc
 
 sample = Sample(x, "test", batch_size=[3])
 assert_type(sample[0], Sample)
-assert_type(sample[0].split, str)
+assert_type(sample[0].subset, str)
 Sample()  # call-arg
-Sample(x, split=1)  # arg-type
+Sample(x, subset=1)  # arg-type
 sample.imgae  # attr-defined
 assert_type(Decorated(x).image, Tensor)
 Decorated(imgae=x)  # call-arg

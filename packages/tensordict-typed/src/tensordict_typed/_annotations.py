@@ -36,11 +36,15 @@ def resolve(annotation: object, owner: type, scope: Mapping[str, object]) -> Any
 
 
 def defining_scope() -> Mapping[str, object]:
-    """Return the local names of the function whose class statement is running."""
+    """Return the names that the running class statement can see, besides those of its module."""
     frame = inspect.currentframe()
     while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _CLASS_MACHINERY and frame.f_code.co_name != "__init_subclass__":
+        name = str(frame.f_globals.get("__name__"))
+        in_module = getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals
+        is_machinery = in_module and name.partition(".")[0] in _CLASS_MACHINERY
+        if not is_machinery and frame.f_code.co_name != "__init_subclass__":
+            if not in_module:  # A doctest, for one, has globals of its own.
+                return {**frame.f_globals, **frame.f_locals}
             return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         frame = frame.f_back
     return {}

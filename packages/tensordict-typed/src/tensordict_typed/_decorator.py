@@ -86,9 +86,9 @@ def tensorclass(
         >>> @tensorclass
         ... class Sample:
         ...     image: torch.Tensor
-        ...     split: str = "train"
+        ...     subset: str = "train"
         >>> batch = Sample(torch.zeros(8, 28, 28), batch_size=[8])
-        >>> batch[:2].image.shape, batch[0].split
+        >>> batch[:2].image.shape, batch[0].subset
         (torch.Size([2, 28, 28]), 'train')
     """
     options = {
@@ -128,6 +128,7 @@ def _remade(cls: Any, keywords: dict[str, Any]) -> type:
         keywords = schema.keywords | keywords
     elif getattr(vars(cls).get("__dataclass_params__"), "frozen", False):
         keywords = keywords | {"frozen": True}
+    keywords = keywords | {"metaclass": type(cls)}
     return types.new_class(cls.__name__, tuple(bases), keywords, lambda ns: ns.update(body))
 
 
@@ -234,9 +235,9 @@ def from_dataclass(
         raise TypeError("batch_size is exclusive with auto_batch_size and batch_dims.")
     if dest_cls is not None and options:
         raise TypeError(f"{options[0]} is an option of a new class, so it cannot go with dest_cls.")
-    cls = _converted(type(obj), options) if dest_cls is None else dest_cls
-    if not issubclass(cls, TensorClass):
-        raise TypeError(f"dest_cls must be a tensorclass, got {cls!r}.")
+    if dest_cls is not None and not issubclass(dest_cls, TensorClass):
+        raise TypeError(f"dest_cls must be a tensorclass, got {dest_cls!r}.")
+    cls: Any = dest_cls or _converted(type(obj), options)
     result = cls._around(TensorDict(batch_size=batch_size, device=device))
     for spec in dataclasses.fields(obj):
         value = getattr(obj, spec.name, None)

@@ -64,7 +64,7 @@ def flat_row(source: Any, row: int) -> TensorDict | None:
     return _dense(entries, _NO_BATCH if len(size) == 1 else size[1:], source._device, None)
 
 
-def flat_stack(items: Sequence[Any], kind: type) -> TensorDict | None:
+def flat_stack(items: Sequence[Any], kind: Any) -> TensorDict | None:
     """Return the sources of instances of ``kind``, stacked along a new first dimension."""
     first: Any = items[0]._tensordict if type(items[0]) is kind else None
     if type(first) is not TensorDict or first._names is not None:
