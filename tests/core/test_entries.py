@@ -518,3 +518,8 @@ def test_unflatten_keys_leads_into_levels_that_exist():
     assert leaves(td.unflatten_keys(inplace=True)) == {("a", "b"), ("a", "c")}
     with pytest.raises(KeyError):
         TensorDict({"a.b": 1, "a": {"b": 2}}).unflatten_keys()
+
+
+def test_a_structured_array_becomes_a_level():
+    records = np.array([(1, 2.0), (3, 4.0)], dtype=[("id", "i8"), ("mass", "f4")])
+    assert TensorDict(a=records, batch_size=[2])[1]["a", "id"] == 3

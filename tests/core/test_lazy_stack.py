@@ -231,3 +231,10 @@ def test_default_is_settled_member_by_member():
         td.sub(td.exclude("a"), default=torch.tensor(0.0))[1].select("a"), td[1].select("a")
     )
     assert "only3" in td.add(td.exclude("a"), default="intersection")[1]
+
+
+def test_a_ragged_stack_is_found_among_the_values_before_reading_it_fails():
+    td = TensorDict(agents=ragged())
+    assert any(value is td["agents"] for value in td.values(True))
+    with pytest.raises(RuntimeError, match="Failed to stack"):
+        list(td.items(True))

@@ -166,3 +166,19 @@ def test_switches_accept_only_the_current_mode(switch, mode):
         assert getattr(tensordict, switch.__name__.removeprefix("set_"))() is mode
     with pytest.raises(NotImplementedError, match=switch.__name__):
         switch(not mode)
+
+
+def test_naming_the_default_leaf_test_lists_tensors_alone():
+    assert list(labelled().keys(True, True)) == ["x", "word"]
+    assert list(labelled().keys(True, True, is_leaf=tensordict.default_is_leaf)) == ["x"]
+
+
+def test_only_a_shared_buffer_passes_over_objects_that_it_lacks():
+    source = TensorDict({"x": 1.0, "info": {"word": "a"}})
+    assert TensorDict(x=0.0).share_memory_().update_(source)["x"] == 1
+    with pytest.raises(KeyError, match="info"):
+        TensorDict(x=0.0).lock_().update_(source)
+
+
+def test_a_column_converts_to_a_column():
+    assert NonTensorStack("a", "b").to_tensordict().tolist() == ["a", "b"]

@@ -1,6 +1,7 @@
 """The tensordict container: a tree of tensors that acts as one tensor."""
 
-import tensordict_core._interop.collate  # noqa: F401 (teaches torch's default_collate)
+import tensordict_core._interop.collate
+import tensordict_core._interop.operators  # noqa: F401 (lets td * tensor compile)
 from tensordict_core._base import TensorCollection, TensorDictBase
 from tensordict_core._containers.dense import TensorDict
 from tensordict_core._containers.lazy import LazyStackedTensorDict
@@ -10,7 +11,7 @@ from tensordict_core._containers.non_tensor import (
     NonTensorDataBase,
     NonTensorStack,
 )
-from tensordict_core._containers.objects import LinkedList
+from tensordict_core._containers.object_values import LinkedList
 from tensordict_core._containers.params import TensorDictParams
 from tensordict_core._containers.view import IndexView
 from tensordict_core._functions import (

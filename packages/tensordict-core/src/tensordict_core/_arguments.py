@@ -87,4 +87,4 @@ def as_names(names: Sequence[str | None] | None, ndim: int) -> Names | None:
         raise ValueError(f"Some dimension names are non-unique: {list(names)}.")
     if given and len(names) != ndim:
         raise ValueError(f"names needs one item for each of {ndim} batch dimensions, got {names}")
-    return names_or_none(names)
+    return names_or_none(tuple(names))

@@ -24,6 +24,10 @@ class KeyThroughLeafError(KeyError, ValueError):
         return "{!r} is a leaf, not a tensordict, so it has no entry {!r}.".format(*self.args)
 
 
+class StackError(RuntimeError):
+    """The members of a lazy stack hold, under one key, what cannot be stacked."""
+
+
 class _EntryNote(str):
     """A note on an exception that says which entry failed. It grows on the way to the root."""
 

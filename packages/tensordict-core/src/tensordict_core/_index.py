@@ -109,12 +109,12 @@ def parse_index(index: Any, batch_size: Size) -> Index:
         IndexError: If a tensor of shape ``batch_size`` would refuse the index.
     """
     kind = type(index)
-    if kind is Index:
-        return index.over(batch_size)  # type: ignore[no-any-return]
     if batch_size and (kind is int or kind is slice or kind is Tensor):
         found = _first_dim_only(index, batch_size)
         if found is not None:
             return found
+    if isinstance(index, Index):
+        return index.over(batch_size)
     items = _written_out(index, batch_size)
     size: list[int] = []
     dims: list[int | None] = []

@@ -65,7 +65,8 @@ class UnbatchedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> UnbatchedTensor:
         twin = UnbatchedTensor(self.detach().clone(), self.batch_size)
         twin.requires_grad_(self.requires_grad)
-        return memo.setdefault(id(self), twin)  # type: ignore[no-any-return]
+        memo[id(self)] = twin
+        return twin
 
 
 def for_batch(leaf: Tensor, batch_size: Size) -> UnbatchedTensor:

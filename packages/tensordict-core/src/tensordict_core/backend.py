@@ -13,7 +13,8 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
-from tensordict_core._containers.objects import Mirror, ObjectColumn, same_object
+from tensordict_core._containers.object_values import same_object
+from tensordict_core._containers.objects import Mirror, ObjectColumn
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.build import register_dataclass_converter

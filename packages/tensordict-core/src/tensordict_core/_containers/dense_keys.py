@@ -174,7 +174,8 @@ class DenseKeys(DenseStorage):
     def _fill_level(
         self, key: str, values: dict[Any, Any], transfer: Transfer, fresh: bool
     ) -> bool:
-        child = old = self._data.get(key)
+        old = self._data.get(key)
+        child: Any = old
         if old is None:
             child = containers.dense._of({}, self._batch_size, self._device, self._names)
         elif type(old) is not type(self) or old._locked:
@@ -207,7 +208,7 @@ class DenseKeys(DenseStorage):
         ):
             # Its tensors fit their own container, and so this one.
             data = self._data
-            for key, value in source._data.items():
+            for key, value in source._data.copy().items():
                 if type(value) is Tensor:
                     data[key] = value
                 else:

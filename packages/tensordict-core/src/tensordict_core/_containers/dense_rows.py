@@ -35,7 +35,8 @@ class DenseRows(DenseKeys):
 
     def _rebatch(self, move: Move) -> Self:
         size = move.size if len(self._batch_size) == move.ndim else move.size_of(self._batch_size)
-        entries, quick, kind = {}, move.quick, type(self)
+        entries: dict[str, Any] = {}
+        quick, kind = move.quick, type(self)
         for key, value in self._data.items():
             try:
                 if type(value) is Tensor:
@@ -58,7 +59,7 @@ class DenseRows(DenseKeys):
 
     _index = _read
 
-    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Self | None:
+    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Any:
         size, device, entries = self._batch_size, self._device, {}
         ndim = len(size)
         for key, value in self._data.items():

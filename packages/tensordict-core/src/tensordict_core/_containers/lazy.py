@@ -18,19 +18,19 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._base import TensorDictBase
-from tensordict_core._containers import lazy_rows
+from tensordict_core._containers import lazy_entries, lazy_rows
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
-from tensordict_core._jagged import common_shape, leaf_shape
-from tensordict_core._kinds import class_of, default_is_leaf
+from tensordict_core._jagged import common_shape
+from tensordict_core._kinds import default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
-from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import NestedKey
 
 
@@ -152,6 +152,13 @@ class LazyStackedTensorDict(TensorDictBase):
     def stack_dim_name(self) -> str | None:
         """The name of that dimension."""
         return self._stack_dim_name
+
+    @stack_dim_name.setter
+    def stack_dim_name(self, name: str | None) -> None:
+        names = list(self._names or [None] * len(self._batch_size))
+        names[self._stack_dim] = name
+        as_names(names, len(names))
+        self._stack_dim_name = name
 
     def insert(self, index: int, tensordict: Any) -> None:
         """Add a member before position ``index``.
@@ -289,66 +296,17 @@ class LazyStackedTensorDict(TensorDictBase):
         return [key for key in first if all(key in keys for keys in others)]
 
     def _get(self, key: str) -> Entry | None:
-        return self._stack_of(key, [member._get(key) for member in self._stacked_members])
+        return lazy_entries.stack_of(
+            self, key, [member._get(key) for member in self._stacked_members]
+        )
 
     def _lookup(self, path: Sequence[str]) -> Entry | None:
-        return self._stack_of(path[-1], [member._lookup(path) for member in self._stacked_members])
-
-    def _stack_of(self, key: str, values: list[Any]) -> Entry | None:
-        if values and type(values[0]) is Tensor:
-            try:
-                return torch.stack(values, self._stack_dim)
-            except (RuntimeError, TypeError):
-                pass  # They differ, and the long way says how.
-        return self._joined(key, values)
-
-    def _joined(self, key: str, values: list[Any]) -> Entry | None:
-        kinds = {type(value) for value in values}
-        if not values or type(None) in kinds:
-            return None
-        first, dim = values[0], self._stack_dim
-        if len(kinds) == 1 and is_branch(first) and first._unwrapped() is first:
-            return LazyStackedTensorDict._of(values, dim, self._stack_dim_name)
-        if all(is_branch(value) for value in values):
-            return first._stack_lazily(values, dim, self._stack_dim_name)
-        if all(isinstance(value, Node) and value._is_objects for value in values):
-            if all(value._batch_size == first._batch_size for value in values):
-                return first._stack(values, dim)
-            if all(value._is_shared_object for value in values):
-                return first._stack(
-                    [value._fitted(first._batch_size[:dim]) for value in values], dim
-                )
-        elif all(isinstance(value, UnbatchedTensor) for value in values):
-            rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]
-            return for_batch(rows[0]._stack(rows, 0)._get(key), self._batch_size)
-        elif all(isinstance(value, Tensor) for value in values):  # noqa: SIM102
-            if all(leaf_shape(value) == leaf_shape(first) for value in values):
-                return torch.stack(values, dim)
-        raise RuntimeError(
-            f"Failed to stack tensors within a tensordict under the key {key!r}: the members hold "
-            f"{list(dict.fromkeys([_summary(value) for value in values]))}. Read them with "
-            "get(key, as_list=True), as_padded_tensor=True or as_nested_tensor=True."
+        return lazy_entries.stack_of(
+            self, path[-1], [member._lookup(path) for member in self._stacked_members]
         )
 
     def _describe(self, key: str) -> Entry | Stub | None:
-        values = []
-        for member in self._stacked_members:
-            value = member._describe(key)
-            if value is None:
-                return None
-            values.append(value)
-        if not values:
-            return None
-        first, dim = values[0], self._stack_dim
-        if is_branch(first) and (len(set(map(type, values))) == 1 or all(map(is_branch, values))):
-            return self._joined(key, values)
-        if isinstance(first, UnbatchedTensor):
-            return first
-        inner = common_shape([_shape(value) for value in values])
-        shape = Size((*inner[:dim], len(values), *inner[dim:]))
-        if isinstance(first, Node) or first.dtype is None:
-            return Stub(containers.object_column, shape, None, self._device)
-        return Stub(Tensor, shape, first.dtype, first.device)
+        return lazy_entries.describe(self, key)
 
     def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
         members = self._stacked_members
@@ -451,16 +409,6 @@ def _check_members(members: list[Any], strict_shape: bool) -> None:
             )
         if member._device != device:
             raise RuntimeError(f"devices differ, got {device} and {member._device}")
-
-
-def _shape(value: Any) -> Size:
-    if isinstance(value, Node):
-        return value._batch_size
-    return leaf_shape(value) if isinstance(value, Tensor) else Size(value.shape)
-
-
-def _summary(value: Any) -> str:
-    return f"{class_of(value).__name__}{list(_shape(value))}"
 
 
 containers.lazy = LazyStackedTensorDict

@@ -13,7 +13,7 @@ from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, advanced_span, parse_index
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node
-from tensordict_core._ops.split import piece_indices
+from tensordict_core._ops.split import Split, piece_indices
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import key_tree
@@ -241,8 +241,8 @@ def _sized(value: Any, index: Index) -> Any:
 
 
 def _rows(value: Any, dim: int, count: int) -> Sequence[Any]:
-    if isinstance(value, Node):
-        rows: Sequence[Any] = value._unbind(dim)  # type: ignore[attr-defined]
+    if isinstance(value, Split):
+        rows: Sequence[Any] = value._unbind(dim)
     elif isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor):
         rows = value.unbind(dim)
     else:

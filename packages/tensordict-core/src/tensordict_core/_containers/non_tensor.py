@@ -9,7 +9,8 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
 from tensordict_core._base import TensorDictBase
-from tensordict_core._containers.objects import ObjectColumn, same_object
+from tensordict_core._containers.object_values import same_object
+from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim

@@ -7,17 +7,21 @@ them, and a view of the rows is a view of the objects.
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Protocol, Self, SupportsIndex
+from typing import Any, Protocol, Self
 
-import numpy as np
 import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
 from tensordict_core._base import TensorCollection
+from tensordict_core._containers.object_values import (
+    LinkedList,
+    deep_copies,
+    nest_rows,
+    same_object,
+)
 from tensordict_core._index import Index, parse_index
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
@@ -26,8 +30,6 @@ from tensordict_core._ops.indexing import is_key_like
 from tensordict_core._ops.join import cat_size
 from tensordict_core._ops.writes import WriteError
 from tensordict_core._registry import containers
-
-IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
 
 
 class Mirror(Protocol):
@@ -110,6 +112,10 @@ class ObjectColumn(TensorCollection):
         """
         rows = self._fitted(Size()) if self._is_shared_object else self
         return rows.tolist(convert_tensors=convert_tensors)
+
+    def to_tensordict(self, *, retain_none: bool | None = None) -> Any:
+        """Return a copy of this entry. It has no fields, which ``retain_none`` concerns."""
+        return self._copy()
 
     def __eq__(self, other: object) -> Any:
         return self._equal_rows(other)
@@ -217,7 +223,7 @@ class ObjectColumn(TensorCollection):
         return self._with(list)
 
     def _deep_copy(self) -> Self:
-        return self._with(_deep_copies)
+        return self._with(deep_copies)
 
     def _contiguous(self) -> Self:
         return self
@@ -297,75 +303,6 @@ class ObjectColumn(TensorCollection):
         return containers.object_column._of([None] * size.numel(), size)
 
 
-class LinkedList(list[Any]):
-    """The rows of a container as a list. Assigning an item also writes it into the container.
-
-    Args:
-        rows: The items.
-        td: The container.
-    """
-
-    def __init__(self, rows: Any = (), td: Any = None) -> None:
-        super().__init__(rows)
-        self._container = td
-
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
-        item = super().__getitem__(index)
-        owner = self._container
-        if type(item) is list and type(index) is int and owner is not None and owner.ndim > 1:
-            item = LinkedList(item, owner[index])
-            super().__setitem__(index, item)
-        return item
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if self._container is not None:
-            self._container[index] = value
-        super().__setitem__(index, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-def nest_rows(rows: list[Any], size: Sequence[int]) -> Any:
-    """Return a flat, row-major list as nested lists of the given shape."""
-    if not size:
-        return rows[0]
-    if len(size) == 1:
-        return list(rows)
-    step = Size(size[1:]).numel()
-    return [nest_rows(rows[at * step : (at + 1) * step], size[1:]) for at in range(size[0])]
-
-
-def same_object(first: Any, second: Any) -> bool:
-    """Tell whether two objects are equal, also where ``==`` gives an array."""
-    if first is second:
-        return True
-    if isinstance(first, (np.ndarray, Tensor)) or isinstance(second, (np.ndarray, Tensor)):
-        alike = type(first) is type(second) and first.shape == second.shape
-        return alike and bool((first == second).all())
-    if type(first) is type(second) and isinstance(first, (list, tuple)):
-        return len(first) == len(second) and all(map(same_object, first, second))
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(
-            same_object(first[k], second[k]) for k in first
-        )
-    try:
-        return bool(first == second)
-    except (RuntimeError, ValueError):
-        return False
-
-
-def _deep_copies(rows: list[Any]) -> list[Any]:
-    if IMMUTABLE.issuperset(map(type, rows)):
-        return list(rows)
-    return [row if type(row) in IMMUTABLE else _deep_copy(row) for row in rows]
-
-
-def _deep_copy(value: Any) -> Any:
-    # deepcopy() refuses a tensor that is part of a graph.
-    return value.clone() if isinstance(value, (Tensor, TensorCollection)) else copy.deepcopy(value)
-
-
 def _leading_common(sizes: list[Size], at_least: int) -> Size:
     count = 0
     while all(len(size) > count and size[count] == sizes[0][count] for size in sizes):
@@ -386,6 +323,3 @@ def _joined(items: list[Any], dim: int, join: Callable[..., Tensor], size: Size)
         return column
     places = [item._positions() + start for item, start in zip(items, starts, strict=True)]
     return column._gathered(join(places, dim))
-
-
-containers.linked_list = LinkedList

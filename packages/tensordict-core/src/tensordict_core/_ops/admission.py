@@ -9,6 +9,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._convert.structured import is_struct_array, struct_fields
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import names_or_none
@@ -38,6 +39,8 @@ class Admission(Batch):
         if not isinstance(value, (Tensor, Node)):
             if isinstance(value, Mapping):
                 return self._admit_mapping(key, value, transfer)
+            if is_struct_array(value):
+                return self._admit_mapping(key, struct_fields(value), transfer)
             value = as_entry(value)
         if isinstance(value, Admission):
             return self._admit_container(key, value, transfer)

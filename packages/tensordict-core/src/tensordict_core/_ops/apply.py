@@ -21,7 +21,7 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts
 from tensordict_core._ops.admission import starts_with
-from tensordict_core._ops.join import Join
+from tensordict_core._ops.densify import Densify
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
 from tensordict_keys import KeyPath, missing_key_error, shortest_key
@@ -43,7 +43,7 @@ class Job:
     nested_keys: bool = False
 
 
-class Apply(Join):
+class Apply(Densify):
     """``apply`` and its relatives."""
 
     def apply(
@@ -106,7 +106,8 @@ class Apply(Join):
             and device is names is NO_DEFAULT
             and batch_size is filter_empty is out is None
         ):
-            return self._map_checked(fn)  # type: ignore[return-value]
+            result: Self = self._map_checked(fn)
+            return result
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
         job.named, job.nested_keys = named, nested_keys
@@ -121,10 +122,9 @@ class Apply(Join):
         self.apply(fn, *others, inplace=True, **kwargs)
         return self
 
-    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Self | None:
+    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Any:
         """Do ``apply`` with no option."""
-        result: Self | None = self._applied(Job(fn), (), ())
-        return result
+        return self._applied(Job(fn), (), ())
 
     def _run_job(self, job: Job, others: Sequence[Any], names: Any, lock: bool, out: Any) -> Self:
         if job.device is not NO_DEFAULT:

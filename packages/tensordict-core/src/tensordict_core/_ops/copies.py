@@ -20,7 +20,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._ops.device import Casts
+from tensordict_core._ops.casts import Casts
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import key_tree
@@ -193,10 +193,10 @@ class Copies(Casts):
         target = data.device if device is NO_DEFAULT else as_device(device)
         if isinstance(data, Tensor):
             return self.apply(copy, batch_size=data.shape, device=target, filter_empty=False)
-        model = data._select(key_tree(self.keys(True, True, is_tensor_class)), True)
+        model: Self = data._select(key_tree(self.keys(True, True, is_tensor_class)), True)
         return model.apply(
             lambda source, leaf: copy(leaf, source), self, device=target, filter_empty=False
-        )  # type: ignore[no-any-return]
+        )
 
     def _new(
         self,
@@ -218,7 +218,8 @@ class Copies(Casts):
             new: Tensor = getattr(leaf, method)(shape, *arguments, **options)
             return new.requires_grad_() if requires_grad else new
 
-        return self._modelled(make, len(self._batch_size), size, target, empty_lazy)
+        result: Self = self._modelled(make, len(self._batch_size), size, target, empty_lazy)
+        return result
 
     def _modelled(
         self,
@@ -227,21 +228,21 @@ class Copies(Casts):
         size: Size,
         device: torch.device | None,
         empty_lazy: bool,
-    ) -> Self:
+    ) -> Any:
         """Return the tree with ``size`` in place of its first ``ndim`` batch dimensions."""
         old, dim = self._batch_size, self._stack_dim
         batch_size = Size((*size, *old[ndim:]))
         if dim is not None and dim >= ndim:
             members = [m._emptied(False, device) if empty_lazy else m for m in self._members()]
             members = [member._modelled(make, ndim, size, device, empty_lazy) for member in members]
-            return self._restack(members, dim - ndim + len(size), None)  # type: ignore[no-any-return]
+            return self._restack(members, dim - ndim + len(size), None)
         if dim is not None and empty_lazy:
             place = max(dim - ndim + len(size), 0)
             if not size or not size[place]:
                 return self._like({}, batch_size, device, None)
             inner = Size((*batch_size[:place], *batch_size[place + 1 :]))
             members = [containers.dense._of({}, inner, device, None) for _ in range(size[place])]
-            return self._restack(members, place, None)  # type: ignore[no-any-return]
+            return self._restack(members, place, None)
         entries: dict[str, Any] = {}
         for key, value in self._entries().items():
             if isinstance(value, UnbatchedTensor):

@@ -4,48 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, Protocol, Self, TypeAlias, TypeVar, cast, overload
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._arguments import NO_DEFAULT, DeviceLike, SizeLike, as_device, as_size
-from tensordict_core._jagged import jagged_parts
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.admission import same_objects
-from tensordict_core._ops.comparison import Comparison
+from tensordict_core._ops.masks import Masks
 from tensordict_core._transfer import Transfer
 from tensordict_keys import KeyPath
 
 CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
 
-class _Cast(Protocol[T_co]):
-    def __call__(self, *, cast_filter: CastFilter | None = None) -> T_co: ...
-
-
-class CastMethod(Protocol):
-    """A method that casts to one dtype, and returns the class that it is called on."""
-
-    @overload
-    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
-    @overload
-    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Cast[T]: ...
-
-
-def _caster(dtype: torch.dtype) -> CastMethod:
-    def method(self: Any, *, cast_filter: CastFilter | None = None) -> Any:
-        return self.to(dtype, cast_filter=cast_filter)
-
-    method.__doc__ = f"Act as ``to({dtype}, cast_filter=cast_filter)``."
-    return cast(CastMethod, method)
-
-
-class Device(Comparison):
+class Device(Masks):
     """Where the tensors are."""
 
     # A typed class can declare which leaves its casts touch.
@@ -172,7 +147,7 @@ class Device(Comparison):
         cast_filter: CastFilter | None,
     ) -> Self:
         cast_filter = cast_filter or self._cast_filter
-        if device is None and memory_format is None and cast_filter is None:
+        if dtype is not None and not (device or memory_format or cast_filter):
             return self._map(lambda leaf: leaf.type(dtype))
         if (
             device
@@ -261,96 +236,3 @@ class Device(Comparison):
             if not (leaf.is_cpu or leaf.is_meta):
                 leaf.record_stream(stream)
         return self
-
-    def share_memory_(self) -> Self:
-        """Move every tensor to shared memory, lock this container, and return it.
-
-        Another process then receives handles, and sees writes to the tensors. Python objects are
-        not shared.
-
-        Raises:
-            RuntimeError: If the tensors are memory-mapped, in a file or in a store.
-        """
-        found: list[Tensor] = []
-        remote: list[Any] = []
-        self._collect(found, remote)
-        if remote or any(_is_mapped(leaf) for leaf in found):
-            raise RuntimeError(
-                "memmap and shared memory are mutually exclusive, and so are a file or a store and "
-                "shared memory. Call to_tensordict() first."
-            )
-        for leaf in found:
-            for part in _dense_parts(leaf):
-                part.share_memory_()
-        self._lock()
-        return self._on_exit(None)
-
-    def is_shared(self) -> bool:
-        """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""
-        return (
-            self._all_leaves(
-                lambda leaf: not _is_mapped(leaf) and all(p.is_shared() for p in _dense_parts(leaf))
-            )
-            is True
-        )
-
-    def is_memmap(self) -> bool:
-        """Tell whether the tensors are memory-mapped."""
-        found = self._all_leaves(_is_mapped)
-        return self._directory is not None if found is None else found
-
-    @property
-    def saved_path(self) -> Path:
-        """The directory that the tensors are mapped from. Without one, ``AttributeError``."""
-        if self._directory is None:
-            raise AttributeError(
-                "This tensordict has no saved path: it is not mapped from a folder."
-            )
-        return self._directory
-
-    def _all_leaves(self, test: Callable[[Tensor], bool]) -> bool | None:
-        """Tell whether all tensors pass, up to the first that fails. ``None`` means no tensor."""
-        if self._remote:
-            return False
-        found = None
-        for value in self._parts().values():
-            passed = value._all_leaves(test) if isinstance(value, Device) else test(value)
-            if passed is False:
-                return False
-            found = found or passed
-        return found
-
-
-class Casts(Device):
-    """The short forms of ``to(dtype)``. Their names hide built-in ones, so they stand apart."""
-
-    def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:
-        """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``."""
-        return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
-
-    bfloat16 = _caster(torch.bfloat16)
-    bool = _caster(torch.bool)
-    complex32 = _caster(torch.complex32)
-    complex64 = _caster(torch.complex64)
-    complex128 = _caster(torch.complex128)
-    half = float16 = _caster(torch.float16)
-    float = float32 = _caster(torch.float32)
-    double = float64 = _caster(torch.float64)
-    int8 = _caster(torch.int8)
-    int16 = _caster(torch.int16)
-    int = int32 = _caster(torch.int32)
-    int64 = _caster(torch.int64)
-    uint8 = _caster(torch.uint8)
-    uint16 = _caster(torch.uint16)
-    uint32 = _caster(torch.uint32)
-    uint64 = _caster(torch.uint64)
-
-
-def _is_mapped(leaf: Tensor) -> bool:
-    return getattr(leaf, "_is_memmap", False)
-
-
-def _dense_parts(leaf: Tensor) -> list[Tensor]:
-    if leaf.layout is not torch.jagged:
-        return [leaf]
-    return [part for part in jagged_parts(leaf) if isinstance(part, Tensor)]

@@ -281,4 +281,4 @@ class Entries(Writes):
 
 def content_of(entry: Any) -> Any:
     """Return what ``td[key]`` gives for an entry: a column's objects, or the entry itself."""
-    return entry._content() if isinstance(entry, Node) and entry._is_objects else entry  # type: ignore[attr-defined]
+    return entry if type(entry) is Tensor or not is_non_tensor(entry) else entry._content()

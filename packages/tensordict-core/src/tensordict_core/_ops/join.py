@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._errors import blame
-from tensordict_core._jagged import cat_nested, leaf_shape, nest
+from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, is_branch
@@ -113,30 +113,6 @@ class Join(Split):
         dim = batch_dim(dim, len(items[0]._batch_size) + 1)
         return items[0]._stack(items, dim, lazily_if_needed=True)._into(out)
 
-    def to_lazystack(self, dim: int = 0) -> Any:
-        """Return a lazy stack of the views along the batch dimension ``dim``."""
-        dim = batch_dim(dim, len(self._batch_size))
-        rows = self._unbind(dim)
-        if not rows:
-            return self._copy()
-        return rows[0]._stack_lazily(rows, dim, self._name_of(dim), False)
-
-    def densify(self, layout: torch.layout = torch.strided) -> Any:
-        """Return this tree with its lazy stacks made dense.
-
-        Leaves whose shapes differ become nested tensors of the given ``layout``. A member that
-        lacks a tensor gets one with no elements.
-        """
-        if self._stack_dim is None:
-            entries = self._parts()
-            parts = {k: Join.densify(v, layout) if is_branch(v) else v for k, v in entries.items()}
-            unchanged = all(parts[key] is value for key, value in entries.items())
-            return self if unchanged else self._rebuild(parts, self._device)
-        members = [Join.densify(member, layout) for member in self._members()]
-        keys = dict.fromkeys([key for member in members for key in member._keys()])
-        entries = {key: _densified(members, key, self._stack_dim, layout) for key in keys}
-        return self._like(entries, self._batch_size, self._device, self._names)
-
     def _stack_lazily(
         self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
     ) -> Any:
@@ -144,7 +120,7 @@ class Join(Split):
             *items, stack_dim=dim, stack_dim_name=name, strict_shape=strict_shape
         )
 
-    def _stack_into(self, items: list[Any], dim: int) -> Self:
+    def _stack_into(self, items: list[Any], dim: int) -> Any:
         size = items[0]._batch_size
         size = Size((*size[:dim], len(items), *size[dim:]))
         if self._batch_size != size:
@@ -152,7 +128,7 @@ class Join(Split):
                 f"out has the batch size {list(self._batch_size)}, but the stack has {list(size)}."
             )
         if self._stack_dim != dim:
-            return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)  # type: ignore[no-any-return]
+            return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)
         for member, item in zip(self._members(), items, strict=True):
             Update.update(member, item, clone=True, inplace=True)
         return self
@@ -362,26 +338,3 @@ def _stack_densely(items: list[Any]) -> bool:
 
 def _kind_or_shape(value: Any) -> Any:
     return value.shape if is_tensor_class(class_of(value)) else is_branch(value)
-
-
-def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> Entry:
-    found = [member._get(key) for member in members]
-    model = next(value for value in found if value is not None)
-    if isinstance(model, Node):
-        absent = containers.shared_object(None) if model._is_objects else {}
-        pairs = zip(members, found, strict=True)
-        rows = [member._admit(key, absent) if value is None else value for member, value in pairs]
-        stack = rows[0]._stack_lazily(rows, dim)
-        return stack if model._is_objects else stack.densify(layout)
-    ndim = min(len(members[0]._batch_size), model.ndim - 1)
-    blank = (
-        model.new_zeros((*model.shape[:ndim], 0, *model.shape[ndim + 1 :])) if model.ndim else None
-    )
-    leaves: list[Any] = [blank if value is None else value for value in found]
-    if any(leaf is None for leaf in leaves):
-        raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
-    if all(leaf.shape == model.shape for leaf in leaves):
-        return torch.stack(leaves, dim)
-    if dim:
-        raise RuntimeError(f"Cannot nest {key!r}: a nested tensor needs the stack dimension first.")
-    return nest(leaves, layout)

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor
+from tensordict_core._errors import StackError
+from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._ops.entries import Entries
 from tensordict_keys import KEY_SEPARATOR, KeyPath, unravel_key_to_tuple
@@ -38,7 +39,8 @@ class Listing(Entries):
         Args:
             include_nested: Also list nested keys, as tuples, each before the key of its level.
             leaves_only: Leave out the keys of nested containers.
-            is_leaf: Says of an entry's class whether it is a leaf; see ``default_is_leaf``.
+            is_leaf: Says of an entry's class whether it is a leaf. By default tensors and non-tensor
+                entries are. Passing ``default_is_leaf`` by name lists tensors alone.
             sort: List them alphabetically.
 
         Examples:
@@ -61,7 +63,7 @@ class Listing(Entries):
             return self._entries().items()
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(leaf_items(self, (), []))
-        return iter(self._list(include_nested, leaves_only, is_leaf, sort, read=True))
+        return self._read_all(include_nested, leaves_only, is_leaf, sort)
 
     def values(
         self,
@@ -76,8 +78,7 @@ class Listing(Entries):
             return self._entries().values()
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(_leaf_values(self, []))
-        found = self._list(include_nested, leaves_only, is_leaf, sort, read=True)
-        return iter([value for _, value in found])
+        return (value for _, value in self._read_all(include_nested, leaves_only, is_leaf, sort))
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
         """Return the non-tensor entries with their keys; nested ones too if ``include_nested``."""
@@ -102,15 +103,33 @@ class Listing(Entries):
     def _has_no_leaf(self) -> bool:
         return all(is_branch(value) and value._has_no_leaf() for value in self._layout().values())
 
+    def _read_all(
+        self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
+    ) -> Iterator[tuple[Any, Any]]:
+        try:
+            return iter(self._list(nested, leaves_only, is_leaf, sort, read=True))
+        except StackError as error:
+            # The caller may be looking for the lazy stack itself, and stop when it finds it.
+            levels = self._list(nested, leaves_only, is_leaf, sort, read=False)
+            return _until([item for item in levels if is_branch(item[1])], error)
+
     def _list(
         self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool, read: bool
     ) -> list[tuple[Any, Any]]:
         """Return keys with their entries, or with stubs for costly leaves unless ``read``."""
         found: list[tuple[Any, Any]] = []
+        if is_leaf is default_is_leaf:
+            # TorchRL names this test to get tensors alone, which is what it means on PyPI.
+            is_leaf = is_tensor_class
         _walk(self, (), nested, leaves_only, is_leaf, read, found)
         if sort:
             found.sort(key=lambda item: KEY_SEPARATOR.join(unravel_key_to_tuple(item[0])))
         return found
+
+
+def _until(items: list[tuple[Any, Any]], error: Exception) -> Iterator[tuple[Any, Any]]:
+    yield from items
+    raise error
 
 
 def _walk(

@@ -175,9 +175,9 @@ class Rearrange(Shape):
         result = self._rearranged(gather, (*index.shape, *old[index.ndim :]), range(index.ndim))
         return self._become(result) if inplace else result._into(out)
 
-    def _into(self, out: Any) -> Self:
+    def _into(self, out: Self | None) -> Self:
         """Return this result, or ``out`` after copying the result into it."""
         if out is None:
             return self
         out.update(self, inplace=True)
-        return out  # type: ignore[no-any-return]
+        return out

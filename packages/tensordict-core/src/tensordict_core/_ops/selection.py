@@ -126,9 +126,9 @@ class Selection(Listing):
         for key_set in key_sets:
             names = rest._chosen_by(key_set)
             present = [path for path in names if strict or path in rest]
-            result = rest._select(key_tree(present), strict)
+            result: Any = rest._select(key_tree(present), strict)
             if moves := {old: names[old] for old in present if names[old] != old}:
-                result = result.rename_keys(moves)  # type: ignore[attr-defined]
+                result = result.rename_keys(moves)
             for path in names:
                 if path not in rest and default is not NO_DEFAULT and default is not None:
                     result._set_path(names[path], default, False, False)

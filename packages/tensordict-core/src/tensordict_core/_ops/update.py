@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import parse_index, whole
+from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.pairs import copy_plain
-from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._ops.rollback import remember
+from tensordict_core._ops.update_input import cloned, keys_of, limited, with_keywords
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -86,7 +85,7 @@ class Update(Indexing):
         if clone or inplace or non_blocking or is_leaf or update_batch_size:
             options = Options(clone, inplace, non_blocking, is_leaf, update_batch_size)
         only = None if keys_to_update is None else key_tree(keys_to_update)
-        source = _with_keywords(input_dict_or_td, kwargs)
+        source = with_keywords(input_dict_or_td, kwargs)
         if self._remote:
             self._atomically(lambda: self._update(source, options, only))
         elif source is not self or clone:
@@ -120,9 +119,9 @@ class Update(Indexing):
             ...     list(td.keys())
             []
         """
-        source = _with_keywords(input_dict_or_td, kwargs)
+        source = with_keywords(input_dict_or_td, kwargs)
         only = None if keys_to_update is None else key_tree(keys_to_update)
-        written = _keys_of(source) if only is None else only
+        written = keys_of(source) if only is None else only
         undo: list[Callable[[], object]] = []
         remember(self, written, inplace, undo)
         try:
@@ -157,16 +156,16 @@ class Update(Indexing):
             **kwargs: More top-level entries. They win over those of the input.
 
         Raises:
-            KeyError: If a key is missing here.
+            KeyError: If a key is missing here. After ``share_memory_``, only a tensor's counts.
             RuntimeError: If a value does not fit its entry.
         """
         source: Any = input_dict_or_td
         if kwargs or not isinstance(source, Node):
-            source = _with_keywords(source, kwargs)
+            source = with_keywords(source, kwargs)
         if clone or keys_to_update is not None or not isinstance(source, Node):
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
         if source is not self and not self._copy_quickly(source, non_blocking):
-            rows = whole(self._batch_size)
+            rows, source = whole(self._batch_size), self._without_unshareable(source)
             self._write(rows, self._rows_from(source, rows), False, non_blocking)
         return self
 
@@ -216,7 +215,7 @@ class Update(Indexing):
         if len(args) > 1 or not all(isinstance(arg, (Node, Mapping)) for arg in args):
             raise RuntimeError("replace() takes one dictionary or tensordict, and keywords.")
         result = self._copy()
-        result._update(_with_keywords(args[0] if args else None, kwargs), PLAIN, None)
+        result._update(with_keywords(args[0] if args else None, kwargs), PLAIN, None)
         return result
 
     def _merge_path(self, path: KeyPath, value: Any) -> None:
@@ -228,10 +227,25 @@ class Update(Indexing):
     ) -> Any:
         only = None if keys is None else key_tree(keys)
         if not isinstance(source, Node):
-            source = self._as_source(source if only is None else _limited(source, only), size)
+            source = self._as_source(source if only is None else limited(source, only), size)
         if only is not None:
             source = source._select(only, False)
         return source._map(torch.clone) if clone else source
+
+    def _without_unshareable(self, source: Any) -> Any:
+        """Leave out the objects that a buffer in shared memory has no entry for.
+
+        It could not pass them on: TorchRL's workers send them through a pipe instead.
+        """
+        if not self._locked or self._remote or self._directory or self._packed:
+            return source
+        objects = source._list(True, True, is_non_tensor, False, read=False)
+        absent = [key_path(key) for key, _ in objects if key not in self]
+        if not absent or not all(leaf.is_shared() for leaf in self._leaves()):
+            return source
+        source = source._exclude(key_tree(absent))._copy()
+        source._prune(absent)
+        return source
 
     def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
         """Copy in few kernels if both sides are plain tensors in memory. If not, return false."""
@@ -280,8 +294,8 @@ class Update(Indexing):
         if only is not None:
             if not nested:
                 return
-            value = value._select(only, False) if is_branch(value) else _limited(value, only)
-        value = _cloned(value) if options.clone else value
+            value = value._select(only, False) if is_branch(value) else limited(value, only)
+        value = cloned(value) if options.clone else value
         self._set_path((key,), value, options.inplace, options.non_blocking)
 
     def _update_members(self, source: Any, options: Options, only: KeyTree | None) -> None:
@@ -331,66 +345,3 @@ class Update(Indexing):
 def _warn(message: str, category: type[Warning]) -> None:
     if not is_compiling():
         warnings.warn(message, category, stacklevel=3)
-
-
-def _with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
-    if source is None:
-        return keywords
-    if not isinstance(source, (Node, dict, Mapping)):
-        raise TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
-    if not keywords:
-        return source
-    if not isinstance(source, Node):
-        return {**source, **keywords}
-    merged = source._unwrapped()._copy()
-    try:
-        merged._update(keywords, PLAIN, None)
-    except RuntimeError:
-        # A keyword has to fit the container that is updated, not the input.
-        return {**source._entries(), **keywords}
-    return merged
-
-
-def _keys_of(source: Any) -> KeyTree:
-    """Return the keys that an update with ``source`` may write."""
-    paths: list[KeyPath] = []
-    _add_paths(source, (), paths)
-    return key_tree(paths)
-
-
-def _add_paths(source: Any, prefix: KeyPath, paths: list[KeyPath]) -> None:
-    if isinstance(source, Node) and source._stack_dim is not None:
-        for member in source._members():
-            _add_paths(member, prefix, paths)
-        return
-    for key, value in (source._outline() if isinstance(source, Node) else source).items():
-        path, count = (*prefix, *key_path(key)), len(paths)
-        if is_branch(value) or isinstance(value, Mapping):
-            _add_paths(value, path, paths)
-        if len(paths) == count:
-            paths.append(path)
-
-
-def _limited(values: Mapping[Any, Any], only: KeyTree) -> dict[KeyPath, Any]:
-    """Return the part of a nested mapping that lies under ``only``."""
-    kept = {}
-    for key, value in values.items():
-        path = key_path(key)
-        below: KeyTree | None = only
-        for part in path:
-            below = None if below is None else below.get(part, {})
-        if below is None:
-            kept[path] = value
-        elif below and is_branch(value):
-            kept[path] = value._select(below, False)
-        elif below and isinstance(value, Mapping):
-            kept[path] = _limited(value, below)
-    return kept
-
-
-def _cloned(value: Any) -> Entry:
-    if isinstance(value, Node):
-        return value._map(torch.clone, objects=lambda column: column._deep_copy())
-    if isinstance(value, Mapping):
-        return {key: _cloned(item) for key, item in value.items()}
-    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)

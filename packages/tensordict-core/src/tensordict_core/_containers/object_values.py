@@ -1,0 +1,87 @@
+"""Compares, copies and nests the Python objects that a column holds."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from torch import Size, Tensor
+
+from tensordict_core._base import TensorCollection
+from tensordict_core._registry import containers
+
+IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
+
+
+class LinkedList(list[Any]):
+    """The rows of a container as a list. Assigning an item also writes it into the container.
+
+    Args:
+        rows: The items.
+        td: The container.
+    """
+
+    def __init__(self, rows: Any = (), td: Any = None) -> None:
+        super().__init__(rows)
+        self._container = td
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        item = super().__getitem__(index)
+        owner = self._container
+        if type(item) is list and type(index) is int and owner is not None and owner.ndim > 1:
+            item = LinkedList(item, owner[index])
+            super().__setitem__(index, item)
+        return item
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self._container is not None:
+            self._container[index] = value
+        super().__setitem__(index, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def nest_rows(rows: list[Any], size: Sequence[int]) -> Any:
+    """Return a flat, row-major list as nested lists of the given shape."""
+    if not size:
+        return rows[0]
+    if len(size) == 1:
+        return list(rows)
+    step = Size(size[1:]).numel()
+    return [nest_rows(rows[at * step : (at + 1) * step], size[1:]) for at in range(size[0])]
+
+
+def same_object(first: Any, second: Any) -> bool:
+    """Tell whether two objects are equal, also where ``==`` gives an array."""
+    if first is second:
+        return True
+    if isinstance(first, (np.ndarray, Tensor)) or isinstance(second, (np.ndarray, Tensor)):
+        alike = type(first) is type(second) and first.shape == second.shape
+        return alike and bool((first == second).all())
+    if type(first) is type(second) and isinstance(first, (list, tuple)):
+        return len(first) == len(second) and all(map(same_object, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(
+            same_object(first[k], second[k]) for k in first
+        )
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):
+        return False
+
+
+def deep_copies(rows: list[Any]) -> list[Any]:
+    if IMMUTABLE.issuperset(map(type, rows)):
+        return list(rows)
+    return [row if type(row) in IMMUTABLE else _own_copy(row) for row in rows]
+
+
+def _own_copy(value: Any) -> Any:
+    # deepcopy() refuses a tensor that is part of a graph.
+    return value.clone() if isinstance(value, (Tensor, TensorCollection)) else copy.deepcopy(value)
+
+
+containers.linked_list = LinkedList

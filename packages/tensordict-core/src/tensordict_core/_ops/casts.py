@@ -1,0 +1,61 @@
+"""The short forms of ``to(dtype)``. Their names hide built-in ones, so they stand apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeVar, cast, overload
+
+import torch
+
+from tensordict_core._ops.device import CastFilter
+from tensordict_core._ops.memory import Memory
+
+T = TypeVar("T")
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Cast(Protocol[T_co]):
+    def __call__(self, *, cast_filter: CastFilter | None = None) -> T_co: ...
+
+
+class CastMethod(Protocol):
+    """A method that casts to one dtype, and returns the class that it is called on."""
+
+    @overload
+    def __get__(self, obj: None, owner: type[Any], /) -> Callable[..., Any]: ...
+    @overload
+    def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Cast[T]: ...
+
+
+def _caster(dtype: torch.dtype) -> CastMethod:
+    def method(self: Any, *, cast_filter: CastFilter | None = None) -> Any:
+        return self.to(dtype, cast_filter=cast_filter)
+
+    method.__doc__ = f"Act as ``to({dtype}, cast_filter=cast_filter)``."
+    return cast(CastMethod, method)
+
+
+class Casts(Memory):
+    """One method for each dtype."""
+
+    def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:
+        """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``."""
+        return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
+
+    bfloat16 = _caster(torch.bfloat16)
+    bool = _caster(torch.bool)
+    complex32 = _caster(torch.complex32)
+    complex64 = _caster(torch.complex64)
+    complex128 = _caster(torch.complex128)
+    half = float16 = _caster(torch.float16)
+    float = float32 = _caster(torch.float32)
+    double = float64 = _caster(torch.float64)
+    int8 = _caster(torch.int8)
+    int16 = _caster(torch.int16)
+    int = int32 = _caster(torch.int32)
+    int64 = _caster(torch.int64)
+    uint8 = _caster(torch.uint8)
+    uint16 = _caster(torch.uint16)
+    uint32 = _caster(torch.uint32)
+    uint64 = _caster(torch.uint64)

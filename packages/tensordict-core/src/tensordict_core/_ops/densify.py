@@ -1,0 +1,67 @@
+"""Changes between a lazy stack and a dense container."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tensordict_core._jagged import nest
+from tensordict_core._move import batch_dim
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_core._ops.join import Join
+from tensordict_core._registry import containers
+
+
+class Densify(Join):
+    """From dense to lazy and back."""
+
+    def to_lazystack(self, dim: int = 0) -> Any:
+        """Return a lazy stack of the views along the batch dimension ``dim``."""
+        dim = batch_dim(dim, len(self._batch_size))
+        rows = self._unbind(dim)
+        if not rows:
+            return self._copy()
+        return rows[0]._stack_lazily(rows, dim, self._name_of(dim), False)
+
+    def densify(self, layout: torch.layout = torch.strided) -> Any:
+        """Return this tree with its lazy stacks made dense.
+
+        Leaves whose shapes differ become nested tensors of the given ``layout``. A member that
+        lacks a tensor gets one with no elements.
+        """
+        if self._stack_dim is None:
+            entries = self._parts()
+            parts = {
+                k: Densify.densify(v, layout) if is_branch(v) else v for k, v in entries.items()
+            }
+            unchanged = all(parts[key] is value for key, value in entries.items())
+            return self if unchanged else self._rebuild(parts, self._device)
+        members = [Densify.densify(member, layout) for member in self._members()]
+        keys = dict.fromkeys([key for member in members for key in member._keys()])
+        entries = {key: _densified(members, key, self._stack_dim, layout) for key in keys}
+        return self._like(entries, self._batch_size, self._device, self._names)
+
+
+def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> Entry:
+    found = [member._get(key) for member in members]
+    model = next(value for value in found if value is not None)
+    if isinstance(model, Node):
+        absent = containers.shared_object(None) if model._is_objects else {}
+        pairs = zip(members, found, strict=True)
+        rows = [member._admit(key, absent) if value is None else value for member, value in pairs]
+        stack = rows[0]._stack_lazily(rows, dim)
+        return stack if model._is_objects else stack.densify(layout)
+    ndim = min(len(members[0]._batch_size), model.ndim - 1)
+    blank = (
+        model.new_zeros((*model.shape[:ndim], 0, *model.shape[ndim + 1 :])) if model.ndim else None
+    )
+    leaves: list[Any] = [blank if value is None else value for value in found]
+    if any(leaf is None for leaf in leaves):
+        raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
+    if all(leaf.shape == model.shape for leaf in leaves):
+        return torch.stack(leaves, dim)
+    if dim:
+        raise RuntimeError(f"Cannot nest {key!r}: a nested tensor needs the stack dimension first.")
+    return nest(leaves, layout)

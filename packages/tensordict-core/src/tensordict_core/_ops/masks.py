@@ -1,0 +1,143 @@
+"""The choices that a mask over the rows makes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tensordict_core._elementwise import Leading, compute_in_place, kernel
+from tensordict_core._errors import blame
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.operands import counterparts, with_ndim
+from tensordict_core._ops.comparison import Comparison
+from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor
+
+_MASKED_FILL, _MASKED_FILL_ = kernel("masked_fill"), kernel("masked_fill_", fusable=False)
+
+
+class Masks(Comparison):
+    """A mask covers the first batch dimensions."""
+
+    def masked_fill(self, mask: Tensor, value: Any) -> Self:
+        """Return a copy whose tensors hold ``value`` in the rows where ``mask`` is true.
+
+        Args:
+            mask: Booleans over the first batch dimensions.
+            value: A number.
+        """
+        return self._computed(_MASKED_FILL, Leading(self._per_row(mask)), value)
+
+    def masked_fill_(self, mask: Tensor, value: Any) -> Self:
+        """Act as ``masked_fill``, in place."""
+        compute_in_place(self, _MASKED_FILL_, (Leading(self._per_row(mask)), value), {})
+        return self
+
+    def where(
+        self,
+        condition: Tensor,
+        other: Any,
+        *,
+        out: Self | None = None,
+        pad: float | None = None,
+        update_batch_size: bool = False,
+    ) -> Self:
+        """Return the rows of this container where ``condition`` is true, and ``other`` elsewhere.
+
+        Args:
+            condition: Booleans over the first batch dimensions.
+            other: A tensordict, whose per-row objects are chosen too; or a number or a tensor, as
+                ``torch.where`` takes it for each leaf.
+            out: A container to write the result into.
+            pad: What stands in for a tensor that only one of the two tensordicts has.
+            update_batch_size: Passed to ``out.update``.
+
+        Raises:
+            KeyError: If only one tensordict has a tensor under some key, and there is no ``pad``.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.ones(2), batch_size=[2])
+            >>> td.where(torch.tensor([True, False]), 0)["x"]
+            tensor([1., 0.])
+        """
+        size = self._batch_size
+        rows = self._per_row(condition)
+        if isinstance(other, Mapping) and not isinstance(other, Node):
+            other = self._as_source(other, size)
+        if isinstance(other, Masks) and other._batch_size[: len(size)] != size:
+            other = other._filling(size, self)
+        result = self._chosen(rows, other, pad)
+        if out is None:
+            return result
+        out.update(result, inplace=not update_batch_size, update_batch_size=update_batch_size)
+        return out
+
+    def _per_row(self, mask: Tensor) -> Tensor:
+        """Return a mask over the first batch dimensions with one dimension for each of them."""
+        size = self._batch_size
+        while mask.ndim > len(size) > 0 and mask.shape[-1] == 1:
+            mask = mask.squeeze(-1)
+        if size and (
+            mask.ndim > len(size)
+            or any(m not in (1, n) for m, n in zip(mask.shape, size, strict=False))
+        ):
+            raise RuntimeError(
+                f"A mask of shape {list(mask.shape)} does not fit the batch size {list(size)}."
+            )
+        return with_ndim(mask, len(size), mask.ndim) if mask.ndim else mask
+
+    def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Self:
+        dim = self._stack_dim
+        if dim is not None and not (isinstance(other, Tensor) and other.ndim):
+            size = self._batch_size
+            masks = with_ndim(rows, len(size), rows.ndim).unbind(dim)
+            others = counterparts(self, other) if isinstance(other, Node) else {}
+            parts = {
+                at: member._chosen(masks[at % len(masks)], others.get(at, other), pad)
+                for at, member in self._parts().items()
+            }
+            return self._rebuild(parts, self._device)
+        if isinstance(other, Node):
+            mine, theirs = _padded_level(self, other, pad), _padded_level(other, self, pad)
+        else:
+            mine, theirs = self._entries(), {}
+        entries = {}
+        for key, value in mine.items():
+            try:
+                entries[key] = _choose(rows, value, theirs.get(key, other), pad)
+            except Exception as error:
+                blame(error, key, value, theirs.get(key))
+                raise
+        return self._like(entries, self._batch_size, self._device, self._names)
+
+
+def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
+    if isinstance(value, Masks):
+        return value._chosen(rows, other, pad)
+    if isinstance(value, UnbatchedTensor):
+        return value
+    if value.dtype is torch.bool and not isinstance(other, Tensor):
+        other = bool(other)
+    return torch.where(with_ndim(rows, value.ndim, rows.ndim).to(value.device), value, other)
+
+
+def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
+    """Return the entries of ``node``, with a stand-in for each that only ``model`` has."""
+    entries = dict(node._entries())
+    for key, value in model._entries().items():
+        if key in entries:
+            continue
+        if is_branch(value):
+            entries[key] = value._select({}, False)
+        elif isinstance(value, Node):
+            entries[key] = containers.shared_object(None, batch_size=value._batch_size)
+        elif pad is None:
+            raise KeyError(f"Only one of the two tensordicts has {key!r}. Pass pad to fill it in.")
+        else:
+            entries[key] = torch.full_like(value, pad)
+    return entries

@@ -1,0 +1,85 @@
+"""Shared memory, and which kind of memory the tensors are in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tensordict_core._jagged import jagged_parts
+from tensordict_core._ops.device import Device
+
+
+class Memory(Device):
+    """Memory that another process can see."""
+
+    def share_memory_(self) -> Self:
+        """Move every tensor to shared memory, lock this container, and return it.
+
+        Another process then receives handles, and sees writes to the tensors. Python objects are
+        not shared.
+
+        Raises:
+            RuntimeError: If the tensors are memory-mapped, in a file or in a store.
+        """
+        found: list[Tensor] = []
+        remote: list[Any] = []
+        self._collect(found, remote)
+        if remote or any(_is_mapped(leaf) for leaf in found):
+            raise RuntimeError(
+                "memmap and shared memory are mutually exclusive, and so are a file or a store and "
+                "shared memory. Call to_tensordict() first."
+            )
+        for leaf in found:
+            for part in _dense_parts(leaf):
+                part.share_memory_()
+        self._lock()
+        return self._on_exit(None)
+
+    def is_shared(self) -> bool:
+        """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""
+        return (
+            self._all_leaves(
+                lambda leaf: not _is_mapped(leaf) and all(p.is_shared() for p in _dense_parts(leaf))
+            )
+            is True
+        )
+
+    def is_memmap(self) -> bool:
+        """Tell whether the tensors are memory-mapped."""
+        found = self._all_leaves(_is_mapped)
+        return self._directory is not None if found is None else found
+
+    @property
+    def saved_path(self) -> Path:
+        """The directory that the tensors are mapped from. Without one, ``AttributeError``."""
+        if self._directory is None:
+            raise AttributeError(
+                "This tensordict has no saved path: it is not mapped from a folder."
+            )
+        return self._directory
+
+    def _all_leaves(self, test: Callable[[Tensor], bool]) -> bool | None:
+        """Tell whether all tensors pass, up to the first that fails. ``None`` means no tensor."""
+        if self._remote:
+            return False
+        found = None
+        for value in self._parts().values():
+            passed = value._all_leaves(test) if isinstance(value, Memory) else test(value)
+            if passed is False:
+                return False
+            found = found or passed
+        return found
+
+
+def _is_mapped(leaf: Tensor) -> bool:
+    return getattr(leaf, "_is_memmap", False)
+
+
+def _dense_parts(leaf: Tensor) -> list[Tensor]:
+    if leaf.layout is not torch.jagged:
+        return [leaf]
+    return [part for part in jagged_parts(leaf) if isinstance(part, Tensor)]

@@ -1,0 +1,77 @@
+"""Prepares the input of an update, which may be a tensordict or a nested mapping."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
+from tensordict_keys import KeyPath, KeyTree, key_path, key_tree
+
+
+def with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
+    if source is None:
+        return keywords
+    if not isinstance(source, (Node, dict, Mapping)):
+        raise TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
+    if not keywords:
+        return source
+    if not isinstance(source, Node):
+        return {**source, **keywords}
+    merged = source._unwrapped()._copy()
+    try:
+        merged.update(keywords)
+    except RuntimeError:
+        # A keyword has to fit the container that is updated, not the input.
+        return {**source._entries(), **keywords}
+    return merged
+
+
+def keys_of(source: Any) -> KeyTree:
+    """Return the keys that an update with ``source`` may write."""
+    paths: list[KeyPath] = []
+    _add_paths(source, (), paths)
+    return key_tree(paths)
+
+
+def _add_paths(source: Any, prefix: KeyPath, paths: list[KeyPath]) -> None:
+    if isinstance(source, Node) and source._stack_dim is not None:
+        for member in source._members():
+            _add_paths(member, prefix, paths)
+        return
+    for key, value in (source._outline() if isinstance(source, Node) else source).items():
+        path, count = (*prefix, *key_path(key)), len(paths)
+        if is_branch(value) or isinstance(value, Mapping):
+            _add_paths(value, path, paths)
+        if len(paths) == count:
+            paths.append(path)
+
+
+def limited(values: Mapping[Any, Any], only: KeyTree) -> dict[KeyPath, Any]:
+    """Return the part of a nested mapping that lies under ``only``."""
+    kept = {}
+    for key, value in values.items():
+        path = key_path(key)
+        below: KeyTree | None = only
+        for part in path:
+            below = None if below is None else below.get(part, {})
+        if below is None:
+            kept[path] = value
+        elif below and is_branch(value):
+            kept[path] = value._select(below, False)
+        elif below and isinstance(value, Mapping):
+            kept[path] = limited(value, below)
+    return kept
+
+
+def cloned(value: Any) -> Entry:
+    if isinstance(value, Node):
+        return value._map(torch.clone, objects=lambda column: column._deep_copy())
+    if isinstance(value, Mapping):
+        return {key: cloned(item) for key, item in value.items()}
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
