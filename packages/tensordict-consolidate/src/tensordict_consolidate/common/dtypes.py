@@ -46,6 +46,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def byte_view(tensor: Tensor) -> memoryview:
     """Return the row-major bytes of a tensor, with no copy if it is contiguous on the CPU."""
+    if type(tensor) is Tensor and tensor.numel() and tensor.is_contiguous():
+        try:
+            return tensor.numpy().data.cast("B")
+        except (TypeError, RuntimeError, ValueError):  # NumPy cannot show it as it is.
+            pass
     return as_bytes(tensor).cpu().numpy().data
 
 

@@ -1,0 +1,196 @@
+"""Takes a tensordict apart, into its description and its tensors. Nothing is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_consolidate.block.description import (
+    COLUMN,
+    JAGGED,
+    LAZY,
+    LEVEL,
+    METADATA,
+    NESTED,
+    OBJECT,
+    UNBATCHED,
+    Description,
+    Frame,
+    Tree,
+    plan,
+    tensor_paths,
+)
+from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
+from tensordict_consolidate.common.dtypes import CHUNK_BYTES, DTYPES, byte_chunks, check_storable
+from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_core import LazyStackedTensorDict, MetaData, TensorDict, UnbatchedTensor
+from tensordict_core.backend import Node, Stub, Wrapper, jagged_parts, nested_sizes, parse_index
+
+# The tensors of each slab. Only ``capture(..., streaming=True)`` puts a ``RemoteLeaf`` among them.
+Members: TypeAlias = list[list[Any]]
+
+
+class RemoteLeaf(NamedTuple):
+    """A tensor that is still in its file or store."""
+
+    owner: Any
+    key: str
+    dtype: torch.dtype
+    shape: Size
+
+    def chunks(self, index: tuple[int, ...] = ()) -> Iterator[memoryview]:
+        """Yield its bytes, reading few rows at a time."""
+        if not self.shape:
+            yield from byte_chunks(self.owner._get(self.key))
+            return
+        length, *inner = self.shape[len(index) :]
+        rows = CHUNK_BYTES // max(Size(inner).numel() * self.dtype.itemsize, 1)
+        for start in range(0, length, max(rows, 1)):
+            if rows:
+                part = parse_index((*index, slice(start, start + rows)), self.shape)
+                yield from byte_chunks(self.owner._get_at(self.key, part))
+            else:
+                yield from self.chunks((*index, start))
+
+
+def capture(root: Node, *, streaming: bool = False) -> tuple[Description, Members]:
+    """Return the description of ``root`` over a new block, and the tensors to put in that block.
+
+    Args:
+        root: Any container.
+        streaming: Leave the tensors of a remote container unread.
+
+    Raises:
+        TooDeepError: If it is too deep, or contains itself.
+    """
+    walker = _Walker(streaming)
+    tree = walker.container(root, 0)
+    slabs, nbytes = plan(list(walker.forms), [len(tensors) for tensors in walker.members])
+    frames = [Frame(*frame) for frame in walker.frames]
+    return Description(tree, frames, slabs, walker.objects, nbytes), walker.members
+
+
+def check_sources(description: Description, members: Members, *, allow_meta: bool = False) -> None:
+    """Refuse tensors that cannot be copied into a block, before anything is written.
+
+    Raises:
+        UnstorableError: Naming the first such tensor.
+    """
+    strided = torch.strided
+    for at, (slab, tensors) in enumerate(zip(description.slabs, members, strict=True)):
+        if str(slab.dtype) in DTYPES and all(
+            type(t) is Tensor and t.layout is strided and not t.is_meta for t in tensors
+        ):
+            continue
+        for row, tensor in enumerate(tensors):
+            if type(tensor) is RemoteLeaf or (allow_meta and tensor.is_meta):
+                continue
+            wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+            if wraps or tensor.is_meta or tensor.is_quantized or tensor.layout is not strided:
+                path = tensor_paths(description)[at][row]
+                check_storable(tensor, path)
+                raise UnstorableError(
+                    f"Cannot store {show_key(path)}: a {type(tensor).__name__} has no bytes of "
+                    "its own. Convert it to a plain tensor first."
+                )
+
+
+class _Walker:
+    def __init__(self, streaming: bool) -> None:
+        self.streaming = streaming
+        self.frames: dict[tuple[Any, ...], int] = {}
+        self.forms: dict[tuple[torch.dtype, Size], int] = {}
+        self.members: Members = []
+        self.objects: list[list[Any]] = []
+
+    def container(self, node: Any, depth: int) -> Tree:
+        if depth > MAX_DEPTH:
+            check_write_depth(depth)
+        if type(node) is TensorDict:
+            return self.level(node, node._parts(), None, depth)
+        if node._is_objects:
+            return self.column(node)
+        cls = _class_to_restore(node)
+        if not node._remote:
+            parts = node._parts()
+        elif self.streaming and node._stack_dim is None:
+            parts = {key: _unread(node, key, entry) for key, entry in node._outline().items()}
+        else:
+            parts = node._snapshot()._parts()
+        if node._stack_dim is None:
+            return self.level(node, parts, cls, depth)
+        dim, size, names = node._stack_dim, node._batch_size, node._names
+        # The members have their own sizes, so that of the frame matters only if there are none.
+        inner = Size(() if parts else (*size[:dim], *size[dim + 1 :]))
+        frame = self.frame(inner, None, node._device, node._locked, cls)
+        members = tuple([self.container(member, depth + 1) for member in parts.values()])
+        return (LAZY, frame, dim, names[dim] if names else None, members)
+
+    def level(self, node: Any, parts: dict[str, Any], cls: type | None, depth: int) -> Tree:
+        frames, forms, members = self.frames, self.forms, self.members
+        attributes = (node._batch_size, node._names, node._device, node._locked, cls)
+        frame = frames.setdefault(attributes, len(frames))
+        entries = []
+        for value in parts.values():
+            if type(value) is Tensor and not value.is_nested:
+                # ``dense`` written out: every leaf passes here.
+                form = (value.dtype, value.shape)
+                slab = forms.get(form)
+                if slab is None:
+                    slab = forms[form] = len(members)
+                    members.append([])
+                members[slab].append(value)
+                entries.append(slab)
+            elif isinstance(value, Node):
+                entries.append(self.container(value, depth + 1))
+            else:
+                entries.append(self.unusual_tensor(value))
+        return (LEVEL, frame, tuple(parts), tuple(entries))
+
+    def frame(self, *attributes: Any) -> int:
+        return self.frames.setdefault(attributes, len(self.frames))
+
+    def column(self, entry: Any) -> Tree:
+        shared = entry._is_shared_object
+        kind = METADATA if isinstance(entry, MetaData) else OBJECT if shared else COLUMN
+        self.objects.append([entry.data] if shared else list(entry._flat()))
+        frame = self.frame(entry._batch_size, entry._names, entry._device, False, None)
+        return (kind, frame, len(self.objects) - 1)
+
+    def dense(self, tensor: Tensor | RemoteLeaf) -> int:
+        slab = self.forms.setdefault((tensor.dtype, tensor.shape), len(self.members))
+        if slab == len(self.members):
+            self.members.append([])
+        self.members[slab].append(tensor)
+        return slab
+
+    def unusual_tensor(self, leaf: Tensor | RemoteLeaf) -> Tree:
+        if isinstance(leaf, RemoteLeaf) or not leaf.is_nested:
+            slab = self.dense(leaf)
+            return (UNBATCHED, slab) if isinstance(leaf, UnbatchedTensor) else slab
+        if leaf.layout is torch.jagged:
+            *parts, ragged_dim = jagged_parts(leaf)
+            slabs = [self.dense(part) for part in parts if isinstance(part, Tensor)]
+            return (JAGGED, ragged_dim, tuple(slabs))
+        shapes = tuple(map(tuple, nested_sizes(leaf).tolist())) if leaf.size(0) else ()
+        total = sum(Size(shape).numel() for shape in shapes)
+        return (NESTED, self.dense(leaf.contiguous().values()[:total]), shapes)
+
+
+def _class_to_restore(node: Any) -> type | None:
+    """Views, stores and modules come back as plain containers. Typed ones and subclasses do not."""
+    if isinstance(node, Wrapper):
+        return type(node) if hasattr(type(node), "_around") else None
+    is_subclass = isinstance(node, (TensorDict, LazyStackedTensorDict))
+    return type(node) if is_subclass and type(node) is not LazyStackedTensorDict else None
+
+
+def _unread(owner: Any, key: str, entry: Any) -> Any:
+    if type(entry) is not Stub:
+        return entry
+    if entry.kind is not Tensor or entry.dtype is None or -1 in entry.shape:
+        return owner._get(key)
+    return RemoteLeaf(owner, key, entry.dtype, entry.shape)

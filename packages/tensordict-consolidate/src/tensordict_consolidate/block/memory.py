@@ -1,0 +1,122 @@
+"""Where a block comes from: fresh memory, a buffer or a file."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tensordict_consolidate.common.errors import FormatError
+
+CPU = torch.device("cpu")
+# From here on page faults cost more than the copy, and huge pages take most of them away.
+_HUGE_BYTES = 8 << 20
+_WIDEST_DTYPE = 16
+
+# Writes reach the file, stay in this process, or are a fault.
+Access: TypeAlias = Literal["shared", "private", "read"]
+Identity: TypeAlias = tuple[int, int]
+
+_mapped_files: weakref.WeakKeyDictionary[Any, Identity] = weakref.WeakKeyDictionary()
+
+
+class BackingFile(NamedTuple):
+    """The file that a block was written to or read from, and how it was written."""
+
+    path: str
+    identity: Identity | None
+    writes_through: bool
+    has_checksums: bool
+    was_locked: bool
+
+    def is_intact(self) -> bool:
+        """Tell whether the path still leads to that file."""
+        return identity_of(self.path) == self.identity
+
+
+def identity_of(file: str | int) -> Identity | None:
+    """Return what tells a file from one that later takes its name, or ``None`` if it is gone."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def allocate(
+    nbytes: int, device: torch.device = CPU, *, shared: bool = False, pinned: bool = False
+) -> Tensor:
+    """Return a block of zeros, so that no padding carries old memory into a file or a message."""
+    if device.type != "cpu" or pinned:
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    if nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block = torch.frombuffer(pages, dtype=torch.uint8)
+    else:
+        block = torch.zeros(nbytes, dtype=torch.uint8, device=CPU)
+    return block.share_memory_() if shared else block
+
+
+def block_over(buffer: Any) -> Tensor:
+    """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy."""
+    data = memoryview(buffer).cast("B")
+    if len(data) and not data.readonly:
+        block = torch.frombuffer(data, dtype=torch.uint8)
+        if block.data_ptr() % _WIDEST_DTYPE == 0:
+            return block
+    block = allocate(len(data))
+    block.numpy().data[:] = data
+    return block
+
+
+def map_file(path: str, identity: Identity | None, nbytes: int, access: Access) -> Tensor:
+    """Map the start of a file. No descriptor stays open, unless ``access`` is ``"read"``.
+
+    Raises:
+        FormatError: If another file has taken the place of the one with that identity.
+    """
+    replaced = FormatError(path, "it was replaced or removed while it was being opened")
+    if identity is None or identity_of(path) != identity:
+        raise replaced
+    if not nbytes:
+        return allocate(0)
+    if access == "read":
+        block = _map_read_only(path, nbytes)
+    else:
+        shared = access == "shared"
+        block = torch.from_file(path, shared, nbytes, dtype=torch.uint8, device=CPU)
+        if not shared:
+            # torch would take this storage for shared memory, and send it to no other process.
+            block = torch.from_numpy(block.numpy())
+    if identity_of(path) != identity:
+        raise replaced
+    _mapped_files[block.untyped_storage()] = identity
+    return block
+
+
+def any_maps(tensors: Iterable[object], identity: Identity | None) -> bool:
+    """Tell whether one of the tensors lies in a mapping of that file."""
+    spans = [
+        range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        for storage, file in list(_mapped_files.items())
+        if file == identity
+    ]
+    addresses = (tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor))
+    return bool(spans) and any(address in span for address in addresses for span in spans)
+
+
+def _map_read_only(path: str, nbytes: int) -> Tensor:
+    """Unlike a private mapping, this one counts against no limit on memory."""
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        pages = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
+        return torch.frombuffer(pages, dtype=torch.uint8)

@@ -1,0 +1,188 @@
+"""Puts a tensordict together, from its description and its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_consolidate.block.description import (
+    COLUMN,
+    JAGGED,
+    LAZY,
+    LEVEL,
+    METADATA,
+    NESTED,
+    UNBATCHED,
+    Description,
+    Frame,
+    Tree,
+    slabs_of,
+    walk,
+)
+from tensordict_consolidate.block.views import row_major
+from tensordict_consolidate.common.errors import MetadataError, UnknownClassError, brief, show_key
+from tensordict_core import (
+    LazyStackedTensorDict,
+    MetaData,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    UnbatchedTensor,
+)
+from tensordict_core.backend import find_class, jagged_from_parts, nested_from_buffer
+
+
+def rebuild(
+    description: Description,
+    tensors: Sequence[Sequence[Tensor]],
+    device: torch.device,
+    *,
+    set_device: bool = False,
+    keep_locks: bool = False,
+) -> Any:
+    """Return the tensordict.
+
+    Args:
+        description: Its classes have been looked up.
+        tensors: The tensors of each slab.
+        device: Where the tensors are. A container that had a device gets this one.
+        set_device: A container that had no device gets it too.
+        keep_locks: Lock the containers that were locked.
+    """
+    frames = [
+        frame._replace(device=device) if set_device or frame.device else frame
+        for frame in description.frames
+    ]
+    builder = _Builder(frames, description.objects, tensors)
+    root = builder.entry(description.tree, Size())
+    if keep_locks:
+        # Parents come after their children, and lock them too.
+        for node in reversed(builder.were_locked):
+            if not node._locked or node._stack_dim is not None:
+                node._lock()
+    return root
+
+
+def with_classes(description: Description, source: object, *, strict: bool = True) -> Description:
+    """Look up the classes that stored data names. No module is imported.
+
+    A root whose class is unknown becomes a plain container, and without ``strict`` any does.
+
+    Raises:
+        UnknownClassError: If a nested container's class has not been defined.
+    """
+    if not any(frame.cls for frame in description.frames):
+        return description
+    frames = [f._replace(cls=f.cls and find_class(f.cls)) for f in description.frames]
+    unknown = {at for at, f in enumerate(description.frames) if f.cls and not frames[at].cls}
+    for path, entry in walk(description.tree) if unknown and strict else ():
+        if path and type(entry) is not int and entry[0] in (LEVEL, LAZY) and entry[1] in unknown:
+            raise UnknownClassError(
+                source,
+                f"{show_key(path)} is of class {brief(description.frames[entry[1]].cls, 200)}, "
+                "which is not defined. Import the module that defines it first",
+            )
+    return description._replace(frames=frames)
+
+
+def check_offsets(
+    description: Description, tensors: Sequence[Sequence[Tensor]], source: object
+) -> None:
+    """Refuse stored jagged tensors whose rows would reach outside their values."""
+    if not any(slab.dtype in (torch.int32, torch.int64) for slab in description.slabs):
+        return
+    unused = [iter(slab) for slab in tensors]
+    for path, entry in walk(description.tree):
+        parts = [next(unused[slab]) for slab in slabs_of(entry)]
+        if len(parts) > 1 and not _rows_fit(parts[0].size(entry[1] - 1), *parts[1:]):
+            raise MetadataError(
+                source, f"the offsets of the jagged tensor {show_key(path)} do not fit its values"
+            )
+
+
+def _rows_fit(total: int, offsets: Tensor, lengths: Tensor | None = None) -> bool:
+    starts = offsets if lengths is None else offsets[:-1]
+    sizes = offsets.diff() if lengths is None else lengths
+    inside = ((starts >= 0) & (starts <= total)).all()
+    return bool(inside and ((sizes >= 0) & (sizes <= total - offsets[:-1])).all())
+
+
+class _Builder:
+    def __init__(
+        self, frames: list[Frame], objects: list[list[Any]], tensors: Sequence[Sequence[Tensor]]
+    ) -> None:
+        self.frames = frames
+        self.objects = objects
+        self.take = [iter(slab).__next__ for slab in tensors]
+        self.were_locked: list[Any] = []
+
+    def entry(self, entry: Tree, outer: Size) -> Any:
+        kind, take = entry[0], self.take
+        if kind == LEVEL:
+            size, names, device, locked, cls = self.frames[entry[1]]
+            entries = {}
+            for key, child in zip(entry[2], entry[3], strict=False):
+                entries[key] = take[child]() if type(child) is int else self.entry(child, size)
+            node = TensorDict._of(entries, size, device, names)
+            if cls is not None:
+                node = _dressed(node, cls)
+            if locked:
+                self.were_locked.append(node)
+            return node
+        if kind == LAZY:
+            return self.lazy(*entry[1:])
+        if kind == UNBATCHED:
+            return UnbatchedTensor(take[entry[1]](), outer)
+        if kind == JAGGED:
+            values, offsets, *lengths = [take[slab]() for slab in entry[2]]
+            return jagged_from_parts(values, offsets, lengths[0] if lengths else None, entry[1])
+        if kind == NESTED:
+            return _nested(take[entry[1]](), entry[2])
+        return self.column(kind, self.frames[entry[1]], self.objects[entry[2]])
+
+    def lazy(self, frame: int, dim: int, name: str | None, members: Sequence[Tree]) -> Any:
+        size, _, device, locked, cls = self.frames[frame]
+        node: Any
+        if members:
+            node = LazyStackedTensorDict._of([self.entry(m, size) for m in members], dim, name)
+        else:
+            node = LazyStackedTensorDict(
+                stack_dim=dim, batch_size=size, device=device, stack_dim_name=name
+            )
+        if cls is not None:
+            node = _dressed(node, cls)
+        if locked:
+            self.were_locked.append(node)
+        return node
+
+    def column(self, kind: str, frame: Frame, values: list[Any]) -> Any:
+        if kind == COLUMN:
+            return NonTensorStack._of(values, frame.batch_size)
+        entry = (MetaData if kind == METADATA else NonTensorData)._of(values, frame.batch_size)
+        entry._device, entry._names = frame.device, frame.names
+        return entry
+
+
+def _dressed(node: Any, cls: Any) -> Any:
+    """Give a plain container its class. No code of the user's runs, so no leaf is replaced."""
+    if hasattr(cls, "_around"):
+        return cls._around(node)
+    if node._stack_dim is None:
+        return cls._of(node._parts(), node._batch_size, node._device, node._names)
+    members = node.tensordicts
+    return cls._of(members, node.stack_dim, node.stack_dim_name) if members else node
+
+
+def _nested(flat: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
+    if not shapes:
+        return torch.nested.nested_tensor([], dtype=flat.dtype, device=flat.device)
+    sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
+    strides = sizes.new_tensor([row_major(shape) for shape in shapes])
+    counts = sizes.prod(1)
+    # torch counts a nested tensor's offsets from the start of its storage.
+    return nested_from_buffer(
+        flat, sizes, strides, counts.cumsum(0) - counts + flat.storage_offset()
+    )

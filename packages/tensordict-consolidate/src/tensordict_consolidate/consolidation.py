@@ -1,0 +1,272 @@
+"""``consolidate``: copies the leaves of a tensordict into one block of memory, or into a file."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensordict_consolidate.block.capture import Members, capture, check_sources
+from tensordict_consolidate.block.description import Description
+from tensordict_consolidate.block.filling import fill, wait_for
+from tensordict_consolidate.block.memory import CPU, BackingFile, allocate, identity_of, map_file
+from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
+from tensordict_consolidate.block.rebuild import rebuild
+from tensordict_consolidate.block.views import leaf_views
+from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.future import in_background
+from tensordict_consolidate.formats.trailer import write_trailer
+from tensordict_consolidate.formats.writing import rewrite_trailer, with_checksums, write_file
+from tensordict_core import LazyStackedTensorDict, TensorCollection, TensorDict
+from tensordict_core.backend import DeviceLike, Node, as_device, is_branch
+
+# From a helper here, through ``consolidate`` and the method in core, to the caller.
+_CALLER = 4
+
+
+class _Request(NamedTuple):
+    """The arguments of ``consolidate``."""
+
+    path: str | None
+    num_threads: int
+    device: torch.device | None
+    non_blocking: bool
+    inplace: bool
+    in_background: bool
+    use_buffer: bool
+    share_memory: bool
+    pin_memory: bool
+    atomic: bool
+    checksum: bool
+
+
+def consolidate(
+    td: TensorCollection,
+    filename: PathLike | None = None,
+    *,
+    num_threads: int = 0,
+    device: DeviceLike | None = None,
+    non_blocking: bool = False,
+    inplace: bool = False,
+    return_early: bool = False,
+    use_buffer: bool = False,
+    share_memory: bool = False,
+    pin_memory: bool = False,
+    metadata: bool = False,
+    atomic: bool = False,
+    checksum: bool = False,
+) -> Any:
+    """Act as :meth:`TensorDictBase.consolidate`, which describes the arguments and errors."""
+    del metadata  # Both values get what ``True`` asks for: the structure always travels along.
+    threads = num_threads or 0
+    request = _Request(
+        path=None if filename is None else os.path.realpath(filename),
+        num_threads=threads,
+        device=as_device(device),
+        non_blocking=non_blocking,
+        inplace=inplace,
+        in_background=return_early and threads > 1,
+        use_buffer=use_buffer,
+        share_memory=share_memory,
+        pin_memory=pin_memory,
+        atomic=atomic,
+        checksum=checksum,
+    )
+    description, members = capture(td)
+    packed = packed_block(td)
+    if packed is not None and _still_holds(packed, description, members):
+        return _already_consolidated(td, packed, description, members, request)
+    _check(td, request)
+    target = CPU if request.path or pin_memory else td._device or CPU
+    target = request.device or target
+    check_sources(description, members, allow_meta=target.type == "meta")
+    trailer = _trailer(description, members, checksum) if request.path else b""
+    inference = torch.is_inference_mode_enabled()
+
+    def job() -> Any:
+        with torch.inference_mode(inference):
+            return _pack(td, description, members, target, trailer, request)
+
+    if not request.in_background:
+        return _pack(td, description, members, target, trailer, request)
+    wait_for({tensor.device for tensors in members for tensor in tensors})
+    return in_background(job)
+
+
+def is_consolidated(td: TensorCollection) -> bool:
+    """Act as :meth:`TensorDictBase.is_consolidated`."""
+    packed = packed_block(td)
+    return packed is not None and _still_holds(packed, *capture(td))
+
+
+def _still_holds(packed: PackedBlock, description: Description, members: Members) -> bool:
+    return packed.is_laid_out_as(description, members) or packed.holds(members)
+
+
+def _check(td: Any, request: _Request) -> None:
+    """Refuse arguments that contradict each other."""
+    off_cpu = request.device is not None and request.device.type != "cpu"
+    if request.num_threads < 0:
+        raise ValueError(f"num_threads cannot be negative, got {request.num_threads}.")
+    if request.path and off_cpu:
+        raise RuntimeError("device and filename are mutually exclusive arguments, but for the CPU.")
+    if not request.path and (request.atomic or request.checksum):
+        raise ValueError("atomic=True and checksum=True concern a file: give a filename.")
+    if request.in_background and (request.use_buffer or request.non_blocking):
+        option = "use_buffer" if request.use_buffer else "non_blocking"
+        raise NotImplementedError(f"return_early=True is not supported with {option}=True.")
+    if request.pin_memory and (request.path or request.share_memory or off_cpu):
+        raise ValueError("A pinned block cannot also be a file, shared memory or on a device.")
+    if request.pin_memory and not torch.accelerator.is_available():
+        raise RuntimeError("pin_memory=True requires an accelerator, and there is none.")
+    if request.inplace:
+        _check_replaceable(td)
+
+
+def _check_replaceable(node: Any) -> None:
+    if not isinstance(node._unwrapped(), (TensorDict, LazyStackedTensorDict)):
+        raise RuntimeError(
+            f"A {type(node._unwrapped()).__name__} does not hold its own leaves, so inplace=True "
+            "cannot replace them. Call consolidate() without it."
+        )
+    for child in node._parts().values():
+        if type(child) is not Tensor and is_branch(child):
+            _check_replaceable(child)
+
+
+def _trailer(description: Description, members: Members, checksum: bool) -> bytes:
+    return write_trailer(with_checksums(description, members) if checksum else description)
+
+
+def _pack(
+    td: Any,
+    description: Description,
+    members: Members,
+    device: torch.device,
+    trailer: bytes,
+    request: _Request,
+) -> Any:
+    path, slabs, file = request.path, description.slabs, None
+    buffered = path is not None and request.use_buffer
+    if path is None or buffered:
+        shared = request.share_memory or buffered
+        block = allocate(description.nbytes, device, shared=shared, pinned=request.pin_memory)
+        views = leaf_views(block, slabs)
+        # The file is written from the buffer at once, so copies into that must have finished.
+        lazily = request.non_blocking and not buffered
+        fill(block, slabs, members, views, num_threads=request.num_threads, non_blocking=lazily)
+        members = views
+    if path is not None:
+        file = _write(path, description, members, trailer, request)
+        if not buffered:
+            block = map_file(path, file.identity, description.nbytes, "shared")
+            views = leaf_views(block, slabs)
+    result = rebuild(description, views, block.device, set_device=path is not None)
+    if request.inplace:
+        _forget_blocks_above(td._unwrapped())
+        _take_leaves(td, result, False)
+        result = td
+    result._lock()
+    return attach(result, block, description, file)
+
+
+def _write(
+    path: str, description: Description, members: Members, trailer: bytes, request: _Request
+) -> BackingFile:
+    threaded = request.num_threads > 1 and (
+        request.in_background or not all(t.is_cpu for tensors in members for t in tensors)
+    )
+    identity = write_file(
+        path,
+        description,
+        members,
+        trailer,
+        atomic=request.atomic,
+        keep_larger=request.use_buffer,
+        num_threads=request.num_threads if threaded else 0,
+    )
+    was_locked = description.frames[description.tree[1]].locked
+    return BackingFile(path, identity, not request.use_buffer, request.checksum, was_locked)
+
+
+def _take_leaves(node: Any, packed: Any, in_module: bool) -> None:
+    """Give ``node`` the tensors of its packed twin, whether or not it is locked."""
+    in_module = in_module or isinstance(node, torch.nn.Module)
+    for (key, old), new in zip(list(node._parts().items()), packed._parts().values(), strict=True):
+        if isinstance(old, Node):
+            if not old._is_objects:
+                _take_leaves(old, new, in_module)
+        elif in_module and not old.is_nested:
+            old.data = new  # The module, and any optimizer, hold this very tensor.
+        else:
+            node._put(key, new)
+    store = node._unwrapped()
+    store._packed = store._directory = None
+    store._device = store._device and packed._device
+
+
+def _forget_blocks_above(node: Any) -> None:
+    """A locked parent's leaves are about to change, which its lock has so far ruled out."""
+    for holder in node._holders:
+        parent = holder()
+        if parent is not None:
+            parent._packed = None
+            _forget_blocks_above(parent)
+
+
+def _already_consolidated(
+    td: Any, packed: PackedBlock, description: Description, members: Members, request: _Request
+) -> Any:
+    block, device = packed.block, request.device
+    if request.path is not None:
+        file = packed.file
+        if file and (request.path == file.path or identity_of(request.path) == file.identity):
+            packed.file = _write_again(packed, file._replace(path=request.path), td, request)
+        else:
+            warnings.warn(
+                f"The tensordict is already consolidated, so {request.path} was not written. "
+                "td.contiguous().consolidate(filename) writes a new file.",
+                UserWarning,
+                stacklevel=_CALLER,
+            )
+    elsewhere = device is not None and (
+        device.type != block.device.type or device.index not in (None, block.device.index or 0)
+    )
+    if elsewhere or (request.share_memory and not block.is_shared()):
+        option = "device" if elsewhere else "share_memory"
+        warnings.warn(
+            f"The tensordict is already consolidated, so {option} is ignored. A later release "
+            "will honour it, as td.contiguous().consolidate(...) does now.",
+            FutureWarning,
+            stacklevel=_CALLER,
+        )
+    if (
+        request.pin_memory
+        and not (request.path or request.inplace or request.in_background or elsewhere)
+        and block.is_cpu
+        and torch.accelerator.is_available()
+        and not block.is_pinned()
+    ):
+        pinning = request._replace(share_memory=False)
+        return _pack(td, description, members, CPU, b"", pinning)
+    return td
+
+
+def _write_again(packed: PackedBlock, file: BackingFile, td: Any, request: _Request) -> BackingFile:
+    """Bring the tensordict's own file up to date."""
+    description, members = capture(td)
+    if not file.was_locked:  # The lock that consolidating put on it is not the user's.
+        description = description._replace(
+            frames=[frame._replace(locked=False) for frame in description.frames]
+        )
+    file = file._replace(has_checksums=file.has_checksums or request.checksum)
+    trailer = _trailer(description, members, file.has_checksums)
+    mapped = file.writes_through and file.is_intact()
+    if mapped and not request.atomic and packed.is_laid_out_as(description, members):
+        rewrite_trailer(file.path, description.nbytes, trailer)
+        return file
+    identity = write_file(file.path, description, members, trailer, atomic=request.atomic)
+    return file._replace(identity=identity, writes_through=False)

@@ -1,0 +1,190 @@
+"""One block of memory, one file or one buffer. ``tensordict_consolidate`` does the work."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, Protocol, Self, TypeVar, cast, overload
+
+import torch
+
+from tensordict_core._arguments import DeviceLike
+from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._upward import consolidate_package
+
+T_co = TypeVar("T_co", covariant=True)
+# The method ``bytes`` hides the type inside the class.
+_Bytes = bytes
+
+
+class Pending(Protocol[T_co]):
+    """What type checkers know of a ``TensorDictFuture``."""
+
+    def result(self) -> T_co:
+        """Wait for the tensordict."""
+
+
+def unpickle_block(state: tuple[Any, ...], data: Any) -> Any:
+    """Load the pickle of a consolidated tensordict. Stored pickles name this function.
+
+    It is here so that ``torch.load(weights_only=True)`` accepts it once core is imported.
+    """
+    return consolidate_package().from_pickle(state, data)
+
+
+torch.serialization.add_safe_globals([unpickle_block])
+
+
+class Consolidation(TensorLike):
+    """Packs every tensor into one block."""
+
+    _unpickle_block = staticmethod(unpickle_block)
+
+    @overload
+    def consolidate(
+        self,
+        filename: str | os.PathLike[str] | None = ...,
+        *,
+        num_threads: int = ...,
+        device: DeviceLike | None = ...,
+        non_blocking: bool = ...,
+        inplace: bool = ...,
+        return_early: Literal[False] = ...,
+        use_buffer: bool = ...,
+        share_memory: bool = ...,
+        pin_memory: bool = ...,
+        metadata: bool = ...,
+        atomic: bool = ...,
+        checksum: bool = ...,
+    ) -> Self: ...
+
+    @overload
+    def consolidate(
+        self,
+        filename: str | os.PathLike[str] | None = ...,
+        *,
+        return_early: bool,
+        **options: Any,
+    ) -> Self | Pending[Self]: ...
+
+    def consolidate(  # type: ignore[misc]  # The second overload abridges the options.
+        self,
+        filename: str | os.PathLike[str] | None = None,
+        *,
+        num_threads: int = 0,
+        device: DeviceLike | None = None,
+        non_blocking: bool = False,
+        inplace: bool = False,
+        return_early: bool = False,
+        use_buffer: bool = False,
+        share_memory: bool = False,
+        pin_memory: bool = False,
+        metadata: bool = False,
+        atomic: bool = False,
+        checksum: bool = False,
+    ) -> Any:
+        """Return a locked copy whose tensors are all views of one block of memory.
+
+        Pickling, ``to`` and sending then move that block whole, and in-place arithmetic runs as
+        one kernel per dtype. The copies are detached. Unlocking the result ends all this.
+
+        A tensordict that is consolidated already is returned as it is, with these exceptions.
+        Its own ``filename`` brings that file up to date, and any other gets a ``UserWarning`` and
+        is not written. ``pin_memory`` alone gives a pinned copy, given an accelerator. Another
+        ``device``, or ``share_memory`` for a block that is not shared, gets a ``FutureWarning``.
+        ``td.contiguous().consolidate(...)`` always makes a new block.
+
+        Args:
+            filename: Make this file the block, so that writes to the result reach it. An existing
+                file is overwritten in place, which shows in whatever maps it. One that is larger,
+                or that holds the source's tensors, is replaced, and its readers keep their data.
+            num_threads: How many threads copy. One thread writes CPU tensors to a file, unless
+                ``return_early`` is set.
+            device: Where the block goes. By default the tensordict's device, or else the CPU.
+            non_blocking: Do not wait for copies between devices.
+            inplace: Replace the tensors of this tensordict, lock it and return it.
+            return_early: With more than one thread, return a ``TensorDictFuture`` at once.
+            use_buffer: With ``filename``, keep the block in shared memory and write the file from
+                it, in place even if it is larger. Later writes do not reach the file.
+            share_memory: Put the block in shared memory.
+            pin_memory: Put the block in pinned memory.
+            metadata: Ask for the structure to travel with the block, as it always does here.
+            atomic: Keep an existing file until the new one is complete and synced.
+            checksum: Store a checksum of each tensor in the file, for ``verify=True``. A write to
+                the result outdates it, until ``consolidate(filename)`` is called on that result.
+
+        Raises:
+            UnstorableError: If a tensor is sparse or quantized, or a file cannot hold a non-tensor
+                value. An existing file is left as it was.
+            RuntimeError: If ``filename`` comes with a device other than the CPU, ``return_early``
+                with ``use_buffer`` or ``non_blocking``, or ``pin_memory`` without an accelerator.
+            ValueError: If ``pin_memory`` comes with another placement, ``atomic`` or ``checksum``
+                without a file, or the tensordict is over 100 levels deep.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(w=torch.ones(2, 2), head={"b": torch.zeros(2)}).consolidate()
+            >>> td.is_consolidated(), td.is_locked
+            (True, True)
+            >>> td.add_(1)["head", "b"]
+            tensor([1., 1.])
+        """
+        return consolidate_package().consolidate(
+            self,
+            filename,
+            num_threads=num_threads,
+            device=device,
+            non_blocking=non_blocking,
+            inplace=inplace,
+            return_early=return_early,
+            use_buffer=use_buffer,
+            share_memory=share_memory,
+            pin_memory=pin_memory,
+            metadata=metadata,
+            atomic=atomic,
+            checksum=checksum,
+        )
+
+    def is_consolidated(self) -> bool:
+        """Tell whether the tensors are still those that were packed into one block.
+
+        This is false after ``unlock_``, and once a tensor was added, removed or replaced.
+        """
+        return self._packed is not None and bool(consolidate_package().is_consolidated(self))
+
+    @classmethod
+    def from_consolidated(cls, filename: str | os.PathLike[str], *, verify: bool = False) -> Self:
+        """Act as :func:`tensordict.from_consolidated`, and give the root this class."""
+        return cls._adopt_block(consolidate_package().from_consolidated(filename, verify=verify))
+
+    def to_bytes(self, *, checksum: bool = False) -> _Bytes:
+        """Return what a consolidated file would contain, for a socket or a queue.
+
+        Args:
+            checksum: Store a checksum of each tensor, for ``from_bytes(..., verify=True)``.
+
+        Raises:
+            UnstorableError: If a tensor or a non-tensor value cannot be stored without pickle.
+        """
+        return cast(_Bytes, consolidate_package().to_bytes(self, checksum=checksum))
+
+    @classmethod
+    def from_bytes(cls, data: _Bytes | bytearray | memoryview, *, verify: bool = False) -> Self:
+        """Undo ``to_bytes``. The tensors are views of ``data`` if it is writable.
+
+        Args:
+            data: Any contiguous buffer.
+            verify: Compare the tensors with the checksums of ``checksum=True``.
+
+        Raises:
+            FormatError: If the data is damaged or of another kind.
+        """
+        return cls._adopt_block(consolidate_package().from_bytes(data, verify=verify))
+
+    @classmethod
+    def _adopt_block(cls, loaded: Any) -> Self:
+        """Give a loaded root this class. It stays consolidated if it keeps its tensors."""
+        adopted = cls._adopt(loaded)
+        if adopted._packed is None and loaded._packed is not None:
+            loaded._packed.hand_over(adopted)
+        return cast(Self, adopted)
