@@ -58,7 +58,7 @@ def rank_cases(rank):
         "send and recv, 1,000 leaves": lambda: zeros.recv(0) if rank else td.send(1),
         "send and recv, 16 leaves of 4 MiB": lambda: large.recv(0) if rank else large.send(1),
     }
-    return {name: median_seconds(case, 9, dist.barrier) for name, case in cases.items()}
+    return {name: median_seconds(case, 7, dist.barrier) for name, case in cases.items()}
 
 
 def store_cases(port):
@@ -86,7 +86,7 @@ def store_cases(port):
 def measure(port, output):
     """Time every case on whichever tensordict this process imports."""
 
-    @on_ranks(2)
+    @on_ranks(2, seconds=900)
     def _(rank):
         seconds = rank_cases(rank)
         if rank == 0:

@@ -115,11 +115,12 @@ def test_objects_keep_their_types(redis_address, reopen):
 
 
 def test_a_shared_object_stays_shared_until_a_row_differs(store):
-    store[0] = {"s": "same"}
+    store.set_("s", "all")
+    store[0] = {"s": "all"}
     assert store.entry_class("s") is NonTensorData
     store[0, 1] = {"s": "other"}
     assert store.entry_class("s") is NonTensorStack
-    assert store[0]["s"] == ["same", "other", "same"]
+    assert store[0]["s"] == ["all", "other", "all"]
 
 
 def test_typed_classes(redis_address, reopen):

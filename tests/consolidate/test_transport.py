@@ -111,7 +111,8 @@ def test_send_reaches_every_kind_of_container():
 def test_how_many_messages_carry_the_data():
     @on_ranks(2)
     def _(rank):
-        td = TensorDict({f"k{i}": grid(16) * rank for i in range(50)}, big=grid(2**19) * rank)
+        td = TensorDict({f"k{i}": grid(16) * rank for i in range(50)})
+        td["big"] = grid(2**19) * rank
         for source, as_one, expected in [
             (td, False, 2),
             (td, True, 1),
@@ -311,7 +312,9 @@ def test_reductions(size):
         weight, parent = torch.nn.Parameter(grid(4) + 1), TensorDict(x=grid(4), batch_size=[4])
         td = TensorDict(a=weight, tied=weight, stack=ragged(), view=IndexView(parent, [3, 1]))
         td["sparse"] = torch.eye(2).to_sparse()
+        td["large"] = torch.ones(2**18)
         td.all_reduce(bucket_bytes=1)
+        assert td["large"].eq(size).all()
         assert torch.equal(weight, (grid(4) + 1) * size)
         assert list(map(plain, td["stack"])) == list(map(plain, ragged() * size))
         assert parent["x"].tolist() == [0, size, 2, 3 * size]

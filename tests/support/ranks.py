@@ -16,7 +16,7 @@ import torch.distributed as dist
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def on_ranks(size):
+def on_ranks(size, seconds=90):
     """Decorate `function(rank)` to run it at once on `size` ranks, and raise what they raise.
 
     The ranks are forks, which start much sooner than new interpreters.
@@ -34,12 +34,14 @@ def on_ranks(size):
             ]
             for process in ranks:
                 process.start()
-            deadline = time.monotonic() + 90
+            deadline = time.monotonic() + seconds
             for process in ranks:
                 process.join(max(deadline - time.monotonic(), 0))
                 process.kill()
             reports = [path.read_text() for path in sorted(folder.glob("*.txt"))]
-            assert [process.exitcode for process in ranks] == [0] * size, "\n".join(reports)
+            assert [process.exitcode for process in ranks] == [0] * size, (
+                "\n".join(reports) or "a rank died or ran out of time"
+            )
 
     return run
 

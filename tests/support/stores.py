@@ -31,8 +31,7 @@ def ragged(stack_dim=0):
 def plain(td):
     """Everything that a tensordict holds, in order, as values that compare with ==."""
     found = [list(td.batch_size), td.names]
-    for key in td.keys():  # noqa: SIM118
-        value = td.get(key)
+    for key, value in td._unwrapped()._entries().items():
         if isinstance(value, torch.Tensor):
             found.append((key, value.dtype, list(value.shape), value.tolist()))
         else:

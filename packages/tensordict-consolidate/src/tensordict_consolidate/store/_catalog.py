@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -101,11 +102,12 @@ def walk(entry: Leaf | Branch, path: Path) -> Iterator[tuple[Path, Leaf | Branch
 def parse_catalog(reply: bytes, last: Catalog, source: str) -> Catalog:
     """Read the reply of the describing script. A store with no header keeps that of ``last``."""
     # An empty table comes as [] from some servers.
-    found = {k: v or {} for k, v in json.loads(reply.decode(errors="surrogateescape")).items()}
+    parts = json.loads(reply.decode(errors="surrogateescape"))
+    found: dict[str, Any] = {name: part or {} for name, part in parts.items()}
     catalog = _parse_header(found["header"], source)
     if catalog is None:
         catalog = Catalog(replace(last.root, entries={}), last.stack_dim, last.device)
-    catalog.version = found["version"] or ""
+    catalog.version = parts["version"]
     catalog.leaf_names = set(found["leaves"])
     nodes = {parse_path(key, source): text for key, text in found["nodes"].items()}
     branches = {path: parse_branch(text, source, path) for path, text in nodes.items()}

@@ -217,9 +217,8 @@ class StoreHandle(TensorDictBase):
             leaf = branch.entries.get(key)
             if not isinstance(leaf, Leaf):
                 raise KeyError(f"{show_key((*self._path, key))} is not a leaf of this store.")
-            shape = branch.batch_size
-            if (isinstance(leaf, TensorLeaf) and not leaf.unbatched) or (isinstance(leaf, ObjectLeaf) and leaf.shape is not None):
-                shape = leaf.shape
+            stub = self._stand_in(branch, key)
+            shape = branch.batch_size if stub.kind is UnbatchedTensor else stub.shape
             reading = TreeReading(self._session, _against(index, shape))
             return reading.leaves(branch, [key], None)[key]
 

@@ -199,7 +199,7 @@ class LazyStackedTensorDictStore(StoreHandle):
         self, key: str, index: Index, target: Any, value: Any, plan: Any, aligned: bool
     ) -> Callable[[], object]:
         target = self._stub_for(key, index, target)
-        if -1 not in target.shape or getattr(value, "ndim", 0):
+        if -1 not in target.shape or (isinstance(value, Tensor) and value.ndim):
             return super()._tensor_step(key, index, target, value, plan, aligned)
         number = torch.as_tensor(value).to(target.dtype)
         return lambda: self._session.write(

@@ -152,6 +152,6 @@ def _leaf_of(key: Any, item: Any) -> tuple[Size, torch.dtype]:
     except (TypeError, ValueError):
         pass
     else:
-        if DTYPES.get(str(dtype)) is dtype and min(shape, default=0) >= 0:
+        if isinstance(dtype, torch.dtype) and str(dtype) in DTYPES and min(shape, default=0) >= 0:
             return shape, dtype
     raise ValueError(f"The schema of {key!r} must be (shape, torch.dtype), got {item!r}.")

@@ -25,7 +25,7 @@ class Runs:
 
     @cached_property
     def flat(self) -> list[int]:
-        return self.bounds.ravel().tolist()  # type: ignore[no-any-return]
+        return self.bounds.ravel().tolist()
 
 
 class Piece(NamedTuple):
@@ -129,7 +129,8 @@ class Selection:
         """Return the row-major numbers of the selected objects of a column."""
         inner = shape[len(self.index.source) :].numel()
         first = self.index.positions().reshape(-1, 1).numpy() * inner
-        return (first + np.arange(inner)).ravel().tolist()  # type: ignore[no-any-return]
+        numbers: list[int] = (first + np.arange(inner)).ravel().tolist()
+        return numbers
 
 
 def _cut(piece: Piece, window: int, page: int) -> Iterator[Piece]:

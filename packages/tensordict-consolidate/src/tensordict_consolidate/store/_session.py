@@ -1,7 +1,7 @@
 """What all handles on one store share: the link, the known layout, and the open transaction.
 
 An operation is planned on the layout that was last seen, and sent with a guard. If another handle
-has changed the layout since, nothing is applied: the layout is fetched and the operation runs again.
+has changed the layout since, nothing is applied: the operation runs again on the new layout.
 """
 
 from __future__ import annotations

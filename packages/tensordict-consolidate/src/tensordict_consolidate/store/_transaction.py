@@ -239,6 +239,9 @@ class Transaction:
     ) -> None:
         shape = batch_size if leaf.shape is None else leaf.shape
         if column._is_shared_object and leaf.is_shared:
+            if selection.index.items == ():
+                self.put_objects(leaf.path, column)
+                return
             _, text = encode_base(column.data, leaf.path, self._allow_pickle)
             if _digest(text) == leaf.fields.get("digest"):
                 return

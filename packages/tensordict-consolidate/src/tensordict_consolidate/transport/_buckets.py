@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensordict_core.backend import foreach
 
-_copy_each = foreach("copy_")
+_copy_each: Any = foreach("copy_")
+
+# On the CPU, one more message costs less than copying a leaf of this size in and out.
+LARGE_BYTES = 1 << 20
 
 
 def cut(sizes: Sequence[int], limit: int) -> Iterator[range]:

@@ -86,9 +86,10 @@ def _backends(group: Any) -> dict[str, str]:
     """Return the name of the backend for each kind of device."""
     try:
         config = dist.get_backend_config(group)
-    except (ValueError, KeyError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError):
         # A group that was built on a store, and never registered.
-        config = str(dist.BackendConfig(group.name()))
+        name = group.name()
+        config = str(dist.BackendConfig("gloo" if name == "undefined" else name))
     return dict(pair.split(":") for pair in config.split(","))
 
 

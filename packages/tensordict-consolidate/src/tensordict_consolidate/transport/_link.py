@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tensordict_consolidate.transport._group import CPU, Group, blank, tensor_text, text_tensor
 from tensordict_consolidate.transport._parcels import Header
+from tensordict_consolidate.transport._work import wait_for
 
 # A tag with this bit carries the answer to the transfer that has the tag without it.
 _ANSWER = 1 << 30
@@ -86,8 +87,3 @@ class Link:
         """Return the work to wait for, and the text that then says what the receiver refused."""
         text = blank(_ANSWER_BYTES if self.answers else 0, CPU)
         return [self.expect(text, answer=True)] if self.answers else [], text
-
-
-def wait_for(works: list[Any]) -> None:
-    for work in works:
-        work.wait()

@@ -61,7 +61,8 @@ class Outline:
             return
         parts: Iterable[Tensor | None]
         if leaf.layout is torch.jagged:
-            parts = jagged_parts(leaf)[: 3 if self._with_offsets else 1]
+            values, offsets, lengths, _ = jagged_parts(leaf)
+            parts = (values, offsets, lengths) if self._with_offsets else (values,)
         else:
             parts = leaf.unbind(0)
         self.tensors |= {(*path, n): part for n, part in enumerate(parts) if part is not None}

@@ -19,10 +19,10 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import parse_json
 from tensordict_consolidate.common.dtypes import check_storable
 from tensordict_consolidate.common.values import decode_values, encode_values
-from tensordict_consolidate.transport._buckets import Bucket, cut, lies_flat
+from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut, lies_flat
 from tensordict_consolidate.transport._collectives import broadcast, receive_broadcast
 from tensordict_consolidate.transport._group import CPU, Group, blank, tensor_text
-from tensordict_consolidate.transport._link import Link, wait_for
+from tensordict_consolidate.transport._link import Link
 from tensordict_consolidate.transport._outline import (
     Outline,
     Path,
@@ -40,12 +40,9 @@ from tensordict_consolidate.transport._parcels import (
     opened,
     reason,
 )
-from tensordict_consolidate.transport._work import Background
+from tensordict_consolidate.transport._work import Background, wait_for
 from tensordict_core import NonTensorData, NonTensorStack
 from tensordict_core.backend import DeviceLike
-
-# Above this, one more message costs less than copying a leaf on both sides.
-_MESSAGE_BYTES = 1 << 20
 
 # The latest receive in the background on each link. The next one has to wait for it.
 _receiving: weakref.WeakValueDictionary[tuple[int, int | None, int], Background]
@@ -204,7 +201,7 @@ def _packed(td: Any, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
     else:
         sizes = [tensor.nbytes for tensor in tensors]
         buffers, messages = [], []
-        for part in cut(sizes, sum(sizes) if as_one else _MESSAGE_BYTES):
+        for part in cut(sizes, sum(sizes) if as_one else LARGE_BYTES):
             *starts, total = accumulate(sizes[part.start : part.stop], initial=0)
             buffers.append(Bucket(tensors[part.start : part.stop], device, raw=True).packed())
             messages.append(Message(total, numbers[part.start : part.stop], starts))
@@ -229,7 +226,7 @@ def _block_of(td: Any, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None
     start = first - storage.data_ptr()
     if start < 0 or start + last - first > storage.nbytes() or not all(map(lies_flat, tensors)):
         return None
-    block = blank(0, tensors[0].device).set_(storage, start, (last - first,))
+    block = blank(0, tensors[0].device).set_(storage, start, (last - first,), (1,))
     return block, [address - first for address in addresses]
 
 

@@ -1,6 +1,6 @@
 """A whole tensordict on its way: a header of fixed size, its metadata, and its one block.
 
-A rank that cannot pack what it should send sends the reason instead, so that no other waits forever.
+A rank that cannot pack its tensordict sends the reason instead, so that no other is left waiting.
 """
 
 from __future__ import annotations

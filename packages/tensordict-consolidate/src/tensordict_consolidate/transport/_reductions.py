@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tensordict_consolidate.transport._buckets import Bucket, cut
+from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut
 from tensordict_consolidate.transport._group import Group, is_member
 from tensordict_consolidate.transport._outline import (
     Outline,
@@ -26,7 +26,7 @@ from tensordict_consolidate.transport._outline import (
     to_rows,
 )
 from tensordict_consolidate.transport._parcels import reason
-from tensordict_consolidate.transport._work import Followed
+from tensordict_consolidate.transport._work import Followed, wait_for
 
 BUCKET_BYTES = 25 << 20
 
@@ -41,7 +41,10 @@ def all_reduce(
 ) -> list[Followed] | None:
     """Do :meth:`TensorDictBase.all_reduce`."""
     works = _reduce(td, None, op, group, bucket_bytes)
-    return list(works) if async_op else _wait(works)
+    if async_op:
+        return list(works)
+    wait_for(works)
+    return None
 
 
 def reduce(
@@ -58,15 +61,10 @@ def reduce(
     if return_premature and not async_op:
         raise ValueError("return_premature=True needs async_op=True.")
     works = _reduce(td, dst, op, group, bucket_bytes)
-    if not async_op:
-        return _wait(works)
-    started = list(works)
-    return started if return_premature else _wait(iter(started))
-
-
-def _wait(works: Iterator[Followed]) -> Any:
-    for work in works:
-        work.wait()
+    if return_premature:
+        return list(works)
+    wait_for(list(works) if async_op else works)
+    return None
 
 
 def _reduce(
@@ -120,6 +118,11 @@ def _steps(
             seen.add(address)
             kinds.setdefault((leaf.dtype, device), []).append(leaf)
     for (_, device), tensors in kinds.items():
+        if device.type == "cpu":
+            for tensor in tensors:
+                if tensor.nbytes >= LARGE_BYTES:
+                    yield partial(_prepare, [tensor], tied, device)
+            tensors = [tensor for tensor in tensors if tensor.nbytes < LARGE_BYTES]
         for part in cut([tensor.nbytes for tensor in tensors], limit):
             yield partial(_prepare, tensors[part.start : part.stop], tied, device)
 

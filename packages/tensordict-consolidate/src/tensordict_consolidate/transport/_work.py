@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
+
+
+def wait_for(works: Iterable[Any]) -> None:
+    for work in works:
+        work.wait()
 
 
 class Background:

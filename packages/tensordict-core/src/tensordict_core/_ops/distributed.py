@@ -310,7 +310,7 @@ class Distributed(TensorLike):
 
         Args:
             device: Where reads go. By default, the device of this tensordict.
-            **options: The keywords of ``TensorDictStore``, such as ``host``, ``port`` and ``td_id``.
+            **options: The keywords of ``TensorDictStore``, such as ``host`` and ``port``.
 
         Returns:
             A ``TensorDictStore``, or for a lazy stack a ``LazyStackedTensorDictStore``.
