@@ -5,6 +5,7 @@ Nothing here changes torch. When a release moves one of these names, this is the
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -12,7 +13,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch import pyfunctorch
 from torch.utils import _pytree
 from torch.utils.data._utils import collate
 
@@ -32,7 +33,7 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 transform_depth: Callable[[], int] = _C._functorch.get_dynamic_layer_stack_depth
 
 # A context in which no transform is running.
-outside_transforms: Callable[[], Any] = temporarily_clear_interpreter_stack
+outside_transforms: Callable[[], Any] = pyfunctorch.temporarily_clear_interpreter_stack
 
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
@@ -79,6 +80,12 @@ def mapped_dim(tensor: Tensor, level: int) -> int | None:
     return cast("int | None", _C._functorch._unwrap_batched(tensor, level)[1])
 
 
+def innermost_is_vmap() -> bool:
+    """Tell whether the innermost transform, of which there must be one, is vmap."""
+    kind = pyfunctorch.retrieve_current_functorch_interpreter().key()
+    return bool(kind == _C._functorch.TransformType.Vmap)
+
+
 def flattening_for_vmap() -> bool:
     """Tell whether vmap is the caller of the pytree function that is running.
 
@@ -91,6 +98,29 @@ def flattening_for_vmap() -> bool:
             return bool(module == "torch._functorch.vmap")
         frame = frame.f_back
     return False
+
+
+def operator_being_compiled() -> str | None:
+    """Return the symbol of the operator for which the compiler is tracing ``__torch_function__``.
+
+    ``None`` means that it came there through a call.
+    """
+    tracing = sys.modules["torch._dynamo.symbolic_convert"]
+    frame = tracing.InstructionTranslator.current_tx().output.current_tx
+    while frame is not None and frame.f_code.co_name != "__torch_function__":
+        frame = frame.parent
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.parent
+    instruction = None if frame is None else frame.current_instruction
+    if instruction is None or instruction.opname not in ("BINARY_OP", "COMPARE_OP"):
+        return None
+    if instruction.opname == "COMPARE_OP":
+        return str(instruction.argval)
+    return str(cast(Any, dis)._nb_ops[instruction.arg][1])
+
+
+# What ``torch.compiler.assume_constant_result`` does, without importing the compiler.
+cast(Any, operator_being_compiled)._dynamo_marked_constant = True
 
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

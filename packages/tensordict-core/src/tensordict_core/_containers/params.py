@@ -15,7 +15,7 @@ from tensordict_core._base import TensorDictBase
 from tensordict_core._containers.dense import TensorDict
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._interop.pytree import register_pytree
-from tensordict_core._modules.registered import Register, Table
+from tensordict_core._modules.registered import Register, Table, as_buffer, as_parameter
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._pickle.trees import allow_in_weights_only, class_named, name_of_class
 from tensordict_core._registry import containers, register_class
@@ -188,6 +188,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     del_ = _through_guard(TensorDictBase.del_)
     rename_key_ = _through_guard(TensorDictBase.rename_key_)
+    pop = _through_guard(TensorDictBase.pop)
     _write = _without_grad(TensorDictBase._write)
     set_ = _without_grad(TensorDictBase.set_)
     update_ = _without_grad(TensorDictBase.update_)
@@ -272,6 +273,15 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
     float = float32 = _on_source("float")
     double = float64 = _on_source("double")
 
+    @property
+    def data(self) -> Any:
+        """A tensordict of the same tensors, outside of autograd. It can be assigned."""
+        return self._source.data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._source.data = value
+
     def _recast(self, convert: Callable[[Any], Any]) -> Self:
         """Return a module of converted leaves, in which each has the role and ties that it had."""
         self._register.settle()
@@ -312,7 +322,8 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     # As a module
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return id(self)
 
     def __getattr__(self, name: str) -> Any:
         if name[0] != "_" and "_source" in self.__dict__:
@@ -394,10 +405,10 @@ def _as_source(parameters: Any, entries: dict[str, Any]) -> Any:
 
 def _in_role_of(old: Tensor, new: Tensor) -> Tensor:
     if isinstance(old, nn.Parameter):
-        return nn.Parameter(
+        return as_parameter(
             new, old.requires_grad and (new.is_floating_point() or new.is_complex())
         )
-    return nn.Buffer(new) if type(new) is Tensor else new
+    return as_buffer(new)
 
 
 def _cast(grad: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

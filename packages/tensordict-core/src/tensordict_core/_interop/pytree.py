@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensordict_core._pytree.flatten import flatten
-from tensordict_core._pytree.layout import Layout
+from tensordict_core._pytree.layout import Layout, dump_layout, load_layout
 from tensordict_core._pytree.unflatten import unflatten
 from tensordict_core._registry import register_class
 from tensordict_core._torch_private import (
@@ -42,8 +42,8 @@ def register_pytree(cls: Any) -> None:
         flatten,
         rebuild,
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
-        to_dumpable_context=Layout.dump,
-        from_dumpable_context=Layout.load,
+        to_dumpable_context=dump_layout,
+        from_dumpable_context=load_layout,
         flatten_with_keys_fn=_flatten_with_keys,
     )
     _registered.append(cls)

@@ -72,9 +72,9 @@ class Register:
                 node._unwrapped()._put(key, made[id(value)][1])
 
     def _converted(self, leaf: Tensor) -> Tensor:
-        if self.trains and leaf.dtype in _TRAINED:
-            return nn.Parameter(leaf if type(leaf) is Tensor else leaf.as_subclass(Tensor))
-        return as_buffer(leaf)
+        if not (self.trains and leaf.dtype in _TRAINED):
+            return as_buffer(leaf)
+        return as_parameter(leaf, True)
 
     def find(self, name: str) -> tuple[Any, str] | None:
         """Return the level that holds the tensor of that dotted name, and its key there."""
@@ -151,6 +151,13 @@ class Table(MutableMapping[str, Tensor]):
         if place is None:
             raise KeyError(name)
         place[0].del_(place[1])
+
+
+def as_parameter(leaf: Tensor, requires_grad: bool) -> Tensor:
+    """Return a parameter over the same memory. An unbatched or jagged tensor keeps its class."""
+    if getattr(leaf, "_is_memmap", False):
+        leaf = leaf.as_subclass(Tensor)
+    return nn.Parameter(leaf, requires_grad)
 
 
 def as_buffer(leaf: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, Self, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pickle.trees import own_attributes, reduce_tree
@@ -42,13 +42,18 @@ def _copied(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
     """Copy a leaf once. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
     if id(leaf) in memo:
         return cast(Tensor, memo[id(leaf)])
-    if type(leaf) is Tensor or isinstance(leaf, UnbatchedTensor):
-        clones = not leaf.is_leaf or not (leaf.requires_grad or vars(leaf))
-    else:
-        clones = getattr(leaf, "_is_memmap", False) or leaf.is_nested or not leaf.is_leaf
-    if not clones:
+    own_way = type(leaf) is not Tensor and not isinstance(leaf, UnbatchedTensor)
+    if getattr(leaf, "_is_memmap", False) or (own_way and leaf.is_nested):
+        own_way = False
+    if leaf.is_leaf and (own_way or (type(leaf) is Tensor and (leaf.requires_grad or vars(leaf)))):
         return copy.deepcopy(leaf, memo)
+    if isinstance(leaf, nn.Parameter):
+        twin: Tensor = nn.Parameter(leaf.detach().clone(), leaf.requires_grad)
+    elif leaf.is_leaf and leaf.requires_grad:
+        twin = leaf.detach().clone().requires_grad_()
+    else:
+        twin = leaf.clone()
     # The memo must keep the original alive, or another object could get its id.
     memo.setdefault(id(memo), []).append(leaf)
-    twin = memo[id(leaf)] = leaf.clone()
+    memo[id(leaf)] = twin
     return twin

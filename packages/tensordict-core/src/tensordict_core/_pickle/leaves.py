@@ -12,7 +12,7 @@ from pickle import PickleBuffer
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tensordict_core._jagged import jagged_from_parts, jagged_parts
 from tensordict_core._unbatched import UnbatchedTensor
@@ -20,7 +20,7 @@ from tensordict_core._unbatched import UnbatchedTensor
 T = TypeVar("T")
 
 # A leaf is pickled as a tensor, or as a tuple that starts with one of these.
-_RAW, _VIEW, _JAGGED, _UNBATCHED = range(4)
+_RAW, _VIEW, _JAGGED, _UNBATCHED, _PARAMETER = range(5)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -63,7 +63,11 @@ def _records(tensors: list[Tensor], raw: bool, handles: bool) -> list[Any]:
     records: list[Any] = list(tensors)
     by_storage: dict[int, list[int]] = {}
     for at, tensor in enumerate(tensors):
-        if not _is_plain(tensor):
+        if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
+            # These are flags on a view, which multiprocessing would drop.
+            resolved = tensor.detach().resolve_conj().resolve_neg()
+            records[at] = resolved.requires_grad_(tensor.requires_grad)
+        elif not _is_plain(tensor):
             records[at] = _special(tensor, raw, handles)
         elif not (handles and tensor.is_shared()):
             by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(at)
@@ -91,10 +95,13 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _special(tensor: Tensor, raw: bool, handles: bool) -> Any:
+    is_jagged = type(tensor) is not Tensor and tensor.layout is torch.jagged
+    if (is_jagged or isinstance(tensor, UnbatchedTensor)) and isinstance(tensor, nn.Parameter):
+        return _PARAMETER, [_special(tensor.detach(), raw, handles)], tensor.requires_grad
     if isinstance(tensor, UnbatchedTensor):
         plain = tensor.detach().as_subclass(Tensor).requires_grad_(tensor.requires_grad)
         return _UNBATCHED, _records([plain], raw, handles), tensor.batch_size
-    if type(tensor) is not Tensor and tensor.is_nested and tensor.layout is torch.jagged:
+    if is_jagged:
         values, offsets, lengths, dim = jagged_parts(tensor)
         values = values.detach().requires_grad_(tensor.requires_grad)
         parts = [values, offsets] if lengths is None else [values, offsets, lengths]
@@ -111,11 +118,7 @@ def _compacted(view: Tensor, raw: bool) -> Tensor:
 
 
 def _goes_raw(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-    )
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
 
 
 def _own(tensor: Tensor, raw: bool) -> Any:
@@ -135,7 +138,7 @@ def _over_one_base(views: list[Tensor], raw: bool) -> list[Any]:
     base = [_own(memory, raw)]
     return [
         _own(_compacted(view, raw), raw)
-        if view.requires_grad or view.is_conj() or view.is_neg()
+        if view.requires_grad
         else (
             _VIEW,
             base,
@@ -163,6 +166,8 @@ def _rebuilt(record: tuple[Any, ...]) -> Tensor:
         flat = torch.frombuffer(bytearray(memory) if memory.readonly else content, dtype=dtype)
         return flat if len(shape) == 1 and flat.shape == shape else flat.view(shape)
     content[:] = parts = rebuild_leaves(content)  # Views share this list, and so one base.
+    if kind == _PARAMETER:
+        return nn.Parameter(parts[0], record[2])
     if kind == _UNBATCHED:
         return UnbatchedTensor(parts[0], record[2])
     if kind == _JAGGED:

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
 
 def own_attributes(node: Node) -> dict[str, Any]:
     """Return the attributes that a user or a subclass has set on a container."""
+    if node._remote:
+        return {}
     kind = type(node)
     return {
         name: value
@@ -59,10 +62,17 @@ _STORAGE = frozenset(
 
 def name_of_class(cls: type, protocol: int) -> type | str:
     """Return ``cls``, or its name where the reader could not or should not import it."""
-    if protocol > _TORCH_SAVE_PROTOCOL and "<locals>" not in cls.__qualname__:
+    if protocol > _TORCH_SAVE_PROTOCOL and _is_importable(cls):
         return cls
     register_class(cls)
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _is_importable(cls: type) -> bool:
+    found: object = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is cls
 
 
 def class_named(kind: type | str, base: type) -> Any:

@@ -1,52 +1,58 @@
-"""What a pytree remembers of one level of a container, besides its children."""
+"""What a pytree remembers of one level of a container, besides its children.
+
+Both classes are named tuples of plain values, which is what a strict export can keep.
+"""
 
 from __future__ import annotations
 
 import ast
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
 
 from tensordict_core._move import Names
-from tensordict_core._registry import containers
+from tensordict_core._registry import containers, find_class
 
 
-class Layout:
+class Kept(NamedTuple):
+    """An entry that follows any batch size: one shared object, or a container without leaves.
+
+    Attributes:
+        content: The object, or what is kept of each entry of the container.
+        extra: The batch dimensions that it has beyond those of its parent.
+    """
+
+    kind: Any
+    content: Any
+    extra: Size
+
+
+class Layout(NamedTuple):
     """The context of a pytree node.
 
     Two layouts are equal when their keys and fixed entries are. Shapes are only hints from which
     the batch size is worked out again, so that trees of different sizes have the same structure.
+    A size that an export keeps dynamic is -1.
 
     Attributes:
         keys: Every key, in order. They are positions if the children are the members of a stack.
-        fixed: The entries that are not children, by key.
+        fixed: What is not a child, by key: a ``Kept``, or an entry that vmap must not see.
+        unshaped: Stacks of uninitialized parameters, by key. vmap gets a stand-in for each.
         shapes: For each child its shape or batch size, or ``None`` if it has no batch dimensions.
         stack_dim: Set if the container is a lazy stack.
-        unshaped: Stacks of uninitialized parameters, by key. vmap gets a stand-in for each.
         depth: How many transforms were running when the container was taken apart.
     """
 
-    def __init__(
-        self,
-        keys: list[Any],
-        fixed: dict[str, Any],
-        shapes: list[Size | None],
-        batch_size: Size,
-        device: torch.device | None,
-        names: Names | None,
-        stack_dim: int | None,
-        depth: int,
-    ) -> None:
-        self.keys = keys
-        self.fixed = fixed
-        self.shapes = shapes
-        self.batch_size = batch_size
-        self.device = device
-        self.names = names
-        self.stack_dim = stack_dim
-        self.depth = depth
-        self.unshaped: dict[str, Any] = {}
+    keys: list[Any]
+    fixed: dict[str, Any]
+    unshaped: dict[str, Any]
+    shapes: list[Size | None]
+    batch_size: Size
+    device: torch.device | None
+    names: Names | None
+    stack_dim: int | None
+    depth: int
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -56,73 +62,74 @@ class Layout:
         )
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return not self.__eq__(other)
 
     def __hash__(self) -> int:
         return hash(tuple(self.keys))
 
     def __repr__(self) -> str:
-        return f"Layout(keys={self.keys}, fixed={list(self.fixed)})"
-
-    def dump(self) -> str:
-        """Return the text that stands for this layout in a saved ``torch.export`` program."""
-        fixed = {key: _dumped(key, entry) for key, entry in self.fixed.items()}
-        shapes = [None if shape is None else tuple(shape) for shape in self.shapes]
-        device = None if self.device is None else str(self.device)
-        size = tuple(self.batch_size)
-        return repr((self.keys, fixed, shapes, size, device, self.names, self.stack_dim))
-
-    @staticmethod
-    def load(text: str) -> Layout:
-        """Undo ``dump``."""
-        keys, fixed, shapes, size, device, names, stack_dim = ast.literal_eval(text)
-        return Layout(
-            keys,
-            {key: _loaded(*record) for key, record in fixed.items()},
-            [None if shape is None else Size(shape) for shape in shapes],
-            Size(size),
-            None if device is None else torch.device(device),
-            names,
-            stack_dim,
-            0,
-        )
+        shown = {key: getattr(kept, "content", "...") for key, kept in self.fixed.items()}
+        return f"Layout(keys={self.keys}, fixed={shown})"
 
 
 def _same_entries(mine: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    return mine.keys() == theirs.keys() and all([_same(mine[key], theirs[key]) for key in mine])
+    return list(mine) == list(theirs) and all(_same(mine[key], theirs[key]) for key in mine)
 
 
 def _same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
+    if not (isinstance(first, Kept) and isinstance(second, Kept)):
+        return first is second
+    if first.kind._is_objects != second.kind._is_objects:
         return False
-    if not (first._is_objects and second._is_objects):
-        alike = first._is_objects == second._is_objects
-        return alike and _same_entries(first._entries(), second._entries())
-    if first._is_shared_object and second._is_shared_object:
-        if first.data is second.data or type(first.data) is str is type(second.data):
-            return bool(first.data is second.data or first.data == second.data)
-        first, second = first._fitted(Size()), second._fitted(Size())
-    return first._batch_size == second._batch_size and bool(first._holds_the_same(second))
+    mine, theirs = first.content, second.content
+    if not first.kind._is_objects:
+        return _same_entries(mine, theirs)
+    if mine is theirs or not (hasattr(mine, "shape") or isinstance(mine, (list, tuple, dict))):
+        return mine is theirs or bool(mine == theirs)
+    return bool(containers.shared_object(mine)._holds_the_same(containers.shared_object(theirs)))
 
 
-def _dumped(key: str, entry: Any) -> tuple[Any, ...]:
-    size = tuple(entry._batch_size)
-    if not entry._is_objects:
-        return size, {name: _dumped(name, value) for name, value in entry._entries().items()}, None
+def dump_layout(layout: Layout) -> str:
+    """Return the text that stands for a layout in a saved ``torch.export`` program."""
+    fixed = {key: _dumped(key, kept) for key, kept in layout.fixed.items()}
+    shapes = [None if shape is None else tuple(shape) for shape in layout.shapes]
+    device = None if layout.device is None else str(layout.device)
+    size = tuple(layout.batch_size)
+    return repr((layout.keys, fixed, shapes, size, device, layout.names, layout.stack_dim))
+
+
+def load_layout(text: str) -> Layout:
+    """Undo ``dump_layout``."""
+    keys, fixed, shapes, size, device, names, stack_dim = ast.literal_eval(text)
+    fixed = {key: _loaded(*record) for key, record in fixed.items()}
+    shapes = [None if shape is None else Size(shape) for shape in shapes]
+    device = None if device is None else torch.device(device)
+    return Layout(keys, fixed, {}, shapes, Size(size), device, names, stack_dim, 0)
+
+
+def _dumped(key: str, kept: Kept | Tensor) -> tuple[Any, ...]:
+    if isinstance(kept, Kept):
+        name, content = f"{kept.kind.__module__}.{kept.kind.__qualname__}", kept.content
+        if not kept.kind._is_objects:
+            content = {inner: _dumped(inner, value) for inner, value in content.items()}
+        if _is_literal(content):
+            return name, kept.kind._is_objects, content, tuple(kept.extra)
+    raise TypeError(
+        f"The entry {key!r} cannot be saved with an exported program, as it is not a Python "
+        "literal. Exclude it from the input."
+    )
+
+
+def _is_literal(value: object) -> bool:
     try:
-        ast.literal_eval(repr(entry.data))
+        ast.literal_eval(repr(value))
     except (ValueError, SyntaxError):
-        raise TypeError(
-            f"The non-tensor entry {key!r} cannot be saved with an exported program: a "
-            f"{type(entry.data).__name__} is not a Python literal. Exclude it from the input."
-        ) from None
-    return size, None, entry.data
+        return False
+    return True
 
 
-def _loaded(size: tuple[int, ...], entries: dict[str, Any] | None, data: Any) -> Any:
-    if entries is None:
-        return containers.shared_object._of([data], Size(size))
-    children = {key: _loaded(*record) for key, record in entries.items()}
-    return containers.dense._of(children, Size(size), None, None)
+def _loaded(name: str, is_object: bool, content: Any, extra: tuple[int, ...]) -> Kept:
+    kind = find_class(name) or (containers.shared_object if is_object else containers.dense)
+    if not is_object:
+        content = {key: _loaded(*record) for key, record in content.items()}
+    return Kept(kind, content, Size(extra))

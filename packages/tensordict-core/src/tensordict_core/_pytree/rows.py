@@ -7,8 +7,22 @@ from typing import Any, NoReturn
 from torch import Size, Tensor
 
 from tensordict_core._move import Names, names_or_none
+from tensordict_core._pytree.layout import Kept
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import for_batch
+
+
+def as_instance(cls: Any, node: Any) -> Any:
+    """Return a dense container or a lazy stack as an instance of ``cls``, if it can be one."""
+    if cls is type(node):
+        return node
+    if hasattr(cls, "_around"):
+        return cls._around(node)
+    if not issubclass(cls, type(node)):
+        return node
+    if node._stack_dim is None:
+        return cls._of(node._entries(), node._batch_size, node._device, node._names)
+    return cls._of(node._members(), node._stack_dim, node._stack_dim_name)
 
 
 class Change:
@@ -40,25 +54,36 @@ class Change:
             return (*names[: self.added[0]], None, *names[self.added[0] :])
         return names_or_none((None,) * len(self.new) + names[len(self.old) :])
 
-    def carry(self, key: str, entry: Any) -> Any:
-        """Return a fixed entry for the new batch size."""
-        if isinstance(entry, Tensor):
-            return for_batch(entry, self.new)
-        if self.old == self.new:
-            return entry._copy()
-        size = Size((*self.new, *entry._batch_size[len(self.old) :]))
-        if not entry._is_objects:
-            entries = {name: self.carry(name, value) for name, value in entry._entries().items()}
-            return entry._like(entries, size, entry._device, self.names_of(entry._names))
-        if entry._is_shared_object and not self._is_mine(entry.data):
-            return entry._fitted(size)
+    def carry(self, key: str, kept: Any, parent: Size, names: Names | None, device: Any) -> Any:
+        """Return a fixed entry for a parent that now has that batch size, names and device."""
+        if isinstance(kept, Tensor):
+            return for_batch(kept, parent)
+        if not isinstance(kept, Kept):
+            return self._column(key, kept)
+        size = Size((*parent, *kept.extra))
+        if not kept.kind._is_objects:
+            names = names and (*names, *[None] * len(kept.extra))
+            entries = {
+                inner: self.carry(inner, value, size, names, device)
+                for inner, value in kept.content.items()
+            }
+            return as_instance(kept.kind, containers.dense._of(entries, size, device, names))
+        if len(self.old) == len(self.new) or not self._is_mine(kept.content):
+            return kept.kind._of([kept.content], size)
+        return self._column(key, kept.kind._of([kept.content], self.old + size[len(self.new) :]))
+
+    def _column(self, key: str, column: Any) -> Any:
+        old = column._batch_size[: len(self.old)]
+        size = Size((*self.new, *column._batch_size[len(old) :]))
+        if old == self.new:
+            return column._copy()
         if self.dropped is not None:
-            return self._hidden(key, entry, self.dropped, size)
+            return self._hidden(key, column, self.dropped, size)
         if self.level and len(self.added) == 1:
-            return self._shown(entry, self.added[0], size)
+            return self._shown(column, self.added[0], size)
         raise RuntimeError(
-            f"The batch size went from {list(self.old)} to {list(self.new)}, which does not say "
-            f"where the per-row objects under {key!r} belong. Exclude that entry first."
+            f"The batch size went from {list(old)} to {list(self.new)}, which does not say where "
+            f"the per-row objects under {key!r} belong. Exclude that entry first."
         )
 
     def _is_mine(self, cell: object) -> bool:

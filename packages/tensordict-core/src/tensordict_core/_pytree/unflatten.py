@@ -21,7 +21,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._pytree.flatten import WAS_LEAF, shape_of
 from tensordict_core._pytree.layout import Layout
-from tensordict_core._pytree.rows import Change
+from tensordict_core._pytree.rows import Change, as_instance
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import mapped, mapped_dim, mapped_size, transform_depth
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
@@ -31,100 +31,110 @@ def unflatten(cls: Any, values: Iterable[Any], layout: Layout) -> Any:
     """Return a container of the class ``cls``, or a dense one if that cannot hold the values."""
     children = list(values)
     if layout.stack_dim is not None and (not layout.keys or type(layout.keys[0]) is int):
-        node = _stack_of_members(children, layout)
-    else:
-        node = _level(children, layout)
-    if hasattr(cls, "_around"):
-        return cls._around(node)
-    if cls is type(node) or not issubclass(cls, type(node)):
-        return node
-    if node._stack_dim is None:
-        return cls._of(node._entries(), node._batch_size, node._device, node._names)
-    return cls._of(node._members(), node._stack_dim, node._stack_dim_name)
+        return as_instance(cls, _stack_of_members(children, layout))
+    return as_instance(cls, _level(children, layout))
 
 
 def _level(children: list[Any], layout: Layout) -> Any:
     change = _change(children, layout)
-    size, rest = change.new, iter(zip(children, layout.shapes, strict=True))
-    entries, stackable = {}, layout.stack_dim is not None
+    size, names, device = (
+        change.new,
+        change.names_of(layout.names),
+        _device(children, layout.device),
+    )
+    entries, at = {}, 0
     for key in layout.keys:
         if key in layout.fixed:
-            entries[key] = change.carry(key, layout.fixed[key])
+            entries[key] = change.carry(key, layout.fixed[key], size, names, device)
             continue
-        child, shape = next(rest)
-        if key in layout.unshaped and isinstance(child, Tensor):
+        child, before = children[at], layout.shapes[at]
+        at += 1
+        if isinstance(child, Node):
+            entries[key] = _aligned(child, before, change)
+        elif not isinstance(child, Tensor):
+            entries[key] = containers.shared_object._of([child], size)
+            setattr(entries[key], WAS_LEAF, True)
+        elif key in layout.unshaped:
             stack = layout.unshaped[key]
             entries[key] = stack if change.dropped is None else stack.mapped_row(change.level)
-        elif isinstance(child, Tensor):
-            entries[key] = for_batch(child, size) if isinstance(child, UnbatchedTensor) else child
-        elif isinstance(child, Node):
-            entries[key] = _aligned(child, shape, change)
         else:
-            entries[key] = entry = containers.shared_object._of([child], size)
-            setattr(entry, WAS_LEAF, True)
-            stackable = False
-    names = change.names_of(layout.names)
-    node = containers.dense._of(entries, size, _device(entries, layout.device), names)
-    dim = layout.stack_dim
-    if not stackable or dim is None or len(size) != len(change.old) or not size[dim]:
+            entries[key] = for_batch(child, size) if isinstance(child, UnbatchedTensor) else child
+    node = containers.dense._of(entries, size, device, names)
+    if layout.stack_dim is None or change.dropped is not None:
+        return node
+    if all(_first_tensor(child) is None for child in children):
+        return node  # vmap has put numbers in the place of the tensors, to line in_dims up.
+    dim = layout.stack_dim + bool(change.added and change.added[0] <= layout.stack_dim)
+    if dim >= len(size) or not size[dim]:
         return node
     return containers.lazy._of(node._unbind(dim), dim, names and names[dim])
 
 
 def _change(children: list[Any], layout: Layout) -> Change:
     old, level = layout.batch_size, transform_depth()
-    if level > layout.depth and old:
-        tensors = [leaf for leaf in map(_first_tensor, children) if leaf is not None]
-        dims = [mapped_dim(tensor, level) for tensor in tensors]
-        if any([dim is not None for dim in dims]):
-            dim = dims[0]
-            if dim is None or dim >= len(old) or any([other != dim for other in dims]):
-                raise RuntimeError(
-                    f"vmap has to run over one of the batch dimensions {list(old)} of a tensordict, "
-                    f"but got the dimensions {dims} of its tensors. A negative in_dims counts from "
-                    "the end of each tensor: give the dimension as a number from 0 up."
-                )
-            return Change(
-                old, old[:dim] + old[dim + 1 :], level, dim, mapped_size(tensors[0], level)
-            )
+    entering = _entering_vmap(children, layout, level) if level > layout.depth else None
+    if entering is not None:
+        return entering
     pairs = []
-    for before, child in zip(layout.shapes, children, strict=True):
+    for before, child in zip(layout.shapes, children):
         now = shape_of(child)
         if now is not None:
             pairs.append((now if before is None else before, now))
-    return Change(old, _batch_size(old, pairs, level > 0), level)
+    return Change(old, _batch_size(old, pairs, level > 0) if pairs else old, level)
+
+
+def _entering_vmap(children: list[Any], layout: Layout, level: int) -> Change | None:
+    """Return what the vmap at ``level`` does to the batch size, if it maps over this container."""
+    ndim = len(layout.batch_size)
+    tensors = [leaf for leaf in map(_first_tensor, children) if leaf is not None]
+    dims = [mapped_dim(tensor, level) for tensor in tensors]
+    if not ndim or all(dim is None for dim in dims):
+        return None
+    dim = dims[0]
+    if dim is None or dim >= ndim or any(other != dim for other in dims):
+        raise RuntimeError(
+            f"vmap has to run over one of the {ndim} batch dimensions of a tensordict, but got the "
+            f"dimensions {dims} of its tensors. A negative in_dims counts from the end of each "
+            "tensor: give the dimension as a number from 0 up."
+        )
+    if any(was is None and isinstance(now, Tensor) for was, now in zip(layout.shapes, children)):
+        raise RuntimeError("A compiled vmap inside grad or export cannot take an unbatched entry.")
+    size = tensors[0].shape[: ndim - 1]
+    return Change(layout.batch_size, size, level, dim, mapped_size(tensors[0], level))
 
 
 def _batch_size(old: Size, pairs: list[tuple[Size, Size]], in_transform: bool) -> Size:
     """Apply the rules to the old and the new shape of each child."""
-    ndim = len(old)
-    if not pairs or (not in_transform and all([now[:ndim] == old for _, now in pairs])):
-        return old
-    gained = len(pairs[0][1]) - len(pairs[0][0])
+    ndim, gained = len(old), len(pairs[0][1]) - len(pairs[0][0])
     size = pairs[0][1][: max(ndim + gained, 0)]
+    # Sizes are compared with the old ones only if need be: that would pin a dynamic size.
+    if gained and not in_transform and all(now[:ndim] == old for _, now in pairs):
+        return old
     if ndim + gained >= 0 and all(
-        [
-            len(now) - len(before) == gained
-            and now[: len(size)] == size
-            and (not gained or now[len(size) :] == before[ndim:])
-            for before, now in pairs
-        ]
+        len(now) - len(before) == gained
+        and now[: len(size)] == size
+        and (not gained or _matches(now[len(size) :], before[ndim:]))
+        for before, now in pairs
     ):
         return size
-    while not all([now[:ndim] == old[:ndim] for _, now in pairs]):
+    while not all(now[:ndim] == old[:ndim] for _, now in pairs):
         ndim -= 1
     return old[:ndim]
 
 
+def _matches(shape: Size, hint: Size) -> bool:
+    return all(known in (-1, size) for size, known in zip(shape, hint))
+
+
 def _aligned(child: Any, before: Size | None, change: Change) -> Any:
     """Give a nested container the batch size of its parent, where its shapes left that open."""
-    if before is None or change.old == change.new or not is_branch(child):
+    if before is None or len(change.old) == len(change.new) or not is_branch(child):
         return child
     wanted = Size((*change.new, *before[len(change.old) :]))
-    if child._batch_size == wanted or child._stack_dim is not None:
+    if len(child._batch_size) == len(wanted) or child._stack_dim is not None:
         return child
     shapes = [shape_of(leaf) for leaf in child._leaves()]
-    if all([shape is None or shape[: len(wanted)] == wanted for shape in shapes]):
+    if all(shape is None or shape[: len(wanted)] == wanted for shape in shapes):
         child = child._copy()
         child._set_batch_size(wanted)
     return child
@@ -143,22 +153,13 @@ def _first_tensor(child: Any) -> Tensor | None:
     return None
 
 
-def _device(entries: dict[str, Any], old: torch.device | None) -> torch.device | None:
-    """Return the device that all entries are on, for a container that had one."""
+def _device(children: list[Any], old: torch.device | None) -> torch.device | None:
+    """Return the device that all children are on, for a container that had one."""
     if old is None:
         return None
-    devices = [
-        value.device
-        for value in entries.values()
-        if isinstance(value, Tensor) or (is_branch(value) and value._leaves())
-    ]
+    devices = [child.device for child in children if isinstance(child, Tensor) or is_branch(child)]
     device: torch.device | None = devices[0] if devices else old
-    if not all([other == device for other in devices]):
-        return None
-    for value in entries.values():
-        if is_branch(value) and value._device != device:
-            value._set_device(device)
-    return device
+    return device if all(other == device for other in devices) else None
 
 
 def _stack_of_members(members: list[Any], layout: Layout) -> Any:
@@ -169,12 +170,17 @@ def _stack_of_members(members: list[Any], layout: Layout) -> Any:
         return containers.lazy(
             stack_dim=dim, batch_size=inner, device=layout.device, stack_dim_name=name
         )
-    regrouped = any([len(member._batch_size) != len(old) - 1 for member in members])
-    tensors = [leaf for leaf in map(_first_tensor, members) if leaf is not None]
-    mapped = level > layout.depth and any([mapped_dim(t, level) is not None for t in tensors])
-    if mapped or regrouped:
+    ndim = len(members[0]._batch_size)
+    if level > layout.depth:
+        tensors = [leaf for leaf in map(_first_tensor, members) if leaf is not None]
+        through_vmap = any(mapped_dim(tensor, level) is not None for tensor in tensors)
+    else:
+        through_vmap = level > 0 and ndim != len(old) - 1
+    if through_vmap:
         raise RuntimeError(
-            "The members of this lazy stack differ in keys or shapes, so that vmap and the pytree "
-            "functions cannot add or remove a batch dimension. Select or pad its entries first."
+            "vmap cannot run over this lazy stack, because it cannot stack its entries. Select or "
+            "pad those that differ between the members, and call to_tensordict()."
         )
-    return containers.lazy._of(members, dim, name)
+    if any(len(member._batch_size) != ndim for member in members):
+        raise RuntimeError("The members of a lazy stack got different numbers of batch dimensions.")
+    return containers.lazy._of(members, min(dim, ndim), name)
