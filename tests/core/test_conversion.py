@@ -330,3 +330,24 @@ def test_a_failed_join_loses_nothing():
         td.cat_tensors("a", ("n", "b"), out_key="c", dim=1)
     assert_holds(td, before)
     assert td.cat_tensors("a", "a", out_key="a", dim=1)["a"].shape == (2, 2)
+
+
+def test_objects_are_read_from_any_container(make):
+    dense = labelled().exclude("nothing", "task")
+    td = make(dense)
+    assert td.to_dict(convert_tensors=True) == {"x": [0, 1], "id": ["a", "b"]}
+    assert td.to_struct_array()["id"].tolist() == ["a", "b"]
+    assert contents(td.pad([1, 0]))[("id",)] == [None, "a", "b"]
+    assert contents(td.softmax(0))[("id",)] == ["a", "b"]
+    assert td.sum().to_dict(retain_none=False) == td.sum(0).to_dict(retain_none=False) == {"x": 1}
+    assert "id" in repr(td)
+
+
+def test_an_open_hdf5_file_is_wrapped(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = grid(2, 3).numpy()
+    with h5py.File(tmp_path / "data.h5", "r") as file:
+        td = tensordict.from_any(file, batch_dims=1)
+        assert (type(td), td.batch_size) == (tensordict.PersistentTensorDict, (2,))
+        assert td[1]["x"].tolist() == [3, 4, 5]

@@ -16,6 +16,7 @@ from tensordict_core._convert.structured import Array, is_struct_array, struct_f
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._registry import containers
+from tensordict_core._upward import consolidate_package
 from tensordict_keys import NestedKey
 
 
@@ -123,16 +124,14 @@ class Construction(TensorLike):
         """
         if isinstance(obj, list):
             return build.from_values(obj)
-        given: dict[str, Any] = {"batch_dims": batch_dims, "device": device}
-        given |= {"auto_batch_size": auto_batch_size, "batch_size": batch_size}
-        if is_struct_array(obj):
-            return cls.from_struct_array(obj, **given)
-        if "h5py" in sys.modules and isinstance(obj, sys.modules["h5py"].File):
-            return containers.dense.from_h5(obj, **given)
         if (fields := build.fields_of(obj)) is None:
             return obj
         read = batching if isinstance(obj, Mapping) else strict_batching
         how = read(batch_size, auto_batch_size or batch_dims is not None, batch_dims)
+        if "h5py" in sys.modules and isinstance(obj, sys.modules["h5py"].File):
+            return cls._adopt(_over_file(obj, how, device))
+        if is_struct_array(obj):
+            how = _shaped_like(obj, how)
         return cls._built(fields, how, device)
 
     @classmethod
@@ -283,9 +282,7 @@ class Construction(TensorLike):
         if not is_struct_array(struct_array):
             raise TypeError("from_struct_array expects a NumPy array with named fields.")
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
-        if how.size is None and not how.is_auto:
-            how = how._replace(size=Size(struct_array.shape))
-        return cls._built(struct_fields(struct_array), how, device)
+        return cls._built(struct_fields(struct_array), _shaped_like(struct_array, how), device)
 
     @classmethod
     def from_pytree(
@@ -325,6 +322,15 @@ class Construction(TensorLike):
             value: A number gives each key its own tensor. A tensor is shared by all keys.
         """
         return cast(Self, cls._adopt(containers.dense(dict.fromkeys(keys, value))))
+
+
+def _shaped_like(records: Array, how: Batching) -> Batching:
+    return how._replace(size=Size(records.shape)) if how.size is None and not how.is_auto else how
+
+
+def _over_file(file: object, how: Batching, device: DeviceLike | None) -> Any:
+    td = consolidate_package().PersistentTensorDict(group=file, batch_size=how.size, device=device)
+    return td.auto_batch_size_(how.max_dims) if how.is_auto else td
 
 
 def _row(row: Any, how: Batching, device: DeviceLike | None) -> Any:
