@@ -21,6 +21,8 @@ from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
+_new = object.__new__
+
 
 def _field_property(name: str, unwraps: bool) -> property:
     # ``_data`` is None unless the source is dense. Trying it costs less than asking first.
@@ -71,6 +73,7 @@ class Declared(Wrapper):
     # The fields whose assignment needs no code of the subclass and no conversion of a tensor.
     _direct: ClassVar[frozenset[str]] = frozenset()
     _is_immutable: ClassVar[bool] = False
+    _finishes_results: ClassVar[bool] = False
     # The source. TorchRL reads and replaces it in the instance dictionary under this name.
     _tensordict: Any
 
@@ -115,6 +118,21 @@ class Declared(Wrapper):
         node = object.__new__(cls)
         object.__setattr__(node, "_tensordict", source)
         return node
+
+    def _wrap(self, source: Any) -> Self:
+        cls = type(self)
+        # A lazy stack may have been given members of this class.
+        if type(source) is cls:
+            return source
+        node = _new(cls)
+        object.__setattr__(node, "_tensordict", source)
+        if cls._finishes_results:
+            self._finish_result(node)
+        return node
+
+    def _finish_result(self, result: Self) -> None:
+        """Run the code that the class has for the result of an operation on this instance."""
+        raise NotImplementedError
 
     def _field_value(self, name: str) -> Any:
         """Return what the attribute of a field gives."""

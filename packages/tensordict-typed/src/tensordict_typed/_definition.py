@@ -86,7 +86,7 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
         "_only_stores": not (has_own_code or options.frozen or options.autocast),
         "_is_immutable": options.frozen,
         "_has_post_init": has_post_init,
-        "_rebuilds_with_post_init": has_post_init and not options.skip_post_init_on_rebuild,
+        "_finishes_results": has_post_init and not options.skip_post_init_on_rebuild,
     }
     if "__init__" in vars(cls):
         members["__init__"] = opening_init(vars(cls)["__init__"])

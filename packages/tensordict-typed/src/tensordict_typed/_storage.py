@@ -17,8 +17,6 @@ from tensordict_keys import KeyPath, KeyTree
 from tensordict_typed._casting import container_class, storable
 from tensordict_typed._declared import Declared
 
-_new = object.__new__
-
 
 class FieldStorage(Declared):
     """The storage protocol of a tensorclass."""
@@ -28,28 +26,18 @@ class FieldStorage(Declared):
     _has_own_setattr: ClassVar[bool] = False
     # The constructor has nothing to do with tensors but to store them.
     _only_stores: ClassVar[bool] = False
-    _rebuilds_with_post_init: ClassVar[bool] = False
     # True while a constructor or ``__post_init__`` that the author wrote is running.
     _is_initialising = False
     _lock_at_end = False
 
     # Making instances
 
-    def _wrap(self, source: Any) -> Self:
-        cls = type(self)
-        # A lazy stack may have been given members of this class.
-        if type(source) is cls:
-            return source
-        node = _new(cls)
-        object.__setattr__(node, "_tensordict", source)
-        if cls._rebuilds_with_post_init and self._is_rebuilt_as(source):
-            node._run_post_init()
-        return node
-
-    def _is_rebuilt_as(self, source: Any) -> bool:
+    def _finish_result(self, result: Self) -> None:
+        source = result._tensordict
         if self._is_initialising or self._stack_dim is not None or source._remote:
-            return False
-        return source._stack_dim is None and len(source._keys()) >= max(len(self._keys()), 1)
+            return
+        if source._stack_dim is None and len(source._keys()) >= max(len(self._keys()), 1):
+            result._run_post_init()
 
     def _copy(self) -> Self:
         return self._around(self._tensordict._copy())

@@ -19,7 +19,6 @@ from tensordict_typed._static import KeywordFields
 if TYPE_CHECKING:
     from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
 
-_new = object.__new__
 _KEYWORDS = ("device", "names", "non_blocking", "lock")
 
 
@@ -196,15 +195,6 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
     @classmethod
     def _from_tensordict(cls, tensordict: Any) -> Self:
         return cls._around(tensordict)
-
-    def _wrap(self, source: Any) -> Self:
-        cls = type(self)
-        # A lazy stack may have been given members of this class.
-        if type(source) is cls:
-            return source
-        node = _new(cls)
-        object.__setattr__(node, "_tensordict", source)
-        return node
 
     def _field_value(self, name: str) -> Any:
         value = self._tensordict._get(name)
