@@ -237,7 +237,7 @@ def test_a_nested_handle_follows_the_lock_and_outlives_its_container(store):
 
 def test_what_the_pages_say_of_keys(store):
     with pytest.warns(FutureWarning):
-        assert ("n", "b") in store.keys()  # noqa: SIM118
+        assert ("n", "b") in store.keys()
     assert "n" not in store.keys(leaves_only=True)
     with pytest.raises(NotImplementedError):
         store.rename_keys({"z": "y"})

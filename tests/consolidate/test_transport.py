@@ -52,7 +52,7 @@ def backwards(td):
 
 
 def in_order_of(td, model):
-    return TensorDict({key: td.get(key) for key in model.keys()}, td.batch_size, names=model.names)  # noqa: SIM118
+    return TensorDict({key: td.get(key) for key in model.keys()}, td.batch_size, names=model.names)
 
 
 @contextlib.contextmanager

@@ -49,15 +49,15 @@ local function stale()
 end
 """
 
-# A command costs the server about as much as copying 2 KiB, so runs that lie closer together than
-# that are cut out of one range. Either way only the runs are sent.
+# A command costs the server about as much as copying 512 bytes, so runs that lie closer together
+# than that are cut out of one range. Either way only the runs are sent.
 READ = f"""{_GUARD}
 if stale() then return false end
 local out, sub = {{}}, string.sub
 for n, step in ipairs(plan.steps) do
   local key, unit, runs, parts = KEYS[step[1]], step[2], plan.runs[step[3]], {{}}
   local first, last = runs[1] * unit, runs[#runs] * unit
-  if last - first <= #runs * 1024 then
+  if last - first <= #runs * 256 then
     local span = call('GETRANGE', key, first, last - 1)
     for i = 2, #runs, 2 do
       parts[i / 2] = sub(span, runs[i - 1] * unit - first + 1, runs[i] * unit - first)

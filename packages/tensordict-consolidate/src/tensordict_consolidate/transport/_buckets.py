@@ -48,9 +48,10 @@ class Bucket:
                 copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
                 self._staged.append((tensor, copy))
                 tensor = copy
-            # Unlike view(-1), this also mends the stride of a single element.
-            flat = tensor.as_strided((tensor.numel(),), (1,))
-            self.views.append(flat.view(torch.uint8) if raw else flat)
+            if tensor.stride() != (1,):
+                # Unlike view(-1), this also mends the stride of a single element.
+                tensor = tensor.as_strided((tensor.numel(),), (1,))
+            self.views.append(tensor.view(torch.uint8) if raw else tensor)
 
     def packed(self, copy: bool = False) -> Tensor:
         """Return the values end to end. One tensor is its own buffer, unless ``copy``."""
@@ -60,7 +61,7 @@ class Bucket:
         """Write a buffer into the tensors. By default they lie end to end in it."""
         views = self.views
         if starts is not None:
-            _copy_each(views, [buffer[at : at + len(view)] for at, view in zip(starts, views)])
+            _copy_each(views, [buffer[at : at + view.numel()] for at, view in zip(starts, views)])
         elif buffer is not views[0]:
             _copy_each(views, buffer.split_with_sizes([view.numel() for view in views]))
         self.settle()

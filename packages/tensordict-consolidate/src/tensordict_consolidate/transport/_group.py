@@ -89,7 +89,7 @@ def _backends(group: Any) -> dict[str, str]:
     except (TypeError, ValueError, RuntimeError):
         # A group that was built on a store, and never registered.
         name = group.name()
-        config = str(dist.BackendConfig("gloo" if name == "undefined" else name))
+        config = str(dist.BackendConfig(dist.Backend("gloo" if name == "undefined" else name)))
     return dict(pair.split(":") for pair in config.split(","))
 
 

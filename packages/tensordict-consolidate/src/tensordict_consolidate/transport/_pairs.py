@@ -279,4 +279,7 @@ def _receive_into(
     if len(tensors) == 1:
         bucket.unpack(link.receive(bucket.packed()))
     else:
-        bucket.unpack(link.receive(blank(message.nbytes, device)), message.starts)
+        has_gaps = sum([tensor.nbytes for tensor in tensors]) != message.nbytes
+        in_order = not has_gaps and message.starts == sorted(message.starts)
+        buffer = link.receive(blank(message.nbytes, device))
+        bucket.unpack(buffer, None if in_order else message.starts)
