@@ -122,7 +122,7 @@ def _check(td: Any, request: _Request) -> None:
         raise ValueError("A pinned block cannot also be a file, shared memory or on a device.")
     if request.pin_memory and not torch.accelerator.is_available():
         raise RuntimeError("pin_memory=True requires an accelerator, and there is none.")
-    if request.inplace:
+    if request.inplace and is_branch(td):
         _check_replaceable(td)
 
 

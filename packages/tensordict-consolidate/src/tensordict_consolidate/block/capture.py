@@ -89,7 +89,8 @@ def check_sources(description: Description, members: Members, *, allow_meta: boo
             if type(tensor) is RemoteLeaf or (allow_meta and tensor.is_meta):
                 continue
             wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-            if wraps or tensor.is_meta or tensor.is_quantized or tensor.layout is not strided:
+            has_bytes = str(slab.dtype) in DTYPES and tensor.layout is strided
+            if wraps or tensor.is_meta or not has_bytes:
                 path = tensor_paths(description)[at][row]
                 check_storable(tensor, path)
                 raise UnstorableError(

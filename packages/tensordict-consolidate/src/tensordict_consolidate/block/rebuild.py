@@ -182,7 +182,5 @@ def _nested(flat: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
     sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
     strides = sizes.new_tensor([row_major(shape) for shape in shapes])
     counts = sizes.prod(1)
-    # torch counts a nested tensor's offsets from the start of its storage.
-    return nested_from_buffer(
-        flat, sizes, strides, counts.cumsum(0) - counts + flat.storage_offset()
-    )
+    # torch's kernels for this layout run over the whole storage, so it cannot share the block.
+    return nested_from_buffer(flat.clone(), sizes, strides, counts.cumsum(0) - counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,11 +12,11 @@ from tensordict_consolidate.common.errors import UnstorableError, show_key
 
 CHUNK_BYTES = 16 << 20
 
-# A quantized tensor keeps its scale outside its elements, so its bytes do not describe it.
+# A quantized tensor keeps its scale outside its bytes, and torch cannot copy int1 to uint7.
 DTYPES: dict[str, torch.dtype] = {
     str(dtype): dtype
     for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+    if isinstance(dtype, torch.dtype) and not re.fullmatch(r"torch\.(q.*|u?int[1-7])", str(dtype))
 }
 
 
@@ -25,9 +26,11 @@ def check_storable(tensor: Tensor, path: Sequence[str | int]) -> None:
     Raises:
         UnstorableError: If it is sparse, quantized or on the meta device.
     """
-    if tensor.layout is not torch.strided or tensor.is_quantized:
-        kind = "quantized" if tensor.is_quantized else f"of layout {tensor.layout}"
-        raise UnstorableError(f"Cannot store {show_key(path)}: the tensor is {kind}.")
+    if tensor.layout is not torch.strided:
+        raise UnstorableError(f"Cannot store {show_key(path)}: its layout is {tensor.layout}.")
+    if str(tensor.dtype) not in DTYPES:
+        kind = "quantized, as " if tensor.is_quantized else ""
+        raise UnstorableError(f"Cannot store {show_key(path)}: it is {kind}{tensor.dtype}.")
     if tensor.is_meta:
         raise UnstorableError(f"Cannot store {show_key(path)}: a meta tensor has no data.")
 

@@ -114,9 +114,9 @@ def to_bytes(td: TensorCollection, *, checksum: bool = False) -> bytes:
     Examples:
         >>> import torch
         >>> from tensordict import TensorDict
-        >>> data = TensorDict(ids=torch.arange(3), span=(0, 3)).to_bytes()
-        >>> TensorDict.from_bytes(data)["span"]
-        (0, 3)
+        >>> data = TensorDict(ids=torch.arange(3), split="train").to_bytes()
+        >>> TensorDict.from_bytes(data)["split"]
+        'train'
     """
     description, members = capture(td)
     check_sources(description, members)
