@@ -184,3 +184,18 @@ def test_names_follow_the_index(make):
     assert td[:, None, [0, 1]].names == ["env", None, "time"]
     assert td[MASK].names == [None]
     assert td[:, 0].get(("n", "d")).names == ["env", None]
+
+
+@pytest.mark.parametrize(
+    "index", [(slice(None), slice(1, None)), (slice(None), [1, 2, 3])], ids=str
+)
+def test_rows_can_be_shifted_onto_themselves(make, index):
+    td = make(sample(3, 4))
+    td[index] = td[:, :-1]
+    assert_holds(td[:, 1:], sample(3, 4)[:, :-1])
+
+
+def test_objects_are_shifted_with_their_rows(make_in_memory):
+    td = make_in_memory(TensorDict(x=grid(3), word=["a", "b", "c"], batch_size=[3]))
+    td[1:] = td[:-1]
+    assert_holds(td, {("x",): torch.tensor([0.0, 0, 1]), ("word",): ["a", "a", "b"]})

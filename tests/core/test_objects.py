@@ -182,3 +182,11 @@ def test_only_a_shared_buffer_passes_over_objects_that_it_lacks():
 
 def test_a_column_converts_to_a_column():
     assert NonTensorStack("a", "b").to_tensordict().tolist() == ["a", "b"]
+
+
+def test_a_list_that_changes_length_no_longer_writes_through():
+    td = labelled()
+    words = td["word"]
+    words.pop(0)
+    words[0] = "z"
+    assert (words.tolist(), td["word"]) == (["z", "c", "d"], list("abcd"))

@@ -23,7 +23,7 @@ class Containers:
 containers = Containers()
 
 # What ``torch.stack(td, ...)`` and its like call, by torch function.
-torch_functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+torch_functions: dict[Callable[..., Any] | str, Callable[..., Any]] = {}
 
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 

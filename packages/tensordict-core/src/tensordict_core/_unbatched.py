@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import get_default_nowrap_functions
 
 from tensordict_core._arguments import NO_BATCH, SizeLike, as_size
@@ -39,9 +40,6 @@ class UnbatchedTensor(Tensor):
         leaf.batch_size = as_size(batch_size)
         return leaf
 
-    def __init__(self, data: Any, batch_size: SizeLike | None = None) -> None:
-        """Do nothing: ``__new__`` has made the tensor."""
-
     @classmethod
     def __torch_function__(
         cls,
@@ -60,7 +58,7 @@ class UnbatchedTensor(Tensor):
             own = [tensor for tensor in tensors if isinstance(tensor, cls)]
             if not own or any(t.ndim for t in tensors if not isinstance(t, cls)):
                 return result
-        return cls(result, own[0].batch_size)
+        return _unbatched(result, own[0].batch_size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> UnbatchedTensor:
         twin = UnbatchedTensor(self.detach().clone(), self.batch_size)
@@ -73,13 +71,23 @@ def for_batch(leaf: Tensor, batch_size: Size) -> UnbatchedTensor:
     """Return ``leaf`` as the unbatched entry of a container with that batch size."""
     if isinstance(leaf, UnbatchedTensor) and leaf.batch_size == batch_size:
         return leaf
-    return UnbatchedTensor(leaf, batch_size)
+    return _unbatched(leaf, batch_size)
+
+
+def _unbatched(tensor: Tensor, batch_size: Size) -> UnbatchedTensor:
+    """Act as the constructor, which the compiler cannot trace."""
+    with no_subclass_dispatch():
+        leaf = (tensor.view_as(tensor) if is_dynamo_compiling() else tensor).as_subclass(
+            UnbatchedTensor
+        )
+    leaf.batch_size = batch_size
+    return leaf
 
 
 def like_source(result: Any, source: Any) -> Any:
     """Keep unbatched what a function made of an unbatched leaf."""
     if isinstance(source, UnbatchedTensor) and type(result) is Tensor:
-        return UnbatchedTensor(result, source.batch_size)
+        return _unbatched(result, source.batch_size)
     return result
 
 

@@ -20,6 +20,7 @@ from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, move_entry
 from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.join import cat_entries, stack_entries
+from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import like_source
 
 
@@ -79,7 +80,9 @@ class DenseRows(DenseKeys):
                 if fits and (device is None or new.device == device):
                     entries[key] = new
                 elif new is not None:
-                    entries[key] = self._like({}, size, device, self._names)._admit(key, new)
+                    entries[key] = self._like({}, size, device, self._names)._admit(
+                        key, new, BLOCKING
+                    )
             except Exception as error:
                 blame(error, key, value)
                 raise

@@ -12,8 +12,6 @@ from tensordict_core._base import TensorDictBase
 from tensordict_core._move import Names
 from tensordict_core._node.protocol import Entry
 
-_new = object.__new__
-
 
 class DenseStorage(TensorDictBase):
     """This alone is a whole tensordict. The classes that derive from it only add speed."""
@@ -29,7 +27,7 @@ class DenseStorage(TensorDictBase):
         names: Names | None,
     ) -> Self:
         """Build one around entries that are known to fit. It keeps the dictionary."""
-        node = _new(cls)
+        node = object.__new__(cls)
         node._data = entries
         node._batch_size = batch_size
         node._device = device
@@ -45,7 +43,7 @@ class DenseStorage(TensorDictBase):
         names: Names | None,
     ) -> Self:
         # ``_of`` written out, as every level of every result passes here.
-        node = _new(type(self))
+        node = object.__new__(type(self))
         node._data = entries
         node._batch_size = batch_size
         node._device = device

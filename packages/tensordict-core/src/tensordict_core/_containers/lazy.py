@@ -26,6 +26,7 @@ from tensordict_core._jagged import common_shape
 from tensordict_core._kinds import default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import share_storage
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
@@ -308,7 +309,7 @@ class LazyStackedTensorDict(TensorDictBase):
     def _describe(self, key: str) -> Entry | Stub | None:
         return lazy_entries.describe(self, key)
 
-    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         members = self._stacked_members
         if isinstance(value, Tensor) and value.is_nested and self._stack_dim == 0:
             value = list(value.unbind(0))
@@ -334,7 +335,9 @@ class LazyStackedTensorDict(TensorDictBase):
         for member in members:
             member._check_unlocked()
             member._refuse_cycle(key, value)
-        entries = [member._admit(key, row) for member, row in zip(members, rows, strict=True)]
+        entries = [
+            member._admit(key, row, BLOCKING) for member, row in zip(members, rows, strict=True)
+        ]
         for member, entry in zip(members, entries, strict=True):
             member._put(key, entry)
 
@@ -372,7 +375,13 @@ class LazyStackedTensorDict(TensorDictBase):
         return lazy_rows.cut(self, dim, lengths)
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
-        for position, rows, part in lazy_rows.route(self, index, source):
+        writes = lazy_rows.route(self, index, source)
+        if len(writes) > 1 and isinstance(source, Node):
+            # One member is written after another, so none may be the source of a later one.
+            targets = [self._stacked_members[position] for position, _, _ in writes]
+            if share_storage(targets, [source]):
+                writes = lazy_rows.route(self, index, source._map(torch.clone))
+        for position, rows, part in writes:
             try:
                 self._stacked_members[position]._plan(rows, part, plan)
             except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, advanced_span, parse_index
@@ -26,7 +27,8 @@ def rebatch(stack: Any, move: Move) -> Any:
     if not members or (0 in size and not move.keeps(dim)):
         return _without_rows(stack, move)
     if not move.keeps(dim):
-        return _regroup(stack, move)
+        # A graph cannot read from a tensor which members are picked.
+        return stack._stacked()._rebatch(move) if is_dynamo_compiling() else _regroup(stack, move)
     place = move.place_of(dim)
     moved = []
     for position, member in enumerate(members):
@@ -163,6 +165,8 @@ def read(stack: Any, index: Index) -> Any:
         else not by_member and 0 in index.size
     ):
         return _without_rows(stack, index)
+    if not by_member and is_dynamo_compiling():
+        return stack._stacked()._read(index)
     if not by_member:
         index.check_bounds()
         pieces, seen = [], set()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -15,8 +16,21 @@ from tensordict_core._registry import containers
 IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
 
 
+def _unlinking(method: Callable[..., Any]) -> Any:
+    """Return ``method`` of a list that no longer lines up with the rows after it."""
+
+    @functools.wraps(method)
+    def call(self: LinkedList, *args: Any, **kwargs: Any) -> Any:
+        self._container = None
+        return method(self, *args, **kwargs)
+
+    return call
+
+
 class LinkedList(list[Any]):
     """The rows of a container as a list. Assigning an item also writes it into the container.
+
+    Any other change to the list ends that link.
 
     Args:
         rows: The items.
@@ -39,6 +53,22 @@ class LinkedList(list[Any]):
         if self._container is not None:
             self._container[index] = value
         super().__setitem__(index, value)
+
+    def tolist(self) -> list[Any]:
+        """Return the items as plain lists, which write into nothing."""
+        return [
+            item.tolist() if isinstance(item, LinkedList) else item for item in list.__iter__(self)
+        ]
+
+    append = _unlinking(list.append)
+    extend = _unlinking(list.extend)
+    insert = _unlinking(list.insert)
+    pop = _unlinking(list.pop)
+    remove = _unlinking(list.remove)
+    clear = _unlinking(list.clear)
+    sort = _unlinking(list.sort)
+    reverse = _unlinking(list.reverse)
+    __delitem__ = _unlinking(list.__delitem__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

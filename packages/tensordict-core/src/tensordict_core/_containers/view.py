@@ -48,6 +48,8 @@ class IndexView(TensorDictBase):
         self._names = rows.names_of(parent._names)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if protocol <= 2:  # A file of torch.save holds the rows, and so loads with weights_only.
+            return super().__reduce_ex__(protocol)
         return IndexView, (self._parent, self._rows.items)
 
     @property

@@ -14,7 +14,7 @@ from tensordict_core._index import Index
 from tensordict_core._move import Move, Names
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.writes import Plan
-from tensordict_core._transfer import BLOCKING, Transfer
+from tensordict_core._transfer import Transfer
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class Wrapper(TensorCollection):
     def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
         return self._wrap(self._source._rebuild(parts, device))
 
-    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         return self._source._admit(key, value, transfer)
 
     def _reshape_batch(self, size: Size) -> None:

@@ -6,6 +6,7 @@ general path, which handles every container and names what is wrong.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,6 +60,30 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
     return not (torch.is_grad_enabled() and any_requires_grad(leaves))
 
 
+def may_overlap(target: Tensor, value: Tensor) -> bool:
+    """Tell whether a copy could overwrite rows before it has read them. torch misses some cases."""
+    if is_compiling() or in_transform() or value.layout is not torch.strided:
+        return False
+    return target.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
+
+
+def share_storage(targets: Sequence[Node], sources: Sequence[Node]) -> bool:
+    """Act as ``may_overlap``, for any leaves in memory of two groups of containers."""
+    if is_compiling() or in_transform():
+        return False
+    mine, theirs = [
+        {
+            leaf.untyped_storage().data_ptr()
+            for node in nodes
+            if not node._reads_are_copies()
+            for leaf in node._leaves()
+            if leaf.layout is torch.strided
+        }
+        for nodes in (targets, sources)
+    ]
+    return not mine.isdisjoint(theirs)
+
+
 def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None = None) -> bool:
     """Copy ``source`` into ``node``, or into a view of some ``rows``, if all shapes are equal."""
     targets: list[Tensor] = []
@@ -75,7 +100,7 @@ def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None 
             targets = list(map(rows.quick, targets))
             # Rows are written whole or not at all.
             for target, value in zip(targets, values):
-                if target.shape != value.shape:
+                if target.shape != value.shape or (size and may_overlap(target, value)):
                     return False
         _copy_each(targets, values, non_blocking)
     except (IndexError, RuntimeError):

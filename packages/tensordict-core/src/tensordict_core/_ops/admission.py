@@ -17,7 +17,7 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
-from tensordict_core._transfer import BLOCKING, Transfer
+from tensordict_core._transfer import Transfer
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_core._values import as_entry
 
@@ -30,7 +30,7 @@ class Admission(Batch):
         """Return a new dense tensordict as what a constructor called on ``cls`` should give."""
         return dense
 
-    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         """Return the entry to store for ``value``.
 
         Raises:

@@ -23,6 +23,7 @@ from tensordict_core._node.operands import counterparts
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.densify import Densify
 from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
 from tensordict_keys import KeyPath, missing_key_error, shortest_key
 
@@ -165,7 +166,7 @@ class Apply(Densify):
                     if new is not value or (self._remote and not is_branch(value)):
                         self._set_path((key,), new, True, False)
                 else:
-                    entries[key] = result._admit(key, new)
+                    entries[key] = result._admit(key, new, BLOCKING)
             except Exception as error:
                 blame(error, key, value)
                 raise

@@ -28,10 +28,14 @@ class CastMethod(Protocol):
     def __get__(self, obj: T, owner: type[Any] | None = None, /) -> _Cast[T]: ...
 
 
-def _caster(dtype: torch.dtype) -> CastMethod:
+def _caster(name: str) -> CastMethod:
+    dtype = getattr(torch, name)
+
     def method(self: Any, *, cast_filter: CastFilter | None = None) -> Any:
         return self.to(dtype, cast_filter=cast_filter)
 
+    method.__name__, method.__qualname__ = name, f"TensorDictBase.{name}"
+    method.__module__ = "tensordict_core"
     method.__doc__ = f"Act as ``to({dtype}, cast_filter=cast_filter)``."
     return cast(CastMethod, method)
 
@@ -43,19 +47,19 @@ class Casts(Memory):
         """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``."""
         return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
 
-    bfloat16 = _caster(torch.bfloat16)
-    bool = _caster(torch.bool)
-    complex32 = _caster(torch.complex32)
-    complex64 = _caster(torch.complex64)
-    complex128 = _caster(torch.complex128)
-    half = float16 = _caster(torch.float16)
-    float = float32 = _caster(torch.float32)
-    double = float64 = _caster(torch.float64)
-    int8 = _caster(torch.int8)
-    int16 = _caster(torch.int16)
-    int = int32 = _caster(torch.int32)
-    int64 = _caster(torch.int64)
-    uint8 = _caster(torch.uint8)
-    uint16 = _caster(torch.uint16)
-    uint32 = _caster(torch.uint32)
-    uint64 = _caster(torch.uint64)
+    bfloat16 = _caster("bfloat16")
+    bool = _caster("bool")
+    complex32 = _caster("complex32")
+    complex64 = _caster("complex64")
+    complex128 = _caster("complex128")
+    half = float16 = _caster("float16")
+    float = float32 = _caster("float32")
+    double = float64 = _caster("float64")
+    int8 = _caster("int8")
+    int16 = _caster("int16")
+    int = int32 = _caster("int32")
+    int64 = _caster("int64")
+    uint8 = _caster("uint8")
+    uint16 = _caster("uint16")
+    uint32 = _caster("uint32")
+    uint64 = _caster("uint64")

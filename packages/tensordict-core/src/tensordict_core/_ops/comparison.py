@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from tensordict_core._elementwise import Kernel, compute
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts
+from tensordict_core._ops.elementwise import Kernel, compute
 from tensordict_core._ops.pointwise import Pointwise
 from tensordict_core._ops.selection import Selection
 

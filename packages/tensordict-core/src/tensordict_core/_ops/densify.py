@@ -12,6 +12,7 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.join import Join
 from tensordict_core._registry import containers
+from tensordict_core._transfer import BLOCKING
 
 
 class Densify(Join):
@@ -50,7 +51,10 @@ def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> 
     if isinstance(model, Node):
         absent = containers.shared_object(None) if model._is_objects else {}
         pairs = zip(members, found, strict=True)
-        rows = [member._admit(key, absent) if value is None else value for member, value in pairs]
+        rows = [
+            member._admit(key, absent, BLOCKING) if value is None else value
+            for member, value in pairs
+        ]
         stack = rows[0]._stack_lazily(rows, dim)
         return stack if model._is_objects else stack.densify(layout)
     ndim = min(len(members[0]._batch_size), model.ndim - 1)

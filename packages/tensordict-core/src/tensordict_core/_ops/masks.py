@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensordict_core._elementwise import Leading, compute_in_place, kernel
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts, with_ndim
 from tensordict_core._ops.comparison import Comparison
+from tensordict_core._ops.elementwise import Leading, compute_in_place, kernel
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensordict_core._elementwise import Kernel, compute, compute_in_place, kernel
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.apply import Apply
+from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, kernel
 from tensordict_core._ops.pointwise_factories import (
     binary,
     binary_in_place,

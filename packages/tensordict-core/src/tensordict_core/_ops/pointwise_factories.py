@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from tensordict_core._elementwise import Kernel, compute, compute_in_place, kernel
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts
+from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, kernel
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -82,6 +82,8 @@ def _named(method: Any, name: str, details: str = "") -> Any:
             f"Run ``Tensor.{name}`` on every tensor, also under a lock. Return this container."
         )
     method.__name__, method.__qualname__ = name, f"TensorDictBase.{name}"
+    # With the name, this lets pickle find the method, as a process pool needs.
+    method.__module__ = "tensordict_core"
     method.__doc__ = inspect.cleandoc(f"{summary}\n{details}")
     return method
 

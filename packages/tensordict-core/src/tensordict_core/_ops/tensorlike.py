@@ -29,7 +29,7 @@ class TensorLike(Copies):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        handler = torch_functions.get(func)
+        handler = torch_functions.get(func) or torch_functions.get(getattr(func, "__name__", ""))
         return NotImplemented if handler is None else handler(*args, **(kwargs or {}))
 
     @property

@@ -15,9 +15,11 @@ from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
+from tensordict_core._node.pairs import may_overlap
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
+from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import missing_key_error
 
@@ -113,7 +115,7 @@ class Writes(Admission):
             shape = Size((*index.source, *value.shape[ndim:]))
             self._put_zeros(key, shape, value.dtype, self._device or value.device)
         else:
-            self._put(key, self._admit(key, _blank(value, ndim, index.source)))
+            self._put(key, self._admit(key, _blank(value, ndim, index.source), BLOCKING))
         plan.added.append((self, key))
         return self._describe(key)
 
@@ -133,6 +135,8 @@ class Writes(Admission):
             return partial(self._put_at, key, index, value.to(target.dtype).expand(shape))
         if not index.items:
             return partial(target.copy_, value, plan.non_blocking)
+        if may_overlap(target, value):
+            value = value.clone()
         if index.advanced:
             # Unlike a copy into a view, a scatter converts neither the dtype nor the device.
             value = value.to(target.device, target.dtype)
@@ -145,7 +149,7 @@ class Writes(Admission):
     ) -> Callable[[], object]:
         column: Any = value if isinstance(value, Node) else containers.shared_object(value)
         index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
-        column = column._broadcast_rows(index.size)
+        column = column._broadcast_rows(index.size)._copy()
         if self._remote:
             return partial(self._put_at, key, index, column)
         target._check_write(column)
