@@ -65,7 +65,7 @@ def workout(data):
     made.update({"y": made.y * 3})
     data.y = made.z
     swapped = made.rename_keys({"y": "z", "z": "y"})
-    return torch.stack([made[0], swapped[1]]) + 1
+    return torch.stack([made[0], swapped[1]]).apply(torch.neg) + 1
 
 
 def test_compile_builds_reads_writes_and_returns(data):

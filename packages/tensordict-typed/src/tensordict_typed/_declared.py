@@ -1,7 +1,7 @@
 """What both kinds of typed class share: fields as attributes, over any container.
 
 - An instance holds nothing but its source, so wrapping and unwrapping copy nothing.
-- ``object.__setattr__`` is spelt out at each use, since ``torch.compile`` knows no alias of it.
+- The methods of ``object`` are spelt out at each use, since ``torch.compile`` knows no alias.
 - A fast path takes a plain tensor in a dense source, and hands anything else to the general one.
 """
 
@@ -20,8 +20,6 @@ from tensordict_core.backend import Wrapper, register_pytree
 from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
-
-_new = object.__new__
 
 
 def _field_property(name: str, unwraps: bool) -> property:
@@ -124,7 +122,7 @@ class Declared(Wrapper):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = _new(cls)
+        node = object.__new__(cls)
         object.__setattr__(node, "_tensordict", source)
         if cls._finishes_results:
             self._finish_result(node)

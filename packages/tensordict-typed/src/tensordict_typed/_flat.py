@@ -19,7 +19,6 @@ from tensordict_core.backend import as_size
 
 _NO_BATCH = Size()
 _dense = TensorDict._of
-_new = object.__new__
 _stack = torch.stack
 
 
@@ -38,7 +37,7 @@ def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
                     return None
     except (IndexError, RuntimeError, TypeError):
         return None
-    source = _new(TensorDict)
+    source = object.__new__(TensorDict)
     source._data, source._batch_size = values, size
     source._device = source._names = None
     source._locked = False

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from tensordict_core import TensorDict, TensorDictBase
-from tensordict_core.backend import BLOCKING, Entry, Index, ObjectColumn, Transfer, is_branch
+from tensordict_core.backend import Entry, Index, ObjectColumn, Transfer, is_branch
 from tensordict_keys import KeyPath, KeyTree
 from tensordict_typed._casting import container_class, storable
 from tensordict_typed._declared import Declared
@@ -138,7 +138,7 @@ class FieldStorage(Declared):
         else:
             super()._set_path(path, value, inplace, non_blocking)
 
-    def _admit(self, key: str, value: Any, transfer: Transfer = BLOCKING) -> Entry:
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         self._check_fields((key,))
         if not isinstance(value, dict) or container_class(self._schema.fields[key]) is not None:
             value = self._storable(key, value)
