@@ -11,7 +11,7 @@ import torch
 
 from tensordict_consolidate.common.errors import ForeignDataError, TruncatedError
 from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.hdf5._format import LIBRARY_ERRORS, h5py
+from tensordict_consolidate.hdf5._format import FILE_OPTIONS, LIBRARY_ERRORS, h5py
 from tensordict_consolidate.hdf5._write import Writer
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def open_file(filename: PathLike, mode: str, **options: Any) -> Any:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ForeignDataError(path, "it is not a regular file")
     try:
-        return h5py().File(path, mode, track_order=True, **options)
+        return h5py().File(path, mode, **FILE_OPTIONS, **options)
     except LIBRARY_ERRORS as error:
         if getattr(error, "errno", None) is not None:
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -15,6 +16,7 @@ from torch import Size
 
 from tensordict_consolidate.common.checks import malformed, parse_json, read_names, read_shape
 from tensordict_consolidate.common.errors import (
+    ChecksumError,
     ForeignDataError,
     FormatError,
     VersionError,
@@ -30,6 +32,9 @@ STRING_ATTRIBUTE = "__tensordict_str__"
 STACK_ATTRIBUTE = "__tensordict_stack__"
 # Where a replacement is written before it takes the place of the old entry.
 PENDING = "%key:%pending"
+
+# Keys keep their order. From version 1.8 on, HDF5 checksums the dtypes and shapes that it stores.
+FILE_OPTIONS = {"track_order": True, "libver": ("v108", "latest")}
 
 KeyPath = tuple[str, ...]
 
@@ -90,8 +95,18 @@ class GroupFacts(NamedTuple):
         facts: dict[str, Any] = {"batch_size": list(self.batch_size), "version": 1}
         if self.names is not None:
             facts["names"] = list(self.names)
-        facts["extension"] = {"version": VERSION, "checksum": self.checksum}
+        facts["extension"] = {"version": VERSION, "checksum": self.checksum, "crc32": self.crc32()}
         group.attrs[GROUP_ATTRIBUTE] = json.dumps(facts)
+
+    def crc32(self) -> int:
+        """Return the checksum of the batch size and the names."""
+        return zlib.crc32(json.dumps([self.batch_size, self.names], separators=(",", ":")).encode())
+
+
+def store_entry_facts(dataset: Any, facts: dict[str, Any]) -> None:
+    """Write the attribute of a dataset, with a fixed length so that HDF5's checksum covers it."""
+    if facts:
+        dataset.attrs[ENTRY_ATTRIBUTE] = np.bytes_(json.dumps(facts))
 
 
 def read_group_facts(group: Any, source: str, path: KeyPath) -> GroupFacts | None:
@@ -109,7 +124,10 @@ def read_group_facts(group: Any, source: str, path: KeyPath) -> GroupFacts | Non
         raise VersionError(
             source, f"it has format version {brief(version)}, and this release reads {VERSION}"
         )
-    return GroupFacts(size, names, VERSION, extension.get("checksum") is True)
+    found = GroupFacts(size, names, VERSION, extension.get("checksum") is True)
+    if extension.get("crc32") != found.crc32():
+        raise ChecksumError(source, f"the metadata of {show_key(path)} does not match its checksum")
+    return found
 
 
 def read_attribute(item: Any, name: str, source: str, path: KeyPath) -> dict[str, Any]:

@@ -66,9 +66,9 @@ class Group(TensorDictBase):
         """Take the stored batch size if it starts with ``least``, and else that one."""
         stored = self._facts
         fits = stored is not None and stored.batch_size[: len(least)] == least
-        self._resize(stored.batch_size if stored is not None and fits else least, parent)
+        self._assume(stored.batch_size if stored is not None and fits else least, parent)
 
-    def _resize(self, size: Size, parent: Group | None) -> None:
+    def _assume(self, size: Size, parent: Group | None) -> None:
         """Set the batch size of this handle only. The names that are stored stay if they can."""
         self._batch_size = size
         names = None if self._facts is None else self._facts.names
@@ -247,7 +247,7 @@ class Group(TensorDictBase):
         if index.advanced:
             index.check_bounds()
         leaf = self._leaf(key)
-        kind, shape = self._role(leaf)
+        kind = self._role(leaf)[0]
         write = None
         if kind is Tensor:
             write = leaf.tensor_writer(index, value)

@@ -94,5 +94,6 @@ def _numbers(values: list[Any]) -> Array | None:
         return None
     if kind is int and not -(2**63) <= min(values) <= max(values) < 2**63:
         return None
-    array = np.array(values, dtype=_NUMBERS[kind])
-    return array.view(h5py().opaque_dtype(array.dtype))
+    array: Array = np.array(values, dtype=_NUMBERS[kind])
+    opaque: np.dtype[Any] = h5py().opaque_dtype(array.dtype)
+    return array.view(opaque)

@@ -72,7 +72,7 @@ class PersistentTensorDict(Group):
             with reading(file.filename, ()):
                 root = (file if group is None else group)["."]
                 self._attach(OpenFile(file, writer, place, non_tensor_as_stack), root, None)
-            self._resize(size, None)
+            self._assume(size, None)
             if self._facts is not None and self._facts.checksum:
                 self._file.add_checksums()
             if self._file.is_writable and self._facts is None and not len(root):
@@ -229,7 +229,7 @@ def from_h5(
 
 
 def h5_format(td: PersistentTensorDict) -> tuple[int | None, bool]:
-    """Return our format version of a file (``None`` if we did not write it), and if it has checksums."""
+    """Return a file's format version (``None`` if it is not ours) and whether it has checksums."""
     return (None, False) if td._facts is None else (td._facts.version, td._facts.checksum)
 
 

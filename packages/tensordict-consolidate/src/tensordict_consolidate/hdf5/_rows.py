@@ -6,6 +6,7 @@ distinct rows, and the place of each wanted row in that block.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from torch import Tensor
 from tensordict_core.backend import Index, parse_index
 
 Array = NDArray[Any]
+Chunks = tuple[int, ...] | None
 
 # The time that HDF5 takes to select a list of rows grows faster than the list.
 _ROWS_PER_CALL = 256
+# It also visits every chunk between the first row and the last, so far rows are read apart.
+_WIDEST_GAP_IN_CHUNKS = 32
 
 
 class _Block(NamedTuple):
@@ -41,9 +45,10 @@ def read_rows(dataset: Any, shape: tuple[int, ...], index: Index) -> Array:
     size = (*index.size, *shape[index.ndim :])
     if 0 in size:
         return np.empty(size, dataset.dtype)
-    if not index.advanced:
+    # One element that is itself an array, of any length, would pass for a row.
+    if not (index.advanced or (index.items and dataset.dtype.hasobject)):
         return np.asarray(dataset[_without_new_dims(index) or ...]).reshape(size)
-    block = _block_of(index)
+    block = _block_of(index, dataset.chunks)
     rest = shape[_dims_taken(index) :]
     rows = np.empty((*block.shape, *rest), dataset.dtype)
     for selection, place in block.parts:
@@ -59,7 +64,7 @@ def write_rows(dataset: Any, shape: tuple[int, ...], index: Index, values: Array
         new_dims = tuple(dim for dim, old in enumerate(index.dims) if old is None)
         dataset[_without_new_dims(index) or ...] = values.squeeze(new_dims)
         return
-    block = _block_of(index)
+    block = _block_of(index, dataset.chunks)
     rest = shape[_dims_taken(index) :]
     rows = np.empty((math.prod(block.shape), *rest), values.dtype)
     rows[block.order] = values.reshape(len(block.order), *rest)
@@ -89,13 +94,13 @@ def _is_gridded(index: Index) -> bool:
     return sum(map(_is_list, index.items)) <= 1
 
 
-def _block_of(index: Index) -> _Block:
+def _block_of(index: Index, chunks: Chunks) -> _Block:
     leading = parse_index(index.items_on(torch.device("cpu")), index.source[: _dims_taken(index)])
     leading.check_bounds()
-    return _grid(leading) if _is_gridded(index) else _points(leading)
+    return (_grid if _is_gridded(index) else _points)(leading, chunks)
 
 
-def _grid(index: Index) -> _Block:
+def _grid(index: Index, chunks: Chunks) -> _Block:
     shape: list[int] = []
     selection: list[Any] = []
     local: list[Any] = []
@@ -123,30 +128,37 @@ def _grid(index: Index) -> _Block:
         dim, distinct = listed
         parts = [
             ((*selection[:dim], batch, *selection[dim + 1 :]), (*[slice(None)] * dim, place))
-            for batch, place in _batches(distinct, 0)
+            for batch, place in _batches(distinct, 0, chunks and chunks[dim])
         ]
     return _Block(tuple(shape), parts, order.reshape(-1).numpy())
 
 
-def _points(index: Index) -> _Block:
+def _points(index: Index, chunks: Chunks) -> _Block:
     positions, order = np.unique(index.positions().reshape(-1).numpy(), return_inverse=True)
     lines, rows = np.divmod(positions, index.source[-1])
     starts = [0, *(np.flatnonzero(np.diff(lines)) + 1).tolist(), len(lines)]
     parts: list[tuple[tuple[Any, ...], tuple[Any, ...]]] = []
-    for start, stop in zip(starts, starts[1:], strict=False):
+    for start, stop in itertools.pairwise(starts):
         line = [int(at) for at in np.unravel_index(lines[start], index.source[:-1])]
-        parts += [((*line, batch), (place,)) for batch, place in _batches(rows[start:stop], start)]
+        parts += [
+            ((*line, batch), (place,))
+            for batch, place in _batches(rows[start:stop], start, chunks and chunks[len(line)])
+        ]
     return _Block((len(positions),), parts, order)
 
 
-def _batches(rows: Array, offset: int) -> list[tuple[Any, slice]]:
+def _batches(rows: Array, offset: int, chunk: Any) -> list[tuple[Any, slice]]:
     """Cut increasing rows into selections, each with its place among them."""
-    is_one_run = rows[-1] - rows[0] == len(rows) - 1
-    step = len(rows) if is_one_run else _ROWS_PER_CALL
+    cuts = {0, len(rows)}
+    if rows[-1] - rows[0] >= len(rows):
+        cuts.update(range(0, len(rows), _ROWS_PER_CALL))
+        if chunk:
+            cuts.update(
+                (np.flatnonzero(np.diff(rows) > chunk * _WIDEST_GAP_IN_CHUNKS) + 1).tolist()
+            )
     found: list[tuple[Any, slice]] = []
-    for start in range(0, len(rows), step):
-        batch = rows[start : start + step]
-        first, last = int(batch[0]), int(batch[-1])
-        selection = slice(first, last + 1) if last - first == len(batch) - 1 else batch
-        found.append((selection, slice(offset + start, offset + start + len(batch))))
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        first, last = int(rows[start]), int(rows[stop - 1])
+        selection = slice(first, last + 1) if last - first < stop - start else rows[start:stop]
+        found.append((selection, slice(offset + start, offset + stop)))
     return found

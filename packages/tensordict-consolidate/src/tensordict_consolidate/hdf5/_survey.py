@@ -82,14 +82,14 @@ class Survey:
             size = _common(shapes or columns or [stored or Size()])
             # A column of strings beside the tensors has their rows, if it is as long as they are.
             size = _common([size, *[shape for shape in columns if shape[:1] == size[:1]]])[:most]
-        node._resize(size, parent)
+        node._assume(size, parent)
         for child in silent:
             spread(child, size, node)
         return bool(shapes or columns) or (keep_stored and stored is not None)
 
 
 def spread(node: Group, least: Size, parent: Group | None) -> None:
-    """Give ``node`` and the groups that are open below it a batch size that starts with ``least``."""
+    """Give ``node`` and the open groups below it a batch size that starts with ``least``."""
     node._take_batch_size(least, parent)
     for _, item in node._open.values():
         if isinstance(item, Group):

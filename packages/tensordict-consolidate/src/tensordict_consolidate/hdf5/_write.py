@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from tensordict_consolidate.common.errors import UnstorableError, show_key
 from tensordict_consolidate.common.files import PathLike, replacing
 from tensordict_consolidate.common.slabs import Progress, Source, fetch, source_of
 from tensordict_consolidate.hdf5._format import (
-    ENTRY_ATTRIBUTE,
+    FILE_OPTIONS,
     NUMPY_DTYPES,
     STACK_ATTRIBUTE,
     STRING_ATTRIBUTE,
@@ -26,6 +25,7 @@ from tensordict_consolidate.hdf5._format import (
     KeyPath,
     h5py,
     name_of,
+    store_entry_facts,
     stored_dtype,
 )
 from tensordict_consolidate.hdf5._objects import Encoded, encode, encode_shared, values_checksum
@@ -195,8 +195,7 @@ class Writer:
                     self.progress(len(data))
             if self.checksum:
                 facts["crc32"] = crc
-        if facts:
-            dataset.attrs[ENTRY_ATTRIBUTE] = json.dumps(facts)
+        store_entry_facts(dataset, facts)
 
     def _objects(self, group: Any, name: str, entry: _Objects) -> None:
         (array, encoding), facts = entry.encoded, dict(entry.facts)
@@ -211,8 +210,7 @@ class Writer:
             facts["encoding"] = encoding
         if self.checksum:
             facts["crc32"] = values_checksum(entry.values)
-        if facts:
-            dataset.attrs[ENTRY_ATTRIBUTE] = json.dumps(facts)
+        store_entry_facts(dataset, facts)
 
 
 def write_h5(
@@ -236,5 +234,5 @@ def write_plan(root: Plan, filename: PathLike, writer: Writer, sync: bool) -> No
     """Make a file that holds ``root``, and put it in the place of ``filename``."""
     if not isinstance(root, _Group):
         raise UnstorableError("An HDF5 file holds a tensordict, not one non-tensor entry.")
-    with replacing(filename, sync=sync) as draft, h5py().File(draft, "w", track_order=True) as file:
+    with replacing(filename, sync=sync) as draft, h5py().File(draft, "w", **FILE_OPTIONS) as file:
         writer.fill(file, root)

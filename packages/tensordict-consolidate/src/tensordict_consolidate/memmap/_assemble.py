@@ -22,7 +22,7 @@ from tensordict_consolidate.memmap._mapping import (
     spare_mappings,
 )
 from tensordict_consolidate.memmap._mirror import FolderMirror
-from tensordict_consolidate.memmap._names import FIELDS, META
+from tensordict_consolidate.memmap._names import FIELDS, META, final_root
 from tensordict_consolidate.memmap._read import read_copy
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, fill, lives_at, mapped
 from tensordict_consolidate.memmap._tree import Folder, Kind, Leaf, Level, Objects, leaves_of
@@ -46,14 +46,16 @@ _FEW_FILES = 1000
 
 def map_leaves(tree: Folder, root: str, mode: Mode, kept: Tensors | None = None) -> Tensors:
     """Map the file of each leaf, but for those that are ``kept``."""
-    tensors = dict(kept or {})
+    tensors, home = dict(kept or {}), final_root(root)
     leaves = [leaf for leaf in leaves_of(tree, tables=False) if leaf not in tensors]
     for leaf in _past_the_limit(leaves, root, mode):
         copy = read_copy(os.path.join(root, leaf.file), leaf)
         tensors[leaf] = view(copy.untyped_storage(), leaf.dtype, _shape(leaf))
     for leaf in leaves:
         if leaf not in tensors:
-            storage = map_file(os.path.join(root, leaf.file), leaf.nbytes, mode)
+            storage = map_file(
+                os.path.join(root, leaf.file), leaf.nbytes, mode, os.path.join(home, leaf.file)
+            )
             tensors[leaf] = mapped(view(storage, leaf.dtype, _shape(leaf)))
     return tensors
 
@@ -148,7 +150,7 @@ class Builder:
         else:
             td = TensorDict._of(parts, entry.batch_size, self.device, entry.names)
         if self.root is not None and self.writes_through:
-            td._directory = Path(self.root, entry.folder)
+            td._directory = Path(final_root(self.root), entry.folder)
         return self._wrapped(entry, td)
 
     def _lazy(self, level: Level, members: list[Any]) -> Any:
@@ -179,11 +181,13 @@ class Builder:
         cells = list(entry.values)
         column = kinds.get(entry.kind, NonTensorStack)._of(cells, entry.batch_size)
         if self.root is not None and self.writes_through and entry.stamp:
-            where = os.path.join(self.root, entry.folder)
+            where = os.path.join(final_root(self.root), entry.folder)
             witness = self._witness()
             # Where the tensors are read-only, writes stay in memory, and so do these.
             if is_writable(where) if witness is None else witness.shared:
-                column._mirror = FolderMirror(where, entry, cells, witness, self.allow_pickle)
+                column._mirror = FolderMirror(
+                    final_root(self.root), entry, cells, witness, self.allow_pickle
+                )
         return column
 
     def _witness(self) -> FileOrigin | None:

@@ -1,4 +1,4 @@
-"""Plans the directory of a tensordict. Whatever cannot be stored is refused here, before a write."""
+"""Plans the directory of a tensordict. What cannot be stored is refused here, before a write."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.files import replacing
 from tensordict_consolidate.memmap._assemble import CPU, map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import blank_leaf, suffixes, tensor_leaf
+from tensordict_consolidate.memmap._graft import unpack
 from tensordict_consolidate.memmap._meta import (
     VERSION,
     encoded,
@@ -26,14 +27,14 @@ from tensordict_consolidate.memmap._meta import (
     records_of,
     sealed,
 )
-from tensordict_consolidate.memmap._names import EXTENSION, FIELDS, META, Namer, escape
+from tensordict_consolidate.memmap._names import EXTENSION, FIELDS, META, NEXT, Namer, escape
 from tensordict_consolidate.memmap._raw import one_writer, write_bytes
 from tensordict_consolidate.memmap._read import real_keys
 from tensordict_consolidate.memmap._save import check_robust_key
 from tensordict_consolidate.memmap._tensor import as_shape, exists_error, shape_of
 from tensordict_consolidate.memmap._tree import Kind, Leaf, Level
 from tensordict_consolidate.memmap._views import Shape
-from tensordict_consolidate.memmap._write import Options, write_leaf
+from tensordict_consolidate.memmap._write import Options, settle, write_leaf
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import is_branch
 from tensordict_keys import NestedKey, key_path
@@ -97,12 +98,13 @@ def _add(td: Any, path: Sequence[str], shape: Shape, plan: Planner, existsok: bo
         tensor = share_leaves(Level("", (), Kind.DENSE, Size(), None, {"": leaf}), False)[leaf]
         where = None
     else:
+        _settle_above(node._directory)
         where = _folder_of_entries(os.fspath(node._directory))
         with one_writer(where):
             top, leaf = _append(node, where, missing, plan, existsok)
         tensor = map_leaves(Level("", (), Kind.DENSE, Size(), None, {"": leaf}), where, None)[leaf]
     node._put(missing[0], _built(top, tensor, where))
-    node._packed = td._packed = None
+    unpack(node)
     if node._locked:
         node._lock()
     return tensor
@@ -129,6 +131,14 @@ def _leading(shape: Shape) -> list[int]:
 
 def _as_meta(node: Any) -> Any:
     return node._like({}, node._batch_size, None, node._names)
+
+
+def _settle_above(directory: Path) -> None:
+    """Finish an atomic write of the tree around ``directory``, which would undo the addition."""
+    for folder in (directory, *directory.parents):
+        if os.path.isfile(folder / NEXT / META):
+            with one_writer(str(folder)):
+                settle(str(folder))
 
 
 def _folder_of_entries(where: str) -> str:
@@ -197,7 +207,8 @@ def _write_chain(entry: Any, where: str, existsok: bool) -> None:
     if os.path.islink(folder) or os.path.lexists(os.path.join(folder, META)):
         raise FileExistsError(f"{folder} exists, and is no entry of this tensordict.")
     os.makedirs(folder, exist_ok=True)
-    _write_chain(*entry.entries.values(), where, existsok)
+    (below,) = entry.entries.values()
+    _write_chain(below, where, existsok)
     write_bytes(os.path.join(folder, META), level_text(entry))
 
 

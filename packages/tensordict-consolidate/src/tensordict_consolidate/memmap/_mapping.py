@@ -81,10 +81,15 @@ def check_mode(mode: Mode) -> None:
         raise ValueError(f"mode must be None, 'r' or 'r+', got {mode!r}.")
 
 
-def map_file(path: str, nbytes: int, mode: Mode) -> UntypedStorage:
-    """Map the first ``nbytes`` of an existing file. The file is never made or grown."""
+def map_file(path: str, nbytes: int, mode: Mode, known_as: str | None = None) -> UntypedStorage:
+    """Map the first ``nbytes`` of an existing file. The file is never made or grown.
+
+    ``known_as`` is another name of the file, if that is the one that will last.
+    """
     if not nbytes:
-        return _tagged(UntypedStorage(0, device="cpu"), FileOrigin(path, mode != "r", None))
+        return _tagged(
+            UntypedStorage(0, device="cpu"), FileOrigin(known_as or path, mode != "r", None)
+        )
     descriptor, shared = _open(path, mode)
     try:
         found = os.fstat(descriptor)
@@ -101,7 +106,7 @@ def map_file(path: str, nbytes: int, mode: Mode) -> UntypedStorage:
             storage = _over(mmap.mmap(descriptor, nbytes, mmap.MAP_PRIVATE | _LINUX_MAP_NORESERVE))
     finally:
         os.close(descriptor)
-    return _tagged(storage, FileOrigin(path, shared, (found.st_dev, found.st_ino)))
+    return _tagged(storage, FileOrigin(known_as or path, shared, (found.st_dev, found.st_ino)))
 
 
 def _open(path: str, mode: Mode) -> tuple[int, bool]:
@@ -115,7 +120,9 @@ def _open(path: str, mode: Mode) -> tuple[int, bool]:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise
             if mode == "r+":
-                raise PermissionError(error.errno, "mode='r+' needs a writable file", path) from None
+                raise PermissionError(
+                    error.errno, "mode='r+' needs a writable file", path
+                ) from None
     return os.open(path, os.O_RDONLY | flags), False
 
 

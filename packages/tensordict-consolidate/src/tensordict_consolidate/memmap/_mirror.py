@@ -12,7 +12,7 @@ from tensordict_consolidate.common.errors import show_key
 from tensordict_consolidate.common.files import replacing
 from tensordict_consolidate.memmap._mapping import FileOrigin
 from tensordict_consolidate.memmap._meta import parse_meta, read_text
-from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, SHARED_PICKLE
+from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, NEXT, SHARED_PICKLE
 from tensordict_consolidate.memmap._objects import object_files, read_objects
 from tensordict_consolidate.memmap._raw import one_writer
 from tensordict_consolidate.memmap._tree import OBJECT_KINDS, Kind, Objects
@@ -23,8 +23,8 @@ class FolderMirror:
     """Rewrites the folder of one non-tensor entry after each write to it, or to a view of it.
 
     Args:
-        where: The folder.
-        stored: What it holds, which this object keeps up to date.
+        root: The directory of the tree.
+        stored: What the folder holds, which this object keeps up to date.
         cells: The list in which the entry and its views hold the objects.
         witness: A tensor file of the same tree. Once that is replaced, the tree is another.
         allow_pickle: Whether a pickle that another process has written there may be loaded.
@@ -32,13 +32,14 @@ class FolderMirror:
 
     def __init__(
         self,
-        where: str,
+        root: str,
         stored: Objects,
         cells: list[Any],
         witness: FileOrigin | None,
         allow_pickle: bool,
     ) -> None:
-        self._where, self._stored, self._cells = where, stored, cells
+        self._root, self._where = root, os.path.join(root, stored.folder)
+        self._stored, self._cells = stored, cells
         self._witness, self._allow_pickle = witness, allow_pickle
 
     def admit(self, entry: Any, incoming: Any) -> None:
@@ -52,6 +53,8 @@ class FolderMirror:
             raise self._refusal(
                 "through this view. Write as td[index] = ... on the whole tensordict"
             )
+        if os.path.isdir(os.path.join(self._root, NEXT)):
+            raise self._refusal("while a save is unfinished. Call memmap_() to finish it")
         if self._witness is not None and not self._witness.is_current():
             raise self._refusal("because the directory was replaced. Call memmap_refresh_() first")
         self._on_disk()

@@ -45,6 +45,12 @@ def stored_name(folder: str, key: str, suffix: str) -> str:
     return name
 
 
+def final_root(root: str) -> str:
+    """Return where a tree is or, if an atomic write is still moving it, where it will be."""
+    above, name = os.path.split(root)
+    return above if name == NEXT else root
+
+
 def folded(name: str) -> str:
     """Return a name as the usual file system of this platform compares it."""
     if sys.platform in ("darwin", "win32"):

@@ -171,7 +171,8 @@ def _checksum(meta: Json, extension: Json) -> int:
 
 def _nesting(data: Any) -> Size:
     """Return the batch size of a column that stores none: each even level of lists."""
-    size, rows = [], [data]
+    size: list[int] = []
+    rows = [data]
     while rows and all(type(row) is list and len(row) == len(rows[0]) for row in rows):
         if size and not rows[0]:
             break

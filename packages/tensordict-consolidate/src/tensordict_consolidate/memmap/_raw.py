@@ -1,4 +1,4 @@
-"""Files of raw bytes. Data goes through ``write``, so that a full disk is an error, not a signal."""
+"""Files of raw bytes. Data goes through ``write``, so a full disk is an error, not a signal."""
 
 from __future__ import annotations
 

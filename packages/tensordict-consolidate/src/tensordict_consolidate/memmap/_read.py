@@ -111,7 +111,7 @@ class Reader:
         return level
 
     def _claim(self, what: object, source: str, path: KeyPath) -> None:
-        """Refuse two entries in one place. Through links, a small tree could otherwise be endless."""
+        """Refuse two entries in one place. Links could otherwise make a tree endless."""
         if what in self._seen:
             raise malformed(source, path, "another entry is stored in the same place")
         self._seen.add(what)

@@ -308,6 +308,14 @@ class MemoryMappedTensor(Tensor):
     unsqueeze = _keeping_class("unsqueeze")
     view = _keeping_class("view")
 
+    def __format__(self, format_spec: str) -> str:
+        # torch formats only a plain tensor as a number, and ``repr`` relies on that.
+        return (
+            format(self.item(), format_spec)
+            if not self.ndim
+            else object.__format__(self, format_spec)
+        )
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _recipe(self, protocol, between_processes=False)
 
@@ -334,12 +342,12 @@ def shape_of(tensor: Tensor) -> Shape:
 
 def as_shape(given: tuple[Any, ...]) -> Shape:
     """Read ``(2, 3)``, ``((2, 3),)`` or ``(table,)``."""
-    only = given[0] if len(given) == 1 else given
+    only: Any = given[0] if len(given) == 1 else given
     if isinstance(only, Tensor) and only.ndim == 2:
         shape: Shape = only.to("cpu", torch.int64, copy=True).contiguous()
         sizes = only.flatten().tolist()
     else:
-        is_sequence = hasattr(only, "__iter__") and getattr(only, "ndim", 1)
+        is_sequence = hasattr(only, "__iter__") and getattr(only, "ndim", None) != 0
         sizes = [operator.index(size) for size in (only if is_sequence else [only])]
         shape = Size(sizes)
     if any(size < 0 for size in sizes):

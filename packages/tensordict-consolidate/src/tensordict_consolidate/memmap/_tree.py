@@ -38,7 +38,7 @@ OBJECT_KINDS = (Kind.SHARED, Kind.META_DATA, Kind.COLUMN)
 
 @dataclass(slots=True, eq=False)
 class Leaf:
-    """One file of raw elements. For a nested tensor, ``shape`` is flat and ``table`` has the rows."""
+    """One file of raw elements. A nested tensor has a flat ``shape``, and a ``table`` of rows."""
 
     file: str
     path: KeyPath

@@ -38,11 +38,11 @@ class Files(TensorLike):
     ) -> Self:
         """Write each tensor to a file of its own, and return a locked tensordict that maps them.
 
-        In-place writes to the result reach the files. A write that is interrupted leaves a directory
-        that refuses to load. Files in the directory that no save has made are left alone.
+        In-place writes to the result reach the files. An interrupted write leaves a directory that
+        refuses to load. Files in the directory that no save has made are left alone.
 
         Args:
-            prefix: The directory. By default ``saved_path`` or, without one, anonymous shared memory.
+            prefix: The directory. By default ``saved_path``, or else anonymous shared memory.
             copy_existing: Allow tensors that are mapped from other files to be copied.
             num_threads: Write this many files at a time.
             return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
@@ -92,7 +92,7 @@ class Files(TensorLike):
         """Act as :meth:`memmap`, but replace the tensors of this container, lock it and return it.
 
         Raises:
-            RuntimeError: If it holds parameters of a module, or its tensors are in a file or a store.
+            RuntimeError: If it holds a module's parameters, or is in an HDF5 file or a store.
         """
         result = consolidate_package().memmap_(
             self,
@@ -119,7 +119,7 @@ class Files(TensorLike):
     ) -> Self:
         """Act as :meth:`memmap`, but give the tensors zeros, which take no space until written.
 
-        A file that is there already keeps its content if its dtype and its rows are those of the new
+        An existing file keeps its content if its dtype and its rows are those of the new
         tensor, so this also reopens a buffer. Non-tensor entries take the values of this container.
 
         Examples:
@@ -183,8 +183,8 @@ class Files(TensorLike):
             robust_key: As for :meth:`memmap`.
 
         Raises:
-            RuntimeError: If this container is not memory-mapped, the key is taken, or the shape does
-                not start with the batch size.
+            RuntimeError: If this container is not memory-mapped, the key is taken, or the shape
+                does not start with the batch size.
         """
         make = consolidate_package().make_memmap
         return cast(Tensor, make(self, key, shape, dtype=dtype, robust_key=robust_key))
@@ -343,8 +343,8 @@ class Files(TensorLike):
     ) -> Any:
         """Open any HDF5 file as a ``PersistentTensorDict``. No data is read.
 
-        Each group gets the batch size that is stored with it or, without one, the leading dimensions
-        that its entries share.
+        Each group gets the batch size that is stored with it or, without one, the leading
+        dimensions that its entries share.
 
         Args:
             filename: The file.

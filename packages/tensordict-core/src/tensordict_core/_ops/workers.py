@@ -47,7 +47,7 @@ class Workers(TensorLike):
             out: Where to write the results. The workers do that themselves if it holds only shared
                 or memory-mapped tensors.
             chunksize: The rows in a chunk. With 0, ``fn`` gets single rows, without ``dim``.
-            num_chunks: How many chunks to make, in place of ``chunksize``. By default, one per worker.
+            num_chunks: How many chunks, in place of ``chunksize``. By default, one per worker.
             pool: A ``multiprocessing`` pool to use as it is, in place of ``num_workers``,
                 ``generator``, ``max_tasks_per_child``, ``worker_threads`` and ``mp_start_method``.
             generator: Draws the seed that worker ``i`` adds ``i`` to. By default, torch's own.
@@ -58,8 +58,8 @@ class Workers(TensorLike):
             mp_start_method: ``"fork"``, ``"forkserver"`` or ``"spawn"``.
 
         Returns:
-            ``out`` if it is given. Otherwise the results that are not ``None``, joined along ``dim``
-            in the order of the rows, or ``None`` if there is none.
+            ``out`` if it is given. Otherwise the results that are not ``None``, joined along
+            ``dim`` in the order of the rows, or ``None`` if there is none.
 
         Raises:
             Exception: Whatever ``fn`` raised. Its cause holds the worker's traceback.
