@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensordict
-from support.containers import IN_MEMORY, KINDS, assert_holds, build, contents, grid, sample
+from support.containers import IN_MEMORY, KINDS, REMOTE, assert_holds, build, contents, grid, sample
 from tensordict import NonTensorStack, TensorDict
 
 PICKS = torch.tensor([[3, 0], [1, 1], [2, 0]])
@@ -268,10 +268,10 @@ def test_operands_are_matched_by_key(make):
 
 
 def test_masks(make):
-    td, mask = make(sample(3, 4)), torch.tensor([True, False, True])
-    expected = contents(sample(3, 4))
-    for leaf in expected.values():
-        leaf[mask] = -1
+    td, mask = make(labelled(3, 4)), torch.tensor([True, False, True])
+    expected = contents(labelled(3, 4))
+    for key in contents(sample(3, 4)):
+        expected[key][mask] = -1
     assert_holds(td.masked_fill(mask, -1), expected)
     assert_holds(td.where(~mask, -1), expected)
     assert_holds(td.masked_fill_(mask, -1), expected)
@@ -365,3 +365,12 @@ def test_results_keep_a_typed_class(make_in_memory):
         assert {type(result) for result in results} == {type(td)}
     else:
         assert type(td.clone()) in (type(td), TensorDict)
+
+
+def test_tensors_that_are_made_anew_at_each_read_take_no_gradient(make):
+    td = make(sample(3))
+    if make.kind in [*REMOTE, "view"]:
+        with pytest.raises(RuntimeError, match="only a copy"):
+            td.requires_grad_()
+    else:
+        assert td.requires_grad_().requires_grad

@@ -108,7 +108,7 @@ class Node(Storage):
         """Return the same tree over other tensors, given in the order of ``_leaves``."""
         parts = {
             key: value._refill(leaves) if isinstance(value, Node) else next(leaves)
-            for key, value in self._layout().items()
+            for key, value in self._parts().items()
         }
         return self._rebuild(parts, self._device)
 

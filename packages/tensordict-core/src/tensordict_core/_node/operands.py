@@ -75,6 +75,8 @@ def spread(node: Node, rows: Tensor, mine: list[Tensor], found: list[Tensor]) ->
                 spread(value, rows, mine, found)
             else:
                 spread(value, rows.select(dim, key if rows.shape[dim] > 1 else 0), mine, found)
+        elif not _is_tensor(value):
+            continue
         elif isinstance(leaf := mine[len(found)], UnbatchedTensor):
             error = RuntimeError("An UnbatchedTensor has no rows to pair with a per-row tensor.")
             blame(error, key, value)

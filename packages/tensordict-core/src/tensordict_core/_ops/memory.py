@@ -54,9 +54,12 @@ class Memory(Device):
         return self._directory is not None if found is None else found
 
     @property
-    def saved_path(self) -> Path:
-        """The directory that the tensors are mapped from. Without one, ``AttributeError``."""
-        if self._directory is None:
+    def saved_path(self) -> Path | None:
+        """The directory that the tensors are mapped from, or ``None`` if they are mapped from none.
+
+        If they are not memory-mapped, reading it raises ``AttributeError``.
+        """
+        if self._directory is None and not self.is_memmap():
             raise AttributeError(
                 "This tensordict has no saved path: it is not mapped from a folder."
             )

@@ -39,6 +39,8 @@ class TensorLike(Copies):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set ``requires_grad`` on every tensor. An integer one raises ``RuntimeError``."""
+        if requires_grad:
+            self._check_holds_tensors("requires_grad_()")
         self._map(lambda leaf: leaf.requires_grad_(requires_grad))
         return self
 
@@ -52,6 +54,7 @@ class TensorLike(Copies):
         def assign(leaf: Tensor, new: Tensor) -> None:
             leaf.data = new
 
+        self._check_holds_tensors("Assigning data")
         self.apply(assign, value)
 
     @property
@@ -64,7 +67,18 @@ class TensorLike(Copies):
         def assign(leaf: Tensor, new: Tensor | None = None) -> None:
             leaf.grad = new
 
+        self._check_holds_tensors("Assigning grad")
         self.apply(assign, *([] if value is None else [value]), default=None)
+
+    def _check_holds_tensors(self, action: str) -> None:
+        remote: list[Any] = []
+        if not self._remote:
+            self._collect([], remote)
+        if self._remote or remote:
+            raise RuntimeError(
+                f"{action} would change only a copy: a file, a store or a view makes its tensors "
+                "anew at each read. Call to_tensordict() first."
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> Self:
         """Drop the gradient of every tensor, or fill it with zeros if not ``set_to_none``."""

@@ -241,7 +241,7 @@ class Update(Indexing):
             return source
         objects = source._list(True, True, is_non_tensor, False, read=False)
         absent = [key_path(key) for key, _ in objects if key not in self]
-        if not absent or not all(leaf.is_shared() for leaf in self._leaves()):
+        if not absent or not any(leaf.is_shared() for leaf in self._leaves()):
             return source
         source = source._exclude(key_tree(absent))._copy()
         source._prune(absent)
