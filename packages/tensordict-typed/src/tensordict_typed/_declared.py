@@ -23,20 +23,21 @@ from tensordict_typed._validation import validate
 
 
 def _field_property(name: str, unwraps: bool) -> property:
-    # ``_data`` is None unless the source is dense. Trying it costs less than asking first.
     def read_entry(self: Declared) -> Any:
+        data = self._tensordict._data
         try:
-            return self._tensordict._data[name]
-        except (KeyError, TypeError):
+            if data is not None:
+                return data[name]
+        except KeyError:
             pass
         return self._field_value(name)
 
     def read_plain_value(self: Declared) -> Any:
+        data = self._tensordict._data
         try:
-            value = self._tensordict._data[name]
-            if type(value) is Tensor:
+            if data is not None and type(value := data[name]) is Tensor:
                 return value
-        except (KeyError, TypeError):
+        except KeyError:
             pass
         return self._field_value(name)
 
@@ -68,7 +69,9 @@ class Declared(Wrapper):
     """A container with a schema."""
 
     _schema: ClassVar[Schema]
-    # The fields whose assignment needs no code of the subclass and no conversion of a tensor.
+    # The fields that the author has put no property in front of, and those of them that take a
+    # tensor as it is.
+    _plain: ClassVar[frozenset[str]] = frozenset()
     _direct: ClassVar[frozenset[str]] = frozenset()
     _is_immutable: ClassVar[bool] = False
     _finishes_results: ClassVar[bool] = False
@@ -106,8 +109,8 @@ class Declared(Wrapper):
             if not (is_property and (inherited or owner is cls)):
                 setattr(cls, name, _field_property(name, cls._is_tensorclass))
         cls._schema = schema
-        plain = () if cls._is_immutable or schema.options.autocast else schema.names
-        cls._direct = frozenset(name for name in plain if _is_field_property(getattr(cls, name)))
+        cls._plain = frozenset(k for k in schema.names if _is_field_property(getattr(cls, k)))
+        cls._direct = frozenset() if cls._is_immutable or schema.options.autocast else cls._plain
         register_pytree(cls)
 
     @classmethod
@@ -174,7 +177,10 @@ class Declared(Wrapper):
             self._check_mutable(name, "assign to")
             if not is_field and not _is_settable(getattr(type(self), name, None)):
                 raise self._schema.unknown_field(name)
-        object.__setattr__(self, name, value)
+        if name in self._plain:
+            self._assign(name, value)
+        else:
+            object.__setattr__(self, name, value)
 
     def _check_mutable(self, name: str, verb: str) -> None:
         if self._is_immutable:
