@@ -119,6 +119,8 @@ class Split(Rearrange):
                     )
                 elif isinstance(value, Split):
                     columns.append(value._cut(dim, lengths))
+                elif lengths is None and dim == 0 and value.is_nested:
+                    columns.append(value.unbind(0))
                 else:
                     indices = piece_indices(old, dim, lengths)
                     columns.append([move_entry(value, index, index.size) for index in indices])
