@@ -57,6 +57,23 @@ def test_a_view_keeps_the_class_and_travels_without_its_data(file, name, anonymo
     assert view[(0,) * twin.ndim] == 77
 
 
+@pytest.mark.parametrize("anonymous", [False, True])
+def test_a_plain_view_travels_by_reference_too_and_stays_mapped(file, anonymous):
+    tensor = Mapped.from_tensor(GRID, filename=None if anonymous else file)
+    plain = torch.transpose(tensor, 0, 1).share_memory_()
+    message = ForkingPickler.dumps(plain)
+    assert type(plain) is torch.Tensor and len(message) < 1000
+    pickle.loads(message)[1, 2] = -1
+    assert sent(tensor)[2, 1].tolist() == [-1] * 3
+    assert torch.equal(pickle.loads(pickle.dumps(plain)), plain)
+    assert torch.equal(sent(copy.deepcopy(plain)), plain)
+
+
+def test_a_mapped_table_under_vmap(file):
+    table, picks = Mapped.from_tensor(GRID, filename=file), torch.tensor([3, 1])
+    assert torch.equal(torch.vmap(lambda row: table[row])(picks), GRID[picks])
+
+
 def test_printing():
     counts = Mapped.from_tensor(torch.arange(3))
     assert (repr(counts), f"{counts[2]:03}") == ("MemoryMappedTensor([0, 1, 2])", "002")
@@ -77,7 +94,9 @@ def test_a_pickle_holds_the_data_where_a_reference_would_give_other_values(file)
     replaced = Mapped.from_tensor(GRID, filename=file)
     private = Mapped.from_filename(file, GRID.dtype, GRID.shape, mode="r")
     assert len(pickle.dumps(private)) < 1000
+    assert torch.equal(sent(private.mT), GRID.mT)
     private[0] = 5
+    assert sent(private.mT)[0].unique().tolist() == [5]
     assert sent(private)[0].unique().tolist() == [5]
     assert torch.equal(replaced, GRID)
     Mapped.zeros(GRID.shape, filename=file, existsok=True)

@@ -47,6 +47,7 @@ class Group(TensorDictBase):
 
     _remote = True
     _checks_leaf_membership = True
+    _renames_keys = False
 
     def _attach(self, file: OpenFile, group: Any, parent: Group | None, key: str = "") -> None:
         self._file, self._group, self._device = file, group, file.device

@@ -11,17 +11,20 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.heap import Arena
-from typing import Any, Literal, NamedTuple, cast
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from tensordict_consolidate.common.errors import TruncatedError
+from tensordict_core.backend import write_count
 
 Mode = Literal["r", "r+"] | None
 FileId = tuple[int, int]
+Recipe = tuple[Callable[..., UntypedStorage], tuple[Any, ...]]
 
 _ALIGNMENT = 64
 _LINUX_MAP_NORESERVE = 0x4000
@@ -65,14 +68,70 @@ def file_id(path: str) -> FileId | None:
     return found.st_dev, found.st_ino
 
 
+class MappedStorage(UntypedStorage):
+    """The storage of a mapping. Even a plain tensor over it reaches a worker by reference."""
+
+    _origin: Origin | None = None
+    _address = 0
+    # The tensor that was made over it, whose count of writes its views share.
+    first_view: Callable[[], Tensor | None] | None = None
+
+    def origin(self) -> Origin | None:
+        """Return where the memory comes from."""
+        # torch can move a storage to other memory, and the Python object stays.
+        return self._origin if self._address == self.data_ptr() else None
+
+    def is_shared(self) -> bool:
+        """Tell whether another process that receives this storage shares its writes."""
+        origin = self.origin()
+        if isinstance(origin, FileOrigin):
+            return origin.shared and origin.is_current()
+        return origin is not None
+
+    def share_memory_(self, *args: Any, **kwargs: Any) -> Self:
+        """Return this storage. Moving it to other memory would part it from its file."""
+        return self
+
+    def clone(self) -> UntypedStorage:
+        """Return a copy in ordinary memory."""
+        copy = UntypedStorage(self.nbytes(), device="cpu")
+        copy.copy_(self)
+        return copy
+
+    def __reduce__(self) -> Any:
+        return cast(Any, self.clone()).__reduce__()
+
+    def reference(self, view: Tensor | None, between_processes: bool) -> Recipe | None:
+        """Return how to map the same values again, if there is a way."""
+        origin = self.origin()
+        if isinstance(origin, ArenaOrigin):
+            return (map_arena, (*origin, self.nbytes())) if between_processes else None
+        if origin is None or not origin.is_current():
+            return None
+        # Pointing a tensor at its storage counts as its first write.
+        if origin.shared or (view is not None and write_count(view) <= 1):
+            return map_file, (origin.path, self.nbytes(), None if origin.shared else "r")
+        return None
+
+
+def _send(storage: MappedStorage) -> Recipe:
+    view = None if storage.first_view is None else storage.first_view()
+    return storage.reference(view, True) or (_same, (storage.clone(),))
+
+
+def _same(storage: UntypedStorage) -> UntypedStorage:
+    return storage
+
+
+ForkingPickler.register(MappedStorage, _send)
+
+
 def origin_of(tensor: Tensor) -> Origin | None:
     """Return the file or the anonymous block that ``tensor`` views, if it was mapped here."""
     if tensor.layout is not torch.strided or not tensor.is_cpu:
         return None
     storage = tensor.untyped_storage()
-    origin, address = getattr(storage, "_tensordict_origin", (None, 0))
-    # torch can move a storage to other memory, and the Python object stays.
-    return origin if origin is not None and address == storage.data_ptr() else None
+    return storage.origin() if isinstance(storage, MappedStorage) else None
 
 
 def check_mode(mode: Mode) -> None:
@@ -163,5 +222,7 @@ def _over(buffer: mmap.mmap | memoryview) -> UntypedStorage:
 
 
 def _tagged(storage: UntypedStorage, origin: Origin) -> UntypedStorage:
-    cast(Any, storage)._tensordict_origin = (origin, storage.data_ptr())
+    storage.__class__ = MappedStorage
+    assert isinstance(storage, MappedStorage)
+    storage._origin, storage._address = origin, storage.data_ptr()
     return storage

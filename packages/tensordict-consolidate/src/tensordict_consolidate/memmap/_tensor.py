@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Size, Tensor, UntypedStorage
@@ -18,10 +18,10 @@ from tensordict_consolidate.common.slabs import source_of
 from tensordict_consolidate.memmap._mapping import (
     ArenaOrigin,
     FileOrigin,
+    MappedStorage,
     Mode,
     check_mode,
     map_anonymous,
-    map_arena,
     map_file,
     origin_of,
 )
@@ -31,9 +31,8 @@ from tensordict_consolidate.memmap._views import (
     element_count,
     strided_view,
     view,
-    was_written,
 )
-from tensordict_core.backend import DeviceLike, disabled_torch_function, nested_sizes
+from tensordict_core.backend import DeviceLike, disabled_torch_function, in_transform, nested_sizes
 
 
 def _keeping_class(name: str) -> Any:
@@ -42,7 +41,7 @@ def _keeping_class(name: str) -> Any:
 
     def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        if is_compiling():
+        if is_compiling() or in_transform():
             return result
         storage = self.untyped_storage()
         for part in (result,) if isinstance(result, Tensor) else result:
@@ -266,26 +265,14 @@ class MemoryMappedTensor(Tensor):
             raise NoFileError("The MemoryMappedTensor has no file associated.")
         return origin.path
 
-    def is_shared(self) -> bool:
-        """Tell whether another process that receives this tensor shares its writes."""
-        origin = origin_of(self)
-        if isinstance(origin, FileOrigin):
-            return origin.shared and origin.is_current()
-        return origin is not None
-
-    def share_memory_(self) -> Self:
-        """Return this tensor. Moving it to other memory would part it from its file."""
-        return self
-
     def __getitem__(self, index: Any) -> Any:
         result = super().__getitem__(index)
-        is_copy = type(index) is Tensor and index.ndim
-        if not (is_copy or is_compiling()) and result.untyped_storage() is self.untyped_storage():
+        if (type(index) is Tensor and index.ndim) or is_compiling() or in_transform():
+            return result
+        if result.untyped_storage() is self.untyped_storage():
             result.__class__ = MemoryMappedTensor
         return result
 
-    # torch would send a plain view of a mapped file to another process by a descriptor that it
-    # has closed. With the class, a view goes by its path.
     as_strided = _keeping_class("as_strided")
     chunk = _keeping_class("chunk")
     detach = _keeping_class("detach")
@@ -421,13 +408,10 @@ def _create(
 
 def _recipe(tensor: Tensor, protocol: int, between_processes: bool) -> Any:
     """Return how to pickle a view: by reference where the receiver would see the same values."""
-    origin, nbytes = origin_of(tensor), tensor.untyped_storage().nbytes()
-    opener: tuple[Callable[..., UntypedStorage], tuple[Any, ...]] | None = None
-    if isinstance(origin, FileOrigin):
-        if origin.is_current() and (origin.shared or not was_written(tensor)):
-            opener = map_file, (origin.path, nbytes, None if origin.shared else "r")
-    elif origin is not None and between_processes:
-        opener = map_arena, (*origin, nbytes)
+    storage = tensor.untyped_storage()
+    opener = (
+        storage.reference(tensor, between_processes) if isinstance(storage, MappedStorage) else None
+    )
     if opener is not None and not (tensor.is_conj() or tensor.is_neg()):
         if not tensor.is_nested:
             place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Size, Tensor, UntypedStorage
 
-from tensordict_core.backend import nested_from_buffer, write_count
+from tensordict_consolidate.memmap._mapping import MappedStorage
+from tensordict_core.backend import nested_from_buffer
 
 # The shape of a dense tensor, or a table with the shape of each row of a nested tensor.
 Shape = Size | Tensor
@@ -41,10 +43,6 @@ def strided_view(
     """Return any view of a storage. No strides mean row-major."""
     blank: Any = torch.empty(0, dtype=dtype, device="cpu")
     tensor: Tensor = blank.set_(storage, offset, shape, stride)
+    if isinstance(storage, MappedStorage) and storage.first_view is None:
+        storage.first_view = weakref.ref(tensor)
     return tensor
-
-
-def was_written(tensor: Tensor) -> bool:
-    """Tell whether torch has written to a tensor made here, or to a view of it."""
-    # Pointing it at its storage counted as the first write.
-    return write_count(tensor) > 1
