@@ -38,9 +38,13 @@ def test_a_handle_works_again_once_a_dead_server_is_back(own_redis):
 def test_a_stalled_server_times_out_and_its_late_reply_is_not_taken(own_redis):
     server = own_redis()
     store = sample().to_store(socket_timeout=0.5, **server.address)
+    schema = {"x": ([2**25], torch.uint8)}
+    large = TensorDictStore.from_schema(schema, socket_timeout=0.5, **server.address)
     server.process.send_signal(signal.SIGSTOP)
     with pytest.raises(StoreUnavailableError, match=r"0\.5 s"):
         store[0]
+    with pytest.raises(StoreUnavailableError, match=r"1\.5 s"):
+        large["x"]
     server.process.send_signal(signal.SIGCONT)
     assert plain(store[1]) == plain(sample()[1])
 

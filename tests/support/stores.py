@@ -48,7 +48,7 @@ def raw_client(address):
 @contextlib.contextmanager
 def traffic(address):
     """Count the bytes that the server moves in the block, and the round trips of this process."""
-    from tensordict_consolidate.store._server import Server
+    from tensordict_consolidate.store import _server
 
     def moved():
         stats = client.info("stats")
@@ -57,6 +57,6 @@ def traffic(address):
     client, seen = raw_client(address), SimpleNamespace()
     moved()
     first, before = moved(), moved()
-    with mock.patch.object(Server, "_send", autospec=True, side_effect=Server._send) as send:
+    with mock.patch.object(_server, "_send", side_effect=_server._send) as send:
         yield seen
     seen.trips, seen.nbytes = send.call_count, moved() - before - (before - first)

@@ -51,6 +51,13 @@ class TensorDictStore(StoreHandle):
         ImportError: If redis-py is not installed.
         ValueError: If ``td_id`` names a store that has entries and another batch size.
         StoreUnavailableError: If the server does not answer. Any operation may raise this.
+
+    Examples:
+        With a server on port 7777::
+
+            store = TensorDictStore(batch_size=[1000], td_id="replay", port=7777)
+            store[:2] = TensorDict(reward=torch.ones(2), batch_size=[2])
+            TensorDictStore.from_store(td_id="replay", port=7777)[[1, 2]]["reward"]  # 1 and 0
     """
 
     def __init__(

@@ -25,6 +25,7 @@ class Plan:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.steps: list[tuple[Any, ...]] = []
+        self.nbytes = 0
         self.arguments: list[Any] = []
         self._keys = {"__version__": 1, "__keys__": 2}
         self._runs: dict[Runs, int] = {}

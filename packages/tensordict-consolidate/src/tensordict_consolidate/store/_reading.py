@@ -49,7 +49,8 @@ class Reading:
         self._replies: list[Any] = []
 
     def run(self, server: Server, layout: Catalog | None) -> None:
-        gathered, *replies = server.run([self._plan.command(READ, layout), *self._commands])
+        commands = [self._plan.command(READ, layout), *self._commands]
+        gathered, *replies = server.run(commands, nbytes=self._plan.nbytes)
         if not isinstance(gathered, list):
             raise StalePlanError
         self._gathered += gathered
@@ -69,6 +70,7 @@ class Reading:
             else:
                 places.append((self._gathered, len(self._plan.steps)))
                 self._plan.steps.append((self._plan.key(key), unit, self._plan.runs(runs)))
+        self._plan.nbytes += expected
 
         def tensor() -> Tensor | RaggedRows:
             parts = [replies[number] for replies, number in places]

@@ -16,6 +16,8 @@ Command: TypeAlias = tuple[Any, ...]
 
 TIMEOUT_SECONDS = 5.0
 MEBIBYTE = 1 << 20
+# The server is silent while it allocates or copies, so each such amount earns one more second.
+_BYTES_PER_EXTRA_SECOND = 32 * MEBIBYTE
 # The default of the server's proto-max-bulk-len, which cannot be set below one mebibyte.
 _USUAL_VALUE_LIMIT = 512 * MEBIBYTE
 _PORTABLE_OPTIONS = (
@@ -51,7 +53,7 @@ class Server:
         self._borrowed = client is not None and not inspect.iscoroutinefunction(
             client.execute_command
         )
-        self._client = client if self._borrowed else self._connect()
+        self._client = client if self._borrowed else self._connect(self._timeout(0))
         self._value_limit: int | None = None
         self._closed = False
 
@@ -63,22 +65,27 @@ class Server:
         place = options.get("unix_socket_path") or f"{options.get('host')}:{options.get('port')}"
         return f"{place} (db {options.get('db', 0)})"
 
-    def run(self, commands: Sequence[Command], *, atomic: bool = True) -> list[Any]:
+    def run(
+        self, commands: Sequence[Command], *, atomic: bool = True, nbytes: int = 0
+    ) -> list[Any]:
         """Send commands in one round trip and return their replies.
 
         Without ``atomic``, only a failure of the last command raises. Those of the others are
-        among the replies.
+        among the replies. ``nbytes`` is how much data the server has to move or allocate.
         """
         if self._closed:
             raise StoreError("This store was closed. Open it again with from_store().")
         errors = self._redis.exceptions
         failure: StoreError
+        seconds = self._timeout(nbytes)
         try:
-            return self._send(commands, atomic)
+            if seconds == self._timeout(0):
+                return _send(self._client, commands, atomic)
+            with self._connect(seconds) as patient:
+                return _send(patient, commands, atomic)
         except errors.AuthenticationError:
             failure = StoreError(f"The server at {self} needs another username or password.")
         except errors.TimeoutError:
-            seconds = self._options.get("socket_timeout", TIMEOUT_SECONDS)
             failure = StoreUnavailableError(
                 f"The server at {self} did not answer within {seconds} s (socket_timeout). "
                 "A write that was under way is applied whole or not at all."
@@ -119,25 +126,30 @@ class Server:
         if not self._borrowed:
             self._client.close()
 
-    def _connect(self) -> Any:
-        timeout = self._options.get("socket_timeout", TIMEOUT_SECONDS)
+    def _timeout(self, nbytes: int) -> float | None:
+        seconds: float | None = self._options.get("socket_timeout", TIMEOUT_SECONDS)
+        if seconds is None or self._borrowed:
+            return seconds
+        return seconds + nbytes // _BYTES_PER_EXTRA_SECOND
+
+    def _connect(self, timeout: float | None) -> Any:
         defaults = {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
+            "socket_connect_timeout": self._timeout(0),
             "retry": self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0),
         }
-        return self._redis.Redis(**(defaults | self._options))
+        return self._redis.Redis(**(defaults | self._options | {"socket_timeout": timeout}))
 
-    def _send(self, commands: Sequence[Command], atomic: bool) -> list[Any]:
-        if len(commands) == 1:
-            return [self._client.execute_command(*commands[0])]
-        pipeline = self._client.pipeline(transaction=atomic)
-        for command in commands:
-            pipeline.execute_command(*command)
-        replies: list[Any] = pipeline.execute(raise_on_error=atomic)
-        if isinstance(replies[-1], Exception):
-            raise replies[-1]
-        return replies
+
+def _send(client: Any, commands: Sequence[Command], atomic: bool) -> list[Any]:
+    if len(commands) == 1:
+        return [client.execute_command(*commands[0])]
+    pipeline = client.pipeline(transaction=atomic)
+    for command in commands:
+        pipeline.execute_command(*command)
+    replies: list[Any] = pipeline.execute(raise_on_error=atomic)
+    if isinstance(replies[-1], Exception):
+        raise replies[-1]
+    return replies
 
 
 def _options_of(client: Any) -> dict[str, Any]:

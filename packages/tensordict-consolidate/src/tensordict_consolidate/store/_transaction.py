@@ -81,7 +81,8 @@ class Transaction:
             self._put_header()
         lengths = [(key, length) for key, (length, _) in self._lengths.items()]
         script = self._plan.command(WRITE, self.base, lengths=lengths, uploads=self._uploads)
-        *uploaded, outcome = self._server.run([*self._uploading, script], atomic=False)
+        commands = [*self._uploading, script]
+        *uploaded, outcome = self._server.run(commands, atomic=False, nbytes=self._plan.nbytes)
         if outcome < 0:
             raise StalePlanError
         if outcome:
@@ -233,6 +234,7 @@ class Transaction:
             argument = plan.argument(data[start : start + piece.nbytes])
             plan.steps.append(("SETRANGE", key, argument, piece.unit, plan.runs(piece.runs)))
             start += piece.nbytes
+        plan.nbytes += start
 
     def _write_objects(
         self, leaf: ObjectLeaf, batch_size: Size, selection: Selection, column: Any
@@ -326,6 +328,7 @@ class Transaction:
             starts = range(0, length, MEBIBYTE)
             self._uploading += [("APPEND", name, data[at : at + MEBIBYTE]) for at in starts]
         upload = self._plan.key(temporary)
+        self._plan.nbytes += length
         self._uploads.append(upload)
         self._lengths[upload] = (length, path)
         self._plan.steps.append(("RENAME", upload, self._plan.key(key)))
