@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tensordict_consolidate as stored
-from support.blocks import COMMON, OURS_ONLY, Pair, grid, one_storage, plain
-from tensordict import TensorDict
+from support.blocks import COMMON, OURS_ONLY, Pair, grid, one_storage, plain, row
+from tensordict import TensorDict, lazy_stack
 
 # Opens each file, and writes what it found again. Only right reading gives right writing.
 REWRITE = """
@@ -38,12 +38,17 @@ for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     else:
         pickle.loads(pickle.dumps(td)).clone().consolidate(f"{path}.back")
     if path.name == "robot.td":
+        td = td.clone()
         td.names = ["renamed"]
-        td.consolidate(path)
+        td.consolidate(path, use_buffer=True)
 print(json.dumps(refused))
 """
-BLOCKS = {**COMMON, "typed": lambda: TensorDict(p=Pair(x=grid(2), label="a", batch_size=[2]))}
-SAFETENSORS = ["robot", "many", "empty", "no_elements", "lazy", "text", "typed"]
+BLOCKS = {
+    **COMMON,
+    "stack": lambda: lazy_stack([row(0), row(5)], 1),
+    "typed": lambda: TensorDict(p=Pair(x=grid(2), label="a", batch_size=[2])),
+}
+SAFETENSORS = ["robot", "many", "empty", "no_elements", "stack", "text", "typed"]
 
 
 def unordered(value):
@@ -86,7 +91,7 @@ def test_it_refuses_what_it_cannot_hold_and_nothing_else(exchanged):
     assert exchanged[1] == sorted(f"{name}.td" for name in OURS_ONLY)
 
 
-def test_a_file_of_ours_that_it_updated_still_opens(exchanged):
+def test_a_file_of_ours_that_it_overwrote_in_place_still_opens(exchanged):
     back = stored.from_consolidated(exchanged[0] / "robot.td")
     assert back.names == ["renamed"]
     assert (back == BLOCKS["robot"]()).all()

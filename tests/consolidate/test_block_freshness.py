@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensordict_consolidate as stored
 from support.blocks import CONTAINERS, grid, one_storage, plain, robot
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, TensorDictParams
 from tensordict_consolidate.block import watch
 
 
@@ -151,6 +151,18 @@ def test_objects_batch_sizes_and_names_are_pickled_as_they_are_now():
     td.names, td["arm"].batch_size = ["row"], [2]
     back = pickle.loads(pickle.dumps(td))
     assert (plain(back), one_storage(back)) == (plain(td), True)
+
+
+class Tagged(TensorDict):
+    pass
+
+
+def test_a_pickle_keeps_what_a_block_cannot_describe():
+    frozen = TensorDictParams(weights()).requires_grad_(False).consolidate(inplace=True)
+    assert type(pickle.loads(pickle.dumps(frozen))) is TensorDictParams
+    tagged = Tagged(a=grid(2)).consolidate()
+    tagged.tag = "mine"
+    assert pickle.loads(pickle.dumps(tagged)).tag == "mine"
 
 
 def test_out_of_band_buffers_copy_nothing():

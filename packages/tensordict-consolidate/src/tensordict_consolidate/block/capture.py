@@ -56,21 +56,26 @@ class RemoteLeaf(NamedTuple):
                 yield from self.chunks((*index, start))
 
 
-def capture(root: Node, *, streaming: bool = False) -> tuple[Description, Members]:
+def capture(
+    root: Node, *, streaming: bool = False, exact: bool = False
+) -> tuple[Description, Members]:
     """Return the description of ``root`` over a new block, and the tensors to put in that block.
 
     Args:
         root: Any container.
         streaming: Leave the tensors of a remote container unread.
+        exact: Refuse what would come back as a plainer class, or without attributes of its own.
 
     Raises:
+        UnstorableError: If ``exact`` refuses something.
         TooDeepError: If it is too deep, or contains itself.
     """
-    walker = _Walker(streaming)
+    walker = _Walker(streaming, exact)
     tree = walker.container(root, 0)
     slabs, nbytes = plan(list(walker.forms), [len(tensors) for tensors in walker.members])
     frames = [Frame(*frame) for frame in walker.frames]
-    return Description(tree, frames, slabs, walker.objects, nbytes), walker.members
+    description = Description(tree, frames, slabs, walker.objects, nbytes, None, walker.has_ragged)
+    return description, walker.members
 
 
 def check_sources(description: Description, members: Members, *, allow_meta: bool = False) -> None:
@@ -100,8 +105,9 @@ def check_sources(description: Description, members: Members, *, allow_meta: boo
 
 
 class _Walker:
-    def __init__(self, streaming: bool) -> None:
-        self.streaming = streaming
+    def __init__(self, streaming: bool, exact: bool) -> None:
+        self.streaming, self.exact = streaming, exact
+        self.has_ragged = False
         self.frames: dict[tuple[Any, ...], int] = {}
         self.forms: dict[tuple[torch.dtype, Size], int] = {}
         self.members: Members = []
@@ -115,6 +121,8 @@ class _Walker:
         if node._is_objects:
             return self.column(node)
         cls = _class_to_restore(node)
+        if self.exact and not _comes_back_as_it_is(node):
+            raise UnstorableError(f"A {type(node).__name__} is more than its entries.")
         if not node._remote:
             parts = node._parts()
         elif self.streaming and node._stack_dim is None:
@@ -170,8 +178,11 @@ class _Walker:
 
     def unusual_tensor(self, leaf: Tensor | RemoteLeaf) -> Tree:
         if isinstance(leaf, RemoteLeaf) or not leaf.is_nested:
+            if self.exact and not isinstance(leaf, UnbatchedTensor):
+                raise UnstorableError(f"A {type(leaf).__name__} is more than its values.")
             slab = self.dense(leaf)
             return (UNBATCHED, slab) if isinstance(leaf, UnbatchedTensor) else slab
+        self.has_ragged = True
         if leaf.layout is torch.jagged:
             *parts, ragged_dim = jagged_parts(leaf)
             slabs = [self.dense(part) for part in parts if isinstance(part, Tensor)]
@@ -187,6 +198,16 @@ def _class_to_restore(node: Any) -> type | None:
         return type(node) if hasattr(type(node), "_around") else None
     is_subclass = isinstance(node, (TensorDict, LazyStackedTensorDict))
     return type(node) if is_subclass and type(node) is not LazyStackedTensorDict else None
+
+
+def _comes_back_as_it_is(node: Any) -> bool:
+    if isinstance(node, Wrapper):
+        is_typed = _class_to_restore(node) is not None
+        if not is_typed or type(node._source) not in (TensorDict, LazyStackedTensorDict):
+            return False
+    elif not isinstance(node, (TensorDict, LazyStackedTensorDict)):
+        return False
+    return all(name.startswith("_") for name in vars(node))
 
 
 def _unread(owner: Any, key: str, entry: Any) -> Any:

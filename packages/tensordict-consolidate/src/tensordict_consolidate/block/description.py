@@ -92,6 +92,8 @@ class Description(NamedTuple):
     nbytes: int
     # The CRC-32 of each tensor of each slab.
     checksums: list[list[int]] | None = None
+    # Whether an entry is jagged or nested. It saves a walk, and a pickle does not keep it.
+    has_ragged: bool = False
 
 
 def aligned(size: int) -> int:

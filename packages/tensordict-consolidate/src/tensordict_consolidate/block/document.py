@@ -113,7 +113,8 @@ def validate(document: Any, source: object, decode_objects: Decode | None = None
     frames = [reader.frame(at, ()) for at in range(len(document["frames"]))]
     if len(reader.objects) != len(document["objects"]):
         raise reader.bad((), "it has values that belong to no entry")
-    return Description(tree, frames, slabs, reader.objects, nbytes, reader.checksums(slabs))
+    checksums = reader.checksums(slabs)
+    return Description(tree, frames, slabs, reader.objects, nbytes, checksums, reader.has_ragged)
 
 
 def stored_name(cls: Any) -> str | None:
@@ -147,6 +148,7 @@ class _Reader:
         # By frame, the slabs that are known to start with its batch size.
         self.fitting: dict[int, set[int]] = {}
         self.objects: list[list[Any]] = []
+        self.has_ragged = False
 
     def bad(self, path: Path, cause: str) -> MetadataError:
         return checks.malformed(self.source, path, cause)
@@ -252,6 +254,7 @@ class _Reader:
         return size
 
     def jagged(self, dim: Any, slabs: Any, path: Path) -> list[int]:
+        self.has_ragged = True
         if type(slabs) is not list or len(slabs) not in (2, 3):
             raise self.bad(path, "a jagged tensor has values, offsets and perhaps lengths")
         values, offsets, *lengths = [self.tensor(slab, path) for slab in slabs]
@@ -266,7 +269,7 @@ class _Reader:
         return [rows, *values.shape[: dim - 1], -1, *values.shape[dim:]]
 
     def nested(self, slab: Any, shapes: Any, path: Path) -> list[int]:
-        flat = self.tensor(slab, path)
+        flat, self.has_ragged = self.tensor(slab, path), True
         if type(shapes) is not list:
             raise self.bad(path, f"{brief(shapes)} is not a list of shapes")
         sizes = [checks.read_shape(shape, self.source, path) for shape in shapes]
@@ -281,7 +284,9 @@ class _Reader:
         for at, (slab, path) in self.slabs.items():
             if slab.rows != self.uses[at]:
                 raise self.bad(path, f"{self.uses[at]} entries share {brief(slab.rows)} tensors")
-            size = (slab.rows - 1) * slab.step + slab.leaf_bytes
+            size = (
+                slab.leaf_bytes if slab.rows == 1 else slab.leaf_bytes + (slab.rows - 1) * slab.step
+            )
             extents.append((slab.start, slab.start + size, path))
         checks.check_extents(extents, nbytes, self.source)
         return [self.slabs[at][0] for at in range(len(self.uses))]

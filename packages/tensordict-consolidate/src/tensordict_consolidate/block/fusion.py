@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import JAGGED, NESTED, Description, walk
+from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.watch import Watch
 
 
@@ -35,17 +35,13 @@ class Fusion:
         self.runs: list[Tensor] = []
         self.watch = Watch([])
         # The offsets of a ragged tensor lie in the block, and are not values.
-        if not members or block.is_meta or _has_ragged(description):
+        if not members or block.is_meta or description.has_ragged:
             return
         self.watch = Watch([tensor for tensors in members for tensor in tensors])
         if in_place:
             layout = (description.tree, tuple(description.slabs))
             self.signature = _signatures.setdefault(layout, Signature())
             self.runs = _runs(block, description)
-
-
-def _has_ragged(description: Description) -> bool:
-    return any(type(e) is not int and e[0] in (JAGGED, NESTED) for _, e in walk(description.tree))
 
 
 def _runs(block: Tensor, description: Description) -> list[Tensor]:

@@ -21,7 +21,7 @@ from tensordict_consolidate.block.fusion import Fusion
 from tensordict_consolidate.block.memory import BackingFile, allocate
 from tensordict_consolidate.block.rebuild import rebuild
 from tensordict_consolidate.block.views import leaf_views
-from tensordict_consolidate.common.errors import TooDeepError
+from tensordict_consolidate.common.errors import TooDeepError, UnstorableError
 from tensordict_core.backend import any_requires_grad
 
 _address, _is_contiguous = Tensor.data_ptr, Tensor.is_contiguous
@@ -93,8 +93,8 @@ class PackedBlock:
         A block in another order, such as a file of the PyPI release, is packed anew.
         """
         try:
-            description, members = capture(root)
-        except TooDeepError:
+            description, members = capture(root, exact=True)
+        except (TooDeepError, UnstorableError):
             return None
         if any(map(any_requires_grad, members)):
             return None

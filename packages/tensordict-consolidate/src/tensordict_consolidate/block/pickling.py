@@ -64,7 +64,7 @@ class _Bytes:
         self.block, self.file = block, file
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        array = self.block.numpy()
+        array = self.block.numpy().data
         return load_bytes, (pickle.PickleBuffer(array) if int(protocol) >= 5 else array.tobytes(),)
 
     def for_process(self) -> tuple[Any, ...]:

@@ -53,8 +53,8 @@ def rebuild(
         keep_locks: Lock the containers that were locked.
     """
     frames = [
-        frame._replace(device=device) if set_device or frame.device else frame
-        for frame in description.frames
+        Frame(size, names, device if set_device or had_device else None, locked, cls)
+        for size, names, had_device, locked, cls in description.frames
     ]
     builder = _Builder(frames, description.objects, tensors)
     root = builder.entry(description.tree, Size())
@@ -92,7 +92,7 @@ def check_offsets(
     description: Description, tensors: Sequence[Sequence[Tensor]], source: object
 ) -> None:
     """Refuse stored jagged tensors whose rows would reach outside their values."""
-    if not any(slab.dtype in (torch.int32, torch.int64) for slab in description.slabs):
+    if not description.has_ragged:
         return
     unused = [iter(slab) for slab in tensors]
     for path, entry in walk(description.tree):

@@ -14,8 +14,9 @@ _detach = Tensor.detach
 
 def typed(block: Tensor, dtype: torch.dtype) -> Tensor:
     """Return as much of a block as holds whole elements of ``dtype``."""
-    extra = len(block) % dtype.itemsize
-    if len(block) == extra:
+    nbytes = block.numel()
+    extra = nbytes % dtype.itemsize
+    if nbytes == extra:
         return block.new_empty(0, dtype=dtype)
     return (block[:-extra] if extra else block).view(dtype)
 

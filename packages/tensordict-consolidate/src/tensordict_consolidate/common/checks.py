@@ -80,7 +80,7 @@ def parse_json(text: bytes, source: object) -> Any:
 
 def _is_too_deep(text: bytes) -> bool:
     """Count brackets outside strings. The parser recurses in C, where overflow is a crash."""
-    if len(text) <= _MAX_JSON_DEPTH:
+    if text.count(b"[") + text.count(b"{") <= _MAX_JSON_DEPTH:
         return False
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -46,10 +46,10 @@ class OpenFile(NamedTuple):
 
     def load(self, description: Description, access: Access) -> Any:
         """Return the tensordict over a mapping of the file, given its description with classes."""
-        real = os.path.realpath(self.path)
-        block = map_file(real, self.identity, description.nbytes, access)
+        path = self.path if os.path.isabs(self.path) else os.path.realpath(self.path)
+        block = map_file(path, self.identity, description.nbytes, access)
         was_locked = description.frames[description.tree[1]].locked
-        file = BackingFile(real, self.identity, False, bool(description.checksums), was_locked)
+        file = BackingFile(path, self.identity, False, bool(description.checksums), was_locked)
         return _over_stored(description, block, self.path, file)
 
 

@@ -62,6 +62,9 @@ def pieces_of(description: Description, members: Members) -> list[Piece]:
     for slab, tensors in zip(description.slabs, members, strict=True):
         dtype, shape, count, start = slab
         step = slab.step
+        if count == 1 and step:
+            pieces.append(Piece(slab, tensors))
+            continue
         rows = 1 if RemoteLeaf in map(type, tensors) else rows_per_gather(slab)
         for at in range(0, count if step else 0, rows):
             some = tensors[at : at + rows]
