@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, cast
 
@@ -29,12 +29,13 @@ any_requires_grad: Callable[[list[Tensor]], bool] = _C._any_requires_grad
 # Whether the caller runs inside vmap, grad or another of ``torch.func``'s transforms.
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
-# How many transforms are running, which is also the level of the innermost.
-transform_depth: Callable[[], int] = _C._functorch.get_dynamic_layer_stack_depth
+# The base of the parameters and buffers of lazy modules. torch's stubs leave it out.
+UninitializedTensorMixin: Any = cast(Any, nn.parameter).UninitializedTensorMixin
 
 # A context in which no transform is running.
 outside_transforms: Callable[[], Any] = pyfunctorch.temporarily_clear_interpreter_stack
 
+_PYTREE_MODULES = ("tensordict_core.", "torch.utils._pytree")
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
 MappingKey: Any = _pytree.MappingKey
@@ -75,6 +76,18 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def impl_address(tensor: Tensor) -> int:
+    """Return the address of the C++ object behind a tensor."""
+    return tensor._cdata
+
+
+def transform_depth() -> int:
+    """Return how many transforms are running, which is also the level of the innermost."""
+    return (
+        int(pyfunctorch.retrieve_current_functorch_interpreter().level()) if in_transform() else 0
+    )
+
+
 def mapped_dim(tensor: Tensor, level: int) -> int | None:
     """Return the dimension of ``tensor`` that the vmap at ``level`` runs over, if any."""
     return cast("int | None", _C._functorch._unwrap_batched(tensor, level)[1])
@@ -91,13 +104,26 @@ def flattening_for_vmap() -> bool:
 
     torch gives a pytree node no other way to know. The compiler cannot trace this.
     """
+    return any(frame.f_globals.get("__name__") == "torch._functorch.vmap" for frame in _callers())
+
+
+def dims_being_spread(context: object) -> object:
+    """Return the ``out_dims`` that vmap is spreading over a root node with that context, if any."""
+    for frame in _callers():
+        if frame.f_code.co_name == "_broadcast_to_and_flatten":
+            spec = frame.f_locals.get("treespec")
+            return frame.f_locals.get("tree") if getattr(spec, "context", None) is context else None
+    return None
+
+
+def _callers() -> Iterator[FrameType]:
+    """Yield the running frames, up to the first that is neither ours nor one of torch's pytree."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("tensordict_core.", "torch.utils._pytree")):
-            return bool(module == "torch._functorch.vmap")
+        yield frame
+        if not frame.f_globals.get("__name__", "").startswith(_PYTREE_MODULES):
+            return
         frame = frame.f_back
-    return False
 
 
 def operator_being_compiled() -> str | None:

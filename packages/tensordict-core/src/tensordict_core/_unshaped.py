@@ -12,12 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
-from tensordict_core._torch_private import mapped, module_tables, outside_transforms
+from tensordict_core._torch_private import (
+    UninitializedTensorMixin,
+    mapped,
+    module_tables,
+    outside_transforms,
+)
 
 
-class Unshaped(UninitializedTensorMixin):
+class Unshaped(UninitializedTensorMixin):  # type: ignore[misc]
     """Stands for ``count`` uninitialized tensors. It takes the shape of one, and stacks it."""
 
     count: int
@@ -25,7 +29,8 @@ class Unshaped(UninitializedTensorMixin):
     def materialize(self, shape: Any, device: Any = None, dtype: Any = None) -> None:
         """Become a tensor of ``count`` rows of that shape, whose values are not set."""
         sizes = (shape,) if isinstance(shape, int) else shape
-        count = vars(self).pop("count")
+        count = self.count
+        del self.count
         UninitializedTensorMixin.materialize(self, (count, *sizes), device, dtype)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -43,9 +48,9 @@ class Unshaped(UninitializedTensorMixin):
         return result
 
     def _row(self: Any) -> Any:
-        options = {"device": self.data.device, "dtype": self.data.dtype}
+        options: dict[str, Any] = {"device": self.data.device, "dtype": self.data.dtype}
         if isinstance(self, nn.Parameter):
-            return nn.UninitializedParameter(self.requires_grad, **options)
+            return nn.UninitializedParameter(**options, requires_grad=self.requires_grad)
         return nn.UninitializedBuffer(**options)
 
 
@@ -59,7 +64,7 @@ class UnshapedBuffer(Unshaped, nn.UninitializedBuffer):
 
 def initialize_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Give their values to the stacks whose rows a lazy module holds. It is a forward pre-hook."""
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (table, key, *value.row_of)
         for table in module_tables(module)[:2]
         for key, value in table.items()

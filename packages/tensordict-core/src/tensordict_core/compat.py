@@ -19,6 +19,7 @@ from tensordict_core._index import parse_index
 from tensordict_core._interop.pytree import exclude_from_pytree
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import batch_dim
+from tensordict_core._pickle.pypi_release import Unused, make_container
 from tensordict_keys import unravel_key_to_tuple
 
 __all__ = [
@@ -26,9 +27,11 @@ __all__ = [
     "PYTREE_REGISTERED_TDS",
     "_ACCEPTED_CLASSES",
     "_NESTED_TENSORS_AS_LISTS",
+    "_LockedSchema",
     "_exclude_td_from_pytree",
     "_getitem_batch_size",
     "_is_non_tensor",
+    "_make_td",
     "_maybe_correct_neg_dim",
     "_shape",
     "_unravel_key_to_tuple",
@@ -37,6 +40,10 @@ __all__ = [
 PYTREE_REGISTERED_TDS = (TensorDict, LazyStackedTensorDict)
 _ACCEPTED_CLASSES = (Tensor, TensorCollection)
 _exclude_td_from_pytree = exclude_from_pytree
+# The pickles of the PyPI release name these two.
+_LockedSchema = Unused
+_make_td = make_container
+
 _is_non_tensor = is_non_tensor
 _unravel_key_to_tuple = unravel_key_to_tuple
 

@@ -2,7 +2,9 @@
 
 from torch.nn import Buffer
 
+from tensordict_consolidate import TensorDictFuture
 from tensordict_core import (
+    LinkedList,
     assert_allclose_td,
     assert_close,
     capture_non_tensor_stack,
@@ -13,8 +15,10 @@ from tensordict_core import (
     is_integer,
     is_non_tensor,
     is_tensorclass,
+    isin,
     lazy_legacy,
     list_to_stack,
+    remove_duplicates,
     set_capture_non_tensor_stack,
     set_lazy_legacy,
     set_list_to_stack,
@@ -23,6 +27,7 @@ from tensordict_core import (
 from tensordict_core.compat import (
     _getitem_batch_size,
     _is_non_tensor,
+    _LockedSchema,
     _maybe_correct_neg_dim,
     _shape,
     _unravel_key_to_tuple,
@@ -38,7 +43,10 @@ from tensordict_keys import NestedKey, unravel_key, unravel_key_list, unravel_ke
 
 __all__ = [
     "Buffer",
+    "LinkedList",
     "NestedKey",
+    "TensorDictFuture",
+    "_LockedSchema",
     "_getitem_batch_size",
     "_is_non_tensor",
     "_maybe_correct_neg_dim",
@@ -56,10 +64,12 @@ __all__ = [
     "is_integer",
     "is_non_tensor",
     "is_tensorclass",
+    "isin",
     "lazy_legacy",
     "list_to_stack",
     "logger",
     "print_directory_tree",
+    "remove_duplicates",
     "set_capture_non_tensor_stack",
     "set_lazy_legacy",
     "set_list_to_stack",

@@ -13,13 +13,18 @@ from torch import Tensor, nn
 
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers.dense import TensorDict
-from tensordict_core._containers.wrapper import Wrapper
+from tensordict_core._containers.tree_module import TreeModule
 from tensordict_core._interop.pytree import register_pytree
-from tensordict_core._modules.registered import Register, Table, as_buffer, as_parameter
+from tensordict_core._modules.registered import (
+    Register,
+    as_buffer,
+    as_parameter,
+)
 from tensordict_core._node.kernels import is_branch
-from tensordict_core._pickle.trees import allow_in_weights_only, class_named, name_of_class
+from tensordict_core._ops.admission import same_objects
+from tensordict_core._pickle.leaves import allow_in_weights_only
+from tensordict_core._pickle.trees import class_named, name_of_class
 from tensordict_core._registry import containers, register_class
-from tensordict_core._torch_private import module_tables, replace_module_tables
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 ReadHook = Callable[["TensorDictParams", Tensor], Tensor | None]
@@ -62,7 +67,7 @@ def _on_source(name: str) -> Any:
     return method
 
 
-class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
+class TensorDictParams(TreeModule):
     """A tensordict whose tensors are the parameters and buffers of a module.
 
     As an attribute of another module it is seen by ``parameters()``, ``state_dict()`` and ``to()``,
@@ -91,7 +96,6 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         ['step']
     """
 
-    _register: Register
     # The source stays locked while this container is not.
     _guards = False
     _locked_itself = False
@@ -117,31 +121,12 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         register_pytree(cls)
         register_class(cls)
 
-    def _hold(self, register: Register) -> Self:
-        nn.Module.__init__(self)
-        self.__dict__.update(_source=register.tree, _register=register)
-        replace_module_tables(self, Table(register, True), Table(register, False))
-        return self
-
-    def _over(self, source: Any) -> Self:
-        """Return a module like this one around a tree whose leaves are settled."""
-        return object.__new__(type(self))._hold(Register(source, self._register.trains))
-
     @classmethod
     def _around(cls, source: Any) -> Any:
         """Wrap ``source`` if that changes none of its leaves."""
         if all(isinstance(leaf, (nn.Parameter, nn.Buffer)) for leaf in source._leaves()):
             return object.__new__(cls)._hold(Register(source, True)) if source._leaves() else source
         return source
-
-    def _wrap(self, source: Any) -> Any:
-        return source
-
-    def _submodule(self, key: str) -> TensorDictParams | None:
-        """Return a nested container as a module, for tools that follow dotted names."""
-        if not is_branch(self._source._describe(key)):
-            return None
-        return object.__new__(TensorDictParams)._hold(self._register.below(key))
 
     # Locks
 
@@ -249,15 +234,17 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         self._register.settle()
         return self._over(self._source._copy())
 
-    def to(self, *args: Any, inplace: bool = False, **kwargs: Any) -> Self:  # type: ignore[override]
+    def to(self, *args: Any, inplace: bool = False, **kwargs: Any) -> Self:
         """Act as :meth:`TensorDict.to`. Each converted parameter is a new parameter.
 
         With ``inplace=True``, as under ``to()`` of a module that owns this one, the parameters keep
         their identity where torch allows it.
         """
         result = self._recast(lambda tree: tree.to(*args, **kwargs))
+        if result is self:
+            return self._on_exit(None)
         if not inplace:
-            return result
+            return result._writing_back(self, same_objects, cast=True)
         converted = {
             id(old): new for old, new in zip(self._leaves(), result._leaves(), strict=True)
         }
@@ -287,6 +274,8 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         self._register.settle()
         with torch.no_grad():
             tree = convert(self._source)
+        if tree is self._source:
+            return self
         twins: dict[int, Tensor] = {}
         for old, new in zip(self._leaves(), tree._leaves(), strict=True):
             if id(old) not in twins:
@@ -304,6 +293,11 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         kind = name_of_class(type(self), protocol)
         return rebuild_params, (kind, self._source, self._register.trains, self._module_state())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only the pickles of the PyPI release have a state.
+        TensorDictParams.__init__(self, state["_param_td"], no_convert=bool(state["no_convert"]))
+        self.training = state["training"]
+
     def _module_state(self) -> dict[str, Any]:
         """Return the attributes in which this module differs from a new one."""
         fresh = self._over(self._source).__dict__
@@ -320,68 +314,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
             self._source._lock()
         return self
 
-    # As a module
 
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __getattr__(self, name: str) -> Any:
-        if name[0] != "_" and "_source" in self.__dict__:
-            module = self._submodule(name)
-            if module is not None:
-                return module
-        return nn.Module.__getattr__(self, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name[0] == "_" and not isinstance(value, (Tensor, nn.Module)):
-            object.__setattr__(self, name, value)
-        elif isinstance(value, Tensor) and (place := self._register.find(name)) is not None:
-            was_parameter = self._register.is_parameter(name, place[0]._get(place[1]))
-            self._register.place(name, value, was_parameter or isinstance(value, nn.Parameter))
-        elif isinstance(value, (nn.Parameter, nn.Buffer)):
-            self.set(name, value)
-        elif isinstance(getattr(type(self), name, None), property):
-            object.__setattr__(self, name, value)
-        else:
-            nn.Module.__setattr__(self, name, value)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(params={self._source!r})"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        cast(Any, nn.Module._apply)(self, fn, recurse)
-        self._packed = None
-        _follow_devices(self._source)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Act as :meth:`TensorDict.state_dict`."""
-        return self._source.state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(  # type: ignore[override]
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        # torch takes a dotted name for that of a submodule, and so reports ours as unexpected.
-        unknown: list[str] = []
-        cast(Any, nn.Module._load_from_state_dict)(
-            self, state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
-        )
-        parameters, buffers, _ = module_tables(self)
-        for key in unknown:
-            name = key.removeprefix(prefix)
-            if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):
-                unexpected_keys.append(key)
-
-
-# Keys that older PyPI releases wrote into a state dict beside the tensors.
-_OLD_METADATA = ("__batch_size", "__device")
 _NOT_STATE = frozenset(["_source", "_register", "_parameters", "_buffers", "_undo", "_open_blocks"])
 
 
@@ -415,16 +348,6 @@ def _cast(grad: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     options = {name: value for name, value in kwargs.items() if name != "batch_size"}
     converted: Tensor = TensorDict(grad=grad).to(*args, **options)["grad"]
     return converted
-
-
-def _follow_devices(node: Any) -> None:
-    """Make the device of each level that has one true again, after its leaves were moved."""
-    if node._device is not None:
-        node.auto_device_()
-        return
-    for value in node._parts().values():
-        if is_branch(value):
-            _follow_devices(value)
 
 
 @allow_in_weights_only

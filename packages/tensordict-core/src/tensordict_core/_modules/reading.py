@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import module_tables
+from tensordict_core._torch_private import UninitializedTensorMixin, module_tables
 from tensordict_core._unshaped import stack_unshaped
 
 

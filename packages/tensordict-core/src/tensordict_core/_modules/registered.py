@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._torch_private import in_transform
+from tensordict_core._torch_private import UninitializedTensorMixin, in_transform
 
 _TRAINED = (torch.float16, torch.float32, torch.float64)
 
@@ -70,6 +69,7 @@ class Register:
                 if id(value) not in made:  # Tied leaves stay tied.
                     made[id(value)] = (value, self._converted(value))
                 node._unwrapped()._put(key, made[id(value)][1])
+                forget_block(node)
 
     def _converted(self, leaf: Tensor) -> Tensor:
         if not (self.trains and leaf.dtype in _TRAINED):
@@ -90,6 +90,7 @@ class Register:
         elif self.prefix + name in self.guests:
             del self.guests[self.prefix + name]
         holder._unwrapped()._put(key, leaf)
+        forget_block(holder)
 
 
 class Table(MutableMapping[str, Tensor]):
@@ -151,6 +152,17 @@ class Table(MutableMapping[str, Tensor]):
         if place is None:
             raise KeyError(name)
         place[0].del_(place[1])
+
+
+def forget_block(node: Any) -> None:
+    """Note that a level, and so each locked one above it, is no longer in one block of memory."""
+    node = node._unwrapped()
+    if node._packed is not None:
+        node._packed = None
+    for reference in node._holders:
+        holder = reference()
+        if holder is not None:
+            forget_block(holder)
 
 
 def as_parameter(leaf: Tensor, requires_grad: bool) -> Tensor:

@@ -6,20 +6,24 @@ Tensors go straight into the module's tables, as in ``torch.func.functional_call
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import in_transform, module_tables, refresh_flat_weights
+from tensordict_core._torch_private import (
+    UninitializedTensorMixin,
+    in_transform,
+    module_tables,
+    refresh_flat_weights,
+)
 from tensordict_core._unshaped import initialize_rows
 
 Table: TypeAlias = Any
@@ -64,7 +68,7 @@ class Swap:
                 continue
             if isinstance(new, Node):
                 source = target = _table_of_object(module, key)
-                old, new = source[key], new._content()
+                old, new = source[key], cast(Any, new)._content()
                 before[key] = containers.shared_object(old)
             elif key in parameters:
                 source = target = parameters
@@ -118,7 +122,8 @@ class Swap:
         for table, order in self._orders:
             if list(table) != order:
                 for key in order:
-                    table[key] = table.pop(key)
+                    if key in table:  # A lazy module drops attributes in its first call.
+                        table[key] = table.pop(key)
         for hook in self._hooks:
             hook.remove()
         self._refresh()

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import own_attributes, reduce_tree
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -18,6 +19,9 @@ class Pickling(TensorLike):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         recipe = None if self._packed is None else self._packed.reduce(self, protocol)
         return reduce_tree(self, protocol) if recipe is None else recipe
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore(self, state)  # Our own pickles have no state.
 
     def __copy__(self) -> Self:
         twin = self._copy()

@@ -19,8 +19,6 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._pickle.leaves import Leaves, allow_in_weights_only
 from tensordict_core._registry import containers, find_class, register_class
 
-__all__ = ["allow_in_weights_only", "class_named", "name_of_class", "own_attributes", "reduce_tree"]
-
 _TORCH_SAVE_PROTOCOL = 2
 
 
@@ -29,15 +27,17 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
     if node._is_objects:
         return _reduce_objects(node, protocol)
     if node._unwrapped() is not node:
-        kind = name_of_class(type(node), protocol)
-        return rebuild_wrapper, (kind, node._source, own_attributes(node))
+        return rebuild_wrapper, (
+            name_of_class(type(node), protocol),
+            node._source,
+            own_attributes(node),
+        )
     if node._stack_dim is not None:
         return _reduce_lazy(node, protocol)
     recipe = _Recipe()
     recipe.add(node._snapshot())
-    kind = None
-    if type(node) is not containers.dense and isinstance(node, containers.dense):
-        kind = name_of_class(type(node), protocol)
+    is_subclass = type(node) is not containers.dense and isinstance(node, containers.dense)
+    kind = name_of_class(type(node), protocol) if is_subclass else None
     return rebuild_dense, (recipe.levels, Leaves(recipe.tensors), kind, own_attributes(node))
 
 
@@ -55,8 +55,15 @@ def own_attributes(node: Node) -> dict[str, Any]:
 
 # Attributes that the containers set on an instance without declaring them on the class.
 _STORAGE = frozenset(
-    ["_data", "_batch_size", "_source", "_tensordict", "_cells"]
-    + ["_stacked_members", "_stack_dim_name"]
+    [
+        "_data",
+        "_batch_size",
+        "_source",
+        "_tensordict",
+        "_cells",
+        "_stacked_members",
+        "_stack_dim_name",
+    ]
 )
 
 
@@ -139,12 +146,12 @@ def rebuild_dense(
         if locked:
             node._lock()
         nodes.append(node)
-    _follow_map_location(nodes[-1])
+    follow_map_location(nodes[-1])
     vars(nodes[-1]).update(attributes)
     return nodes[-1]
 
 
-def _follow_map_location(node: Any) -> None:
+def follow_map_location(node: Any) -> None:
     """Give each level that has a device the one on which its tensors arrived."""
     if node._device is not None:
         devices = {leaf.device for leaf in node._leaves()}
@@ -153,7 +160,7 @@ def _follow_map_location(node: Any) -> None:
         return
     for value in node._entries().values():
         if type(value) is containers.dense:
-            _follow_map_location(value)
+            follow_map_location(value)
 
 
 def _reduce_lazy(node: Any, protocol: int) -> tuple[Any, ...]:

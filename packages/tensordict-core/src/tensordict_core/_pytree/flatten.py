@@ -14,12 +14,16 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.nn.parameter import UninitializedTensorMixin
 
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._pytree.layout import Kept, Layout
-from tensordict_core._torch_private import flattening_for_vmap, innermost_is_vmap, transform_depth
+from tensordict_core._torch_private import (
+    UninitializedTensorMixin,
+    flattening_for_vmap,
+    innermost_is_vmap,
+    transform_depth,
+)
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_core._unshaped import Unshaped
 
@@ -110,7 +114,7 @@ def _is_even(stack: Any) -> bool:
 
 
 def _holds_other_leaves(node: Any) -> bool:
-    """Tell whether a tree was built from leaves that are not tensors, and has to give those back."""
+    """Tell whether a tree was built from leaves that are not tensors, and must give those back."""
     return any(
         _was_leaf(value) or (is_branch(value) and _holds_other_leaves(value))
         for value in node._layout().values()

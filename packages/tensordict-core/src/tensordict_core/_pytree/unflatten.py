@@ -16,23 +16,35 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._pytree.flatten import WAS_LEAF, shape_of
 from tensordict_core._pytree.layout import Layout
 from tensordict_core._pytree.rows import Change, as_instance
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import mapped, mapped_dim, mapped_size, transform_depth
+from tensordict_core._torch_private import (
+    UninitializedTensorMixin,
+    dims_being_spread,
+    mapped,
+    mapped_dim,
+    mapped_size,
+    transform_depth,
+)
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
 
 def unflatten(cls: Any, values: Iterable[Any], layout: Layout) -> Any:
     """Return a container of the class ``cls``, or a dense one if that cannot hold the values."""
     children = list(values)
-    if layout.stack_dim is not None and (not layout.keys or type(layout.keys[0]) is int):
-        return as_instance(cls, _stack_of_members(children, layout))
-    return as_instance(cls, _level(children, layout))
+    of_members = layout.stack_dim is not None and (not layout.keys or type(layout.keys[0]) is int)
+    node = as_instance(cls, (_stack_of_members if of_members else _level)(children, layout))
+    if children and not is_dynamo_compiling() and _first_tensor(children[0]) is None:
+        # vmap takes out_dims=(0,) for a single tensor. This has it do so for a container too.
+        dims = dims_being_spread(layout)
+        if isinstance(dims, tuple) and len(dims) == 1:
+            return (node,)
+    return node
 
 
 def _level(children: list[Any], layout: Layout) -> Any:

@@ -1,0 +1,109 @@
+"""The side of ``TensorDictParams`` that torch sees: a module whose tables are a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+from torch import Tensor, nn
+
+from tensordict_core._base import TensorDictBase
+from tensordict_core._containers.wrapper import Wrapper
+from tensordict_core._modules.registered import Register, Table, forget_block
+from tensordict_core._node.kernels import is_branch
+from tensordict_core._registry import containers
+from tensordict_core._torch_private import module_tables, replace_module_tables
+
+# Keys that older PyPI releases wrote into a state dict beside the tensors.
+_OLD_METADATA = ("__batch_size", "__device")
+
+
+class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
+    """A wrapper that is a module. Where both have a method of one name, it is the wrapper's."""
+
+    _register: Register
+
+    def _hold(self, register: Register) -> Self:
+        nn.Module.__init__(self)
+        self.__dict__.update(_source=register.tree, _register=register)
+        replace_module_tables(self, Table(register, True), Table(register, False))
+        return self
+
+    def _over(self, source: Any) -> Self:
+        """Return a module like this one around a tree whose leaves are settled."""
+        return object.__new__(type(self))._hold(Register(source, self._register.trains))
+
+    def _wrap(self, source: Any) -> Any:
+        return source
+
+    def _submodule(self, key: str) -> Any:
+        """Return a nested container as a module, for tools that follow dotted names."""
+        if not is_branch(self._source._describe(key)):
+            return None
+        return object.__new__(containers.params)._hold(self._register.below(key))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name[0] != "_" and "_source" in self.__dict__:
+            module = self._submodule(name)
+            if module is not None:
+                return module
+        return nn.Module.__getattr__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] == "_" and not isinstance(value, (Tensor, nn.Module)):
+            object.__setattr__(self, name, value)
+        elif isinstance(value, Tensor) and (place := self._register.find(name)) is not None:
+            was_parameter = self._register.is_parameter(name, place[0]._get(place[1]))
+            self._register.place(name, value, was_parameter or isinstance(value, nn.Parameter))
+        elif isinstance(value, (nn.Parameter, nn.Buffer)):
+            self.set(name, value)
+        elif isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, name, value)
+        else:
+            nn.Module.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(params={self._source!r})"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        cast(Any, nn.Module._apply)(self, fn, recurse)
+        _note_move(self._source)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Act as :meth:`TensorDict.state_dict`."""
+        return self._source.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # torch takes a dotted name for that of a submodule, and so reports ours as unexpected.
+        unknown: list[str] = []
+        cast(Any, nn.Module._load_from_state_dict)(
+            self, state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
+        )
+        parameters, buffers, _ = module_tables(self)
+        for key in unknown:
+            name = key.removeprefix(prefix)
+            if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):
+                unexpected_keys.append(key)
+
+
+def _note_move(node: Any) -> None:
+    """Bring what each level knows of its leaves up to date, after torch has replaced their data."""
+    forget_block(node)
+    for value in node._parts().values():
+        if is_branch(value):
+            _note_move(value)
+    if node._device is not None:
+        node.auto_device_()

@@ -1,0 +1,272 @@
+"""``torch.compile(fullgraph=True)``: the same results and gradients as without it."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from support.containers import assert_holds, contents, grid
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorStack,
+    TensorClass,
+    TensorDict,
+    TensorDictParams,
+    TypedTensorDict,
+    UnbatchedTensor,
+    from_module,
+    from_modules,
+    lazy_stack,
+)
+
+
+class Typed(TypedTensorDict):
+    x: Tensor
+    n: TensorDict
+
+
+class Record(TensorClass):
+    x: Tensor
+    n: TensorDict
+
+
+def dense(x, y):
+    return TensorDict({"x": x, "n": {"y": y}}, x.shape[:1])
+
+
+def of_class(cls):
+    return lambda x, y: cls(x=x, n=TensorDict({"y": y}, x.shape[:1]), batch_size=x.shape[:1])
+
+
+BUILDERS = {
+    "dense": dense,
+    "lazy": lambda x, y: lazy_stack([TensorDict({"x": a, "n": {"y": b}}) for a, b in zip(x, y)]),
+    "typed": of_class(Typed),
+    "tensorclass": of_class(Record),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(fn, **options):
+    return torch.compile(fn, fullgraph=True, **{"backend": "aot_eager"} | options)
+
+
+def reads(td):
+    total = sum(leaf.sum() for leaf in td.values(True, True))
+    found = ("n", "y") in td.keys(True) and td.get("absent", None) is None
+    return [td.get("x") * total * found * len(td), td.to_dict()["n"]["y"], td.select("x")]
+
+
+def writes(td):
+    td.set("x", td.get("x") * 2)
+    td.set(("n", "z"), td.get("x") + 1)
+    td.update({"n": {"y": td.get(("n", "y")).sin(), "w": td.get("x")}})
+    td.rename_key_(("n", "z"), ("n", "k", "z"))
+    td.del_(("n", "w"))
+    return [td, td.get("n").rename_keys({"y": "v"}).flatten_keys(), td.exclude(("n", "y"))]
+
+
+def writes_in_place(td):
+    out = td.clone()
+    out.update_(td * 2)
+    out.set_("x", td.get("x").cos())
+    out[0] = td[1]
+    out.add_(td)
+    return [out]
+
+
+def indexes(td):
+    return [td[0], td[1:], td[None], td[[2, 0]], td[..., -1], *td.split(2), *td.unbind(0)]
+
+
+def uses_blocks(td):
+    out = td.clone()
+    with out.unsqueeze(0) as wide:
+        wide.set(("n", "z"), wide.get("x") * 2)
+    with out.lock_():
+        out.mul_(2)
+    return [out]
+
+
+def reshapes(td):
+    grown = td.unsqueeze(1).expand(3, 2)
+    return [grown.permute(1, 0), grown.reshape(6), torch.stack([td, td], 1), torch.cat([td, td])]
+
+
+def computes(td):
+    mixed = (td + td * 2 - 1).exp().clamp_max(50.0) / 3
+    return [mixed, td.apply(torch.mul, td), td.sum(0), td.to(torch.float64), td.mean(reduce=True)]
+
+
+def outputs_and_gradients(fn, build, start):
+    leaves = [(grid(3, 2) / 9 + start).requires_grad_(), (grid(3) / 9 - start).requires_grad_()]
+    td = build(*[leaf * 1 for leaf in leaves])
+    results = [*fn(td), td]
+    tensors = [t for r in results for t in ([r] if isinstance(r, Tensor) else contents(r).values())]
+    return results, torch.autograd.grad(sum(t.square().sum() for t in tensors), leaves)
+
+
+def assert_same_as_eager(fn, build, start, fast):
+    got, got_gradients = outputs_and_gradients(fast, build, start)
+    want, gradients = outputs_and_gradients(fn, build, start)
+    for mine, theirs in zip(got, want, strict=True):
+        assert type(mine) is type(theirs) or isinstance(theirs, LazyStackedTensorDict)
+        (assert_close if isinstance(theirs, Tensor) else assert_holds)(mine, theirs)
+    assert_close(got_gradients, gradients)
+
+
+@pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+@pytest.mark.parametrize(
+    "fn", [reads, writes, writes_in_place, indexes, uses_blocks, reshapes, computes]
+)
+def test_operations_compile_once_and_equal_eager(fn, build):
+    fast = compiled(fn, backend="eager")
+    assert_same_as_eager(fn, build, 0.0, fast)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_as_eager(fn, build, 0.5, fast)
+
+
+@pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+def test_a_container_can_be_built_and_returned(build):
+    def fn(td):
+        return [build(td["x"] * 2, td["n", "y"].sin())]
+
+    assert_same_as_eager(fn, dense, 0.0, compiled(fn))
+
+
+def test_rows_are_written_at_a_tensor_of_positions():
+    def fn(buffer, rows, new):
+        buffer[rows] = new
+
+    buffer, new = dense(grid(4, 2), grid(4)), dense(-grid(2, 2), -grid(2))
+    compiled(fn)(buffer, torch.tensor([3, 1]), new)
+    assert_holds(buffer[[3, 1]], new)
+
+
+def test_operators_between_a_container_and_a_tensor():
+    def fn(td, t):
+        found = [td + t, t + td, td - t, t - td, td * t, t * td, td / t, t / td, td**t, t**td]
+        found += [td % t, td < t, t < td, td <= t, td >= t, td == t, t != td, (td > t) & (t > 3)]
+        td += t
+        td -= t / 4
+        td *= t
+        td /= t + 1
+        td **= t
+        return found
+
+    mine, theirs = [dense(grid(3, 2) + 1, grid(3) + 1) for _ in range(2)]
+    weights = torch.tensor([2.0, 3.0, 4.0])
+    for got, want in zip(
+        compiled(fn, backend="eager")(mine, weights), fn(theirs, weights), strict=True
+    ):
+        assert_holds(got, want)
+    assert_holds(mine, theirs)
+
+
+def test_through_inductor():
+    def fn(td):
+        td["n", "z"] = td["x"].sum(-1) * td["n", "y"]
+        return [torch.stack([td, td * 2])[:, 1:]]
+
+    assert_same_as_eager(fn, dense, 0.0, compiled(fn, backend="inductor"))
+
+
+@pytest.mark.parametrize("kind", ["dense", "typed", "tensorclass"])
+def test_new_batch_sizes_share_one_dynamic_graph(kind):
+    def fn(td, rows):
+        td.set(("n", "z"), td.get("x") * 2)
+        return torch.cat([td[1:], td[rows] + 1]).unsqueeze(-1)
+
+    fast = compiled(fn)
+    for attempt, size in enumerate([4, 5, 6, 9, 17]):
+        td, rows = BUILDERS[kind](grid(size, 2), grid(size)), torch.tensor([2, 0, 1])
+        with torch.compiler.set_stance("fail_on_recompile" if attempt > 1 else "default"):
+            assert_holds(fast(td.clone(), rows), fn(td, rows))
+
+
+def test_names_devices_locks_and_other_entries():
+    def fn(td):
+        out = (td[1:] * 2).set("scaled", td["x"][1:] * td["gain"] * len(td["mode"]))
+        return out.set("note", "new").lock_()
+
+    entries = {"x": grid(3), "mode": "ab", "gain": UnbatchedTensor(torch.tensor(3.0))}
+    td = TensorDict(entries, [3], device="cpu", names=["t"], lock=True)
+    got = compiled(fn, backend="eager")(td)
+    assert_holds(got, fn(td))
+    assert got.names == ["t"] and got.is_cpu and got.is_locked
+
+
+def test_per_row_objects_can_ride_along():
+    def fn(td):
+        return td.copy().set("y", td["x"] * 2)
+
+    td = TensorDict(x=grid(2), word=NonTensorStack("a", "b"), batch_size=[2])
+    assert_holds(compiled(fn)(td), fn(td))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "lock", "message"),
+    [
+        (lambda td: td.set("y", torch.zeros(5)), False, "batch dimension mismatch"),
+        (lambda td: td.set("y", td["x"]), True, "locked"),
+        (lambda td: td["absent"], False, "absent"),
+        (lambda td: torch.vmap(lambda row: row["x"], -1)(td), False, "batch dimensions"),
+    ],
+    ids=["shape", "lock", "key", "negative_in_dims"],
+)
+def test_what_is_refused_in_eager_is_refused_when_compiled(fn, lock, message, fullgraph):
+    td = TensorDict(x=grid(3, 3), batch_size=[3], lock=lock)
+    with pytest.raises((RuntimeError, KeyError), match=None if fullgraph else message):
+        torch.compile(fn, fullgraph=fullgraph, backend="eager")(td)
+    assert list(td.keys()) == ["x"]
+
+
+@pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+def test_vmap_and_grad_inside_a_graph(build):
+    def fn(td):
+        rows = torch.vmap(lambda row: row * row.get("x").sum())(td)
+        return [rows, torch.func.grad(lambda whole: whole.get("x").square().sum())(td)]
+
+    td = build(grid(3, 2), grid(3))
+    for got, want in zip(compiled(fn)(td), fn(td), strict=True):
+        assert_holds(got, want)
+
+
+@pytest.mark.parametrize("preserve", [True, False])
+@pytest.mark.parametrize("ensemble", [False, True])
+def test_parameters_are_swapped_inside_a_graph(ensemble, preserve):
+    model, *donors = [nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(3)]
+    params = from_modules(*donors, as_module=True) if ensemble else from_module(donors[0])
+    weight, x = model[0].weight, grid(3, 2)
+
+    def call(params):
+        with params.to_module(model, preserve_module_state=preserve):
+            return model(x)
+
+    fn = torch.vmap(call) if ensemble else call
+    got, want = compiled(lambda params: fn(params))(params), fn(params)
+    assert_close(got, want)
+    assert_close(*[torch.autograd.grad(out.sum(), params["0", "bias"]) for out in (got, want)])
+    assert model[0].weight is weight
+
+
+def test_a_module_that_owns_a_tensordict_of_parameters():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.p = TensorDictParams({"w": grid(2), "n": {"b": grid(2)}})
+
+        def forward(self, x):
+            return x * self.p["w"] + self.p["n", "b"] + sum(p.sum() for p in self.parameters())
+
+    model = Model()
+    fast = compiled(model)
+    fast(grid(2)).sum().backward()
+    assert model.p["w"].grad.tolist() == [2, 3]
+    model.p["n", "b"] = torch.ones(2)
+    assert_close(fast(grid(2)), model(grid(2)))
