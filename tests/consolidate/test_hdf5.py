@@ -301,6 +301,10 @@ def test_changed_or_cut_bytes_never_verify_as_other_data(file):
     variants = [whole[:at] for at in range(0, len(whole), 499)]
     variants += [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in used]
 
+    # The length of each string in the heap. HDF5 itself loops for ever on these.
+    lengths = range(whole.index(b"GCOL") + 24, whole.index(b"GCOL") + 120, 24)
+    variants += [whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :] for at in lengths]
+
     def read_all():
         for number, data in enumerate(variants):
             changed = file.with_name(f"changed{number}.h5")

@@ -96,7 +96,7 @@ class GroupFacts(NamedTuple):
         if self.names is not None:
             facts["names"] = list(self.names)
         facts["extension"] = {"version": VERSION, "checksum": self.checksum, "crc32": self.crc32()}
-        group.attrs[GROUP_ATTRIBUTE] = json.dumps(facts)
+        _store_json(group, GROUP_ATTRIBUTE, facts)
 
     def crc32(self) -> int:
         """Return the checksum of the batch size and the names."""
@@ -104,9 +104,14 @@ class GroupFacts(NamedTuple):
 
 
 def store_entry_facts(dataset: Any, facts: dict[str, Any]) -> None:
-    """Write the attribute of a dataset, with a fixed length so that HDF5's checksum covers it."""
+    """Write the attribute of a dataset, if there is anything to say."""
     if facts:
-        dataset.attrs[ENTRY_ATTRIBUTE] = np.bytes_(json.dumps(facts))
+        _store_json(dataset, ENTRY_ATTRIBUTE, facts)
+
+
+def _store_json(item: Any, name: str, facts: dict[str, Any]) -> None:
+    # A string of fixed length lies in the header, where the checksum of HDF5 covers it.
+    item.attrs[name] = np.bytes_(json.dumps(facts))
 
 
 def read_group_facts(group: Any, source: str, path: KeyPath) -> GroupFacts | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -28,10 +29,14 @@ from tensordict_consolidate.hdf5._format import (
     stored_dtype,
     unreadable,
 )
+from tensordict_consolidate.hdf5._heap import heaps_are_sound
 from tensordict_consolidate.hdf5._objects import JSON, LIST, decode, encode, values_checksum
 from tensordict_consolidate.hdf5._rows import Array, read_rows, write_rows
 from tensordict_core import MetaData, NonTensorData, NonTensorStack
 from tensordict_core.backend import Index, whole
+
+# Checking the heaps of a longer column would cost far more than reading some of its rows.
+_FEW_ROWS = 4096
 
 
 class Leaf:
@@ -53,6 +58,8 @@ class Leaf:
         self._shape = read_shape(list(dataset.shape or ()), source, path)
         self._can_grow = dataset.chunks is not None
         self._is_opaque = bool(h5py().check_opaque_dtype(stored))
+        is_variable = h5py().check_vlen_dtype(stored) is not None and not self._is_null
+        self._has_unchecked_heaps = is_variable and os.name == "posix"
         self._extra_dims = read_shape(facts.get("extra_dims", []), source, path)
         self.stack_size = self._read_stack_size()
         self.dtype: torch.dtype | None = None
@@ -149,6 +156,10 @@ class Leaf:
         if index.advanced:
             index.check_bounds()
         try:
+            if self._has_unchecked_heaps and (not index.items or self._shape.numel() <= _FEW_ROWS):
+                if not heaps_are_sound(self.dataset):
+                    raise OSError("the heap that holds its items is damaged")
+                self._has_unchecked_heaps = False
             rows = read_rows(self.dataset, self.shape, index)
         except LIBRARY_ERRORS as error:
             raise unreadable(self._source, self.path, error) from error
