@@ -3,7 +3,8 @@
     python tests/benchmarks/compare_network.py [--rounds 3] [--check]
 
 Both sides run the same cases, in turns, on two gloo ranks and a private server on loopback. Each
-figure is the least of the rounds' medians. With --check, it fails if a case is slower here.
+figure is the least of the rounds' medians. With --check, it fails if one of the three main cases
+is slower here. With large leaves both sides do little but wait for gloo, and so come out alike.
 """
 
 import argparse
@@ -23,6 +24,11 @@ from support.ranks import on_ranks
 from support.redis_server import RedisServer
 
 LEAVES, ROWS, CAPACITY = 1000, 256, 100_000
+MAIN_CASES = (
+    "broadcast, 1,000 leaves",
+    "all_reduce, 1,000 leaves",
+    "store: sample 256 rows of 10 leaves",
+)
 
 
 def median_seconds(action, repeats, together=lambda: None):
@@ -106,12 +112,12 @@ def compare(rounds):
                 subprocess.run(command, env={**env, "OMP_NUM_THREADS": "1"}, check=True)
                 results[side].append(json.loads(output.read_text()))
     print(f"{'case':42}{'release ms':>12}{'here ms':>10}{'ratio':>8}")
-    ratios = []
+    ratios = {}
     for case in results["here"][0]:
         theirs, ours = (min(run[case] for run in results[side]) for side in sides)
-        ratios.append(theirs / ours)
-        print(f"{case:42}{theirs * 1e3:12.2f}{ours * 1e3:10.2f}{ratios[-1]:7.1f}x")
-    return ratios
+        ratios[case] = theirs / ours
+        print(f"{case:42}{theirs * 1e3:12.2f}{ours * 1e3:10.2f}{ratios[case]:7.1f}x")
+    return [ratios[case] for case in MAIN_CASES]
 
 
 if __name__ == "__main__":
@@ -123,4 +129,4 @@ if __name__ == "__main__":
     if options.measure:
         measure(int(options.measure[0]), Path(options.measure[1]))
     elif min(compare(options.rounds)) < 1 and options.check:
-        sys.exit("A case is slower than in the PyPI release.")
+        sys.exit("A main case is slower than in the PyPI release.")

@@ -28,20 +28,17 @@ def broadcast(td: Any, src: int, *, group: Any = None, device: DeviceLike | None
     ranks = Group(group)
     if ranks.place_of(src) != ranks.rank:
         return receive_broadcast(ranks, src, device)
-    error = None
-    try:
-        if not td.is_consolidated():
-            td = td.consolidate(device=device)
-        elif device is not None:
-            td = td.to(device)
-    except Exception as caught:
-        error = caught
-    parcel = Parcel.of(td, ranks) if error is None else Parcel.failure(error, ranks)
+    parcel = Parcel.of(td, ranks, device)
     header = parcel.header().tensor(ranks)
     for tensor in (header, text_tensor(parcel.metadata, ranks.control), parcel.block):
         _broadcast(tensor, src, ranks)
     parcel.check()
-    return td
+    if td.is_consolidated() and device is None:
+        return td
+    # After the sending, so that it overlaps with the same work on the other ranks.
+    return opened(
+        parcel.metadata, parcel.block, "this rank", td.device if device is None else device
+    )
 
 
 def receive_broadcast(ranks: Group, src: int, device: DeviceLike | None) -> Any:

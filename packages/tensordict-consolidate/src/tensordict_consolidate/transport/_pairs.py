@@ -40,7 +40,7 @@ from tensordict_consolidate.transport._parcels import (
     opened,
     reason,
 )
-from tensordict_consolidate.transport._work import Background, wait_for
+from tensordict_consolidate.transport._work import Background, Followed, wait_for
 from tensordict_core import NonTensorData, NonTensorStack
 from tensordict_core.backend import DeviceLike
 
@@ -251,10 +251,11 @@ def _receive(td: Any, link: Link, consolidated: bool) -> None:
             link.receive(blank(message.nbytes, device))
         link.answer(reason(error))
         raise
-    paths = list(signature)
+    paths, works = list(signature), []
     for message in messages:
         tensors = [outline.tensors[paths[number]] for number in message.numbers]
-        _receive_into(td if len(messages) == 1 else None, tensors, message, link, device)
+        works.append(_expect(td if len(messages) == 1 else None, tensors, message, link, device))
+    wait_for(works)
     link.answer(b"")
     for path, shared, encoded in objects:
         values, size = decode_values(encoded, source, path), Size(signature[tuple(path)][1])
@@ -267,19 +268,15 @@ def _receive(td: Any, link: Link, consolidated: bool) -> None:
     outline.write_back()
 
 
-def _receive_into(
+def _expect(
     whole: Any, tensors: list[Tensor], message: Message, link: Link, device: torch.device
-) -> None:
-    """Take one message. ``whole`` is the tensordict, if these are all of its tensors."""
+) -> Followed:
+    """Start taking one message. ``whole`` is the tensordict, if these are all of its tensors."""
     found = None if whole is None else _block_of(whole, tensors)
     if found is not None and found[1] == message.starts and found[0].device == device:
-        link.receive(found[0])
-        return
+        return Followed(link.expect(found[0]), lambda: None)
     bucket = Bucket(tensors, device, raw=True)
-    if len(tensors) == 1:
-        bucket.unpack(link.receive(bucket.packed()))
-    else:
-        has_gaps = sum([tensor.nbytes for tensor in tensors]) != message.nbytes
-        in_order = not has_gaps and message.starts == sorted(message.starts)
-        buffer = link.receive(blank(message.nbytes, device))
-        bucket.unpack(buffer, None if in_order else message.starts)
+    buffer = bucket.packed() if len(tensors) == 1 else blank(message.nbytes, device)
+    has_gaps = sum([tensor.nbytes for tensor in tensors]) != message.nbytes
+    starts = message.starts if has_gaps or message.starts != sorted(message.starts) else None
+    return Followed(link.expect(buffer), lambda: bucket.unpack(buffer, starts))
