@@ -190,3 +190,16 @@ def test_a_list_that_changes_length_no_longer_writes_through():
     words.pop(0)
     words[0] = "z"
     assert (words.tolist(), td["word"]) == (["z", "c", "d"], list("abcd"))
+
+
+def test_the_content_is_read_as_a_field_too():
+    assert NonTensorData("a").get("data") == "a"
+    assert NonTensorStack("a", "b").get("data") == ["a", "b"]
+    assert NonTensorData("a").get("other", 1) == 1
+
+
+def test_histories_of_unequal_lengths_are_read_as_nested_lists():
+    chats = lazy_stack(
+        [TensorDict(turn=turns, batch_size=[len(turns)]) for turns in (["a"], ["b", "c"])]
+    )
+    assert chats["turn"] == [["a"], ["b", "c"]]

@@ -219,7 +219,8 @@ def check_position(position: int, dim: int, length: int) -> None:
 
 
 def check_bounds(positions: Tensor, dim: int, length: int) -> None:
-    if positions.numel():
+    # A graph cannot read the positions. torch checks them when it runs.
+    if not is_compiling() and positions.numel():
         for extreme in torch.aminmax(positions):
             check_position(int(extreme), dim, length)
 

@@ -36,14 +36,15 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     if all(is_branch(value) for value in values):
         return first._stack_lazily(values, dim, stack._stack_dim_name)
     if all(isinstance(value, Node) and value._is_objects for value in values):
-        if all(value._batch_size == first._batch_size for value in values):
-            return first._stack(values, dim)
-        if all(value._is_shared_object for value in values):
-            return first._stack([value._fitted(first._batch_size[:dim]) for value in values], dim)
-    elif all(isinstance(value, UnbatchedTensor) for value in values):
+        if all(value._is_shared_object for value in values) and any(
+            value._batch_size != first._batch_size for value in values
+        ):
+            values = [value._fitted(first._batch_size[:dim]) for value in values]
+        return values[0]._stack(values, dim)
+    if all(isinstance(value, UnbatchedTensor) for value in values):
         rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]
         return for_batch(rows[0]._stack(rows, 0)._get(key), stack._batch_size)
-    elif all(isinstance(value, Tensor) for value in values):  # noqa: SIM102
+    if all(isinstance(value, Tensor) for value in values):  # noqa: SIM102
         if all(leaf_shape(value) == leaf_shape(first) for value in values):
             return torch.stack(values, dim)
     raise StackError(

@@ -30,6 +30,7 @@ from tensordict_core._ops.indexing import is_key_like
 from tensordict_core._ops.join import cat_size
 from tensordict_core._ops.writes import WriteError
 from tensordict_core._registry import containers
+from tensordict_keys import NestedKey
 
 
 class Mirror(Protocol):
@@ -112,6 +113,10 @@ class ObjectColumn(TensorCollection):
         """
         rows = self._fitted(Size()) if self._is_shared_object else self
         return rows.tolist(convert_tensors=convert_tensors)
+
+    def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
+        """Return the content for the key ``"data"``, as a class with that one field would."""
+        return self._content() if key == "data" else super().get(key, default, **ragged)
 
     def to_tensordict(self, *, retain_none: bool | None = None) -> Any:
         """Return a copy of this entry. It has no fields, which ``retain_none`` concerns."""

@@ -121,6 +121,9 @@ class Listing(Entries):
         if is_leaf is default_is_leaf:
             # TorchRL names this test to get tensors alone, which is what it means on PyPI.
             is_leaf = is_tensor_class
+        elif not read and getattr(is_leaf, "opens_stacks", False):
+            # TorchRL's storages write only the keys listed so, and would drop the objects.
+            is_leaf = None
         _walk(self, (), nested, leaves_only, is_leaf, read, found)
         if sort:
             found.sort(key=lambda item: KEY_SEPARATOR.join(unravel_key_to_tuple(item[0])))

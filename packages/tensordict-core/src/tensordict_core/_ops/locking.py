@@ -131,7 +131,9 @@ class Locking(Node):
         holders = self._holders
         if holders:
             self._holders = (
-                () if len(holders) == 1 and holders[0] is holder else self._holders_but(holder)
+                ()
+                if len(holders) == 1 and holder is not None and holders[0]() is holder()
+                else self._holders_but(holder)
             )
             if self._holders:
                 return

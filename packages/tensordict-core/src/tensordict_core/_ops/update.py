@@ -235,13 +235,16 @@ class Update(Indexing):
     def _without_unshareable(self, source: Any) -> Any:
         """Leave out the objects that a buffer in shared memory has no entry for.
 
-        It could not pass them on: TorchRL's workers send them through a pipe instead.
+        It could not pass them on: TorchRL's workers send them through a pipe instead. Every CUDA
+        tensor counts as shared, so there only the lock tells such a buffer.
         """
-        if not self._locked or self._remote or self._directory or self._packed:
+        if self._remote or self._directory or self._packed:
             return source
         objects = source._list(True, True, is_non_tensor, False, read=False)
         absent = [key_path(key) for key, _ in objects if key not in self]
-        if not absent or not any(leaf.is_shared() for leaf in self._leaves()):
+        if not absent or not any(
+            leaf.is_shared() and (leaf.is_cpu or self._locked) for leaf in self._leaves()
+        ):
             return source
         source = source._exclude(key_tree(absent))._copy()
         source._prune(absent)
