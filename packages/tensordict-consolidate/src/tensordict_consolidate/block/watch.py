@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensordict_core.backend import any_requires_grad
+from tensordict_core.backend import any_requires_grad, impl_address
 
 _WORD = 8
 # The first two words are the class and the reference counts. No release has had a smaller object.
@@ -72,7 +72,7 @@ def _ask_each(tensors: list[Tensor]) -> object:
 
 def _memory_of(tensors: list[Tensor]) -> tuple[Any, Any]:
     """Return an array over the addresses that the objects span, and where each one starts."""
-    addresses = np.array([tensor._cdata for tensor in tensors], dtype=np.uint64)
+    addresses = np.array([impl_address(tensor) for tensor in tensors], dtype=np.uint64)
     lowest = int(addresses.min())
     starts = ((addresses - np.uint64(lowest)) // np.uint64(_WORD)).astype(np.intp)
     length = int(starts.max()) + _CANDIDATES.stop
