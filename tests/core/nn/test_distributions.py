@@ -63,7 +63,7 @@ def test_truncated_normal_refuses_what_lies_outside():
     with pytest.raises(ValueError, match="truncation range"):
         TruncatedNormal(0.0, 1.0, 1.0, 1.0)
     with pytest.raises(ValueError, match="support"):
-        TruncatedNormal(0.0, 1.0, 0.0, 1.0).log_prob(torch.tensor(2.0))
+        TruncatedNormal(0.0, 1.0, 0.0, 1.0, validate_args=True).log_prob(torch.tensor(2.0))
 
 
 def test_delta_has_all_its_mass_on_one_value():

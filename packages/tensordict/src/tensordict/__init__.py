@@ -4,9 +4,25 @@ This package only re-exports. ``memmap`` and ``tensorclass`` are each a module a
 the function is imported from its module, so that it is the one left under that name.
 """
 
-from tensordict import base, nn, utils
+from tensordict import base as base
+from tensordict import nn as nn
+from tensordict import utils as utils
+from tensordict.memmap import memmap
 from tensordict.tensorclass import tensorclass
-from tensordict_consolidate.store import LazyStackedTensorDictStore, TensorDictStore
+from tensordict_consolidate import (
+    LazyStackedTensorDictStore,
+    MemoryMappedTensor,
+    PersistentTensorDict,
+    TensorDictFuture,
+    TensorDictStore,
+    from_consolidated,
+    from_h5,
+    from_safetensors,
+    load,
+    load_memmap,
+    save,
+    to_safetensors,
+)
 from tensordict_core import (
     LazyStackedTensorDict,
     MetaData,
@@ -76,15 +92,18 @@ __all__ = [
     "KEY_SEPARATOR",
     "LazyStackedTensorDict",
     "LazyStackedTensorDictStore",
+    "MemoryMappedTensor",
     "MetaData",
     "NestedKey",
     "NonTensorData",
     "NonTensorDataBase",
     "NonTensorStack",
+    "PersistentTensorDict",
     "TensorClass",
     "TensorCollection",
     "TensorDict",
     "TensorDictBase",
+    "TensorDictFuture",
     "TensorDictParams",
     "TensorDictStore",
     "TypedTensorDict",
@@ -93,19 +112,21 @@ __all__ = [
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
-    "base",
     "capture_non_tensor_stack",
     "cat",
     "collate",
     "default_is_leaf",
     "dense_stack_tds",
     "from_any",
+    "from_consolidated",
     "from_dataclass",
     "from_dict",
+    "from_h5",
     "from_module",
     "from_modules",
     "from_namedtuple",
     "from_pytree",
+    "from_safetensors",
     "from_struct_array",
     "from_tuple",
     "fromkeys",
@@ -122,12 +143,15 @@ __all__ = [
     "lazy_legacy",
     "lazy_stack",
     "list_to_stack",
+    "load",
+    "load_memmap",
     "make_tensordict",
     "maybe_dense_stack",
+    "memmap",
     "merge_tensordicts",
-    "nn",
     "pad",
     "pad_sequence",
+    "save",
     "set_capture_non_tensor_stack",
     "set_get_defaults_to_none",
     "set_lazy_legacy",
@@ -135,9 +159,9 @@ __all__ = [
     "set_printoptions",
     "stack",
     "tensorclass",
+    "to_safetensors",
     "unpad_sequence",
     "unravel_key",
     "unravel_key_list",
     "unravel_key_to_tuple",
-    "utils",
 ]

@@ -1,3 +1,5 @@
 """Tensors and tensordicts in memory-mapped files."""
 
-__all__ = []
+from tensordict_consolidate import MemoryMappedTensor, memmap
+
+__all__ = ["MemoryMappedTensor", "memmap"]

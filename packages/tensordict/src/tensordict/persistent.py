@@ -1,3 +1,5 @@
 """Tensordicts in HDF5 files."""
 
-__all__ = []
+from tensordict_consolidate import PersistentTensorDict
+
+__all__ = ["PersistentTensorDict"]

@@ -1,6 +1,6 @@
 """Tensordicts in a Redis server."""
 
-from tensordict_consolidate.store import (
+from tensordict_consolidate import (
     LazyStackedTensorDictStore,
     StoreError,
     StoreUnavailableError,

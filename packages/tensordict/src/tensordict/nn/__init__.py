@@ -1,6 +1,8 @@
 """Modules that read and write the entries of a tensordict, and distributions over them."""
 
-from tensordict.nn import distributions, probabilistic, utils
+from tensordict.nn import distributions as distributions
+from tensordict.nn import probabilistic as probabilistic
+from tensordict.nn import utils as utils
 from tensordict_core import TensorDictParams, make_tensordict
 from tensordict_core.nn import (
     AddStateIndependentNormalScale,
@@ -55,16 +57,13 @@ __all__ = [
     "biased_softplus",
     "composite_lp_aggregate",
     "dispatch",
-    "distributions",
     "interaction_type",
     "inv_softplus",
     "make_tensordict",
     "mappings",
-    "probabilistic",
     "rand_one_hot",
     "set_composite_lp_aggregate",
     "set_interaction_type",
     "set_skip_existing",
     "skip_existing",
-    "utils",
 ]
