@@ -8,7 +8,7 @@ import torch
 
 import tensordict
 from support.containers import grid
-from tensordict import MetaData, NonTensorData, NonTensorStack, TensorDict
+from tensordict import MetaData, NonTensorData, NonTensorStack, TensorDict, lazy_stack
 
 
 def labelled():
