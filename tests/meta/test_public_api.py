@@ -9,7 +9,7 @@ from support.public_api import breaks, describe
 def test_nothing_in_the_snapshot_is_broken():
     recorded = public_api.recorded()
     assert "select" in recorded["tensordict.TensorDict"]
-    problems = breaks(recorded, describe(public_api.public_objects()))
+    problems = public_api.breaks_in(public_api.public_objects(), recorded)
     assert not problems, "\n".join([*problems, "If that is intended, run `hatch run snapshot`."])
 
 
@@ -57,3 +57,11 @@ def test_an_incompatible_change_is_a_break(old, new):
 def test_a_lost_name_or_member_is_a_break():
     old = {"f": "()", "C": {"kept": "()", "lost": "attribute"}}
     assert breaks(old, {"C": {"kept": "()", "new": "()"}}) == ["f is gone", "C.lost is gone"]
+
+
+def test_dropping_an_override_is_not_a_break():
+    class Rows(list):
+        pass
+
+    old = {"Rows": {"append": "(row)", "shuffle": "()"}}
+    assert public_api.breaks_in({"Rows": Rows}, old) == ["Rows.shuffle is gone"]

@@ -40,9 +40,19 @@ def with_dependencies(names):
     return found.values()
 
 
+def top_level_paths(distribution):
+    if distribution.read_text("RECORD"):
+        return {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}
+    # conda ships some packages with an egg-info folder, which has no list of installed files.
+    modules = distribution.read_text("top_level.txt").split()
+    patterns = [*modules, *(f"{name}.py" for name in modules), f"{distribution.name}-*.egg-info"]
+    site = Path(distribution.locate_file(""))
+    return {path.name for pattern in patterns for path in site.glob(pattern)}
+
+
 def link_distributions(names, folder):
     for distribution in with_dependencies(names):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        for top in top_level_paths(distribution):
             if not (folder / top).exists():
                 (folder / top).symlink_to(distribution.locate_file(top))
 

@@ -178,13 +178,23 @@ def breaks(old, new, prefix=""):
     return found
 
 
+def breaks_in(objects, old):
+    """Act as ``breaks`` on live objects. A member that a base of torch's provides is not gone."""
+    new = describe(objects)
+    for name, members in new.items():
+        if isinstance(members, dict) and isinstance(old.get(name), dict):
+            kept = {key: value for key, value in old[name].items() if hasattr(objects[name], key)}
+            new[name] = kept | members
+    return breaks(old, new)
+
+
 def recorded():
     return expand(json.loads(SNAPSHOT.read_text(encoding="utf-8")))
 
 
 if __name__ == "__main__":
     current = describe(public_objects())
-    for problem in breaks(recorded(), current) if SNAPSHOT.exists() else ():
+    for problem in breaks_in(public_objects(), recorded()) if SNAPSHOT.exists() else ():
         print(f"Recording a break: {problem}")
     SNAPSHOT.write_text(json.dumps(shorten(current), indent=1) + "\n", encoding="utf-8")
     print(f"Recorded {len(current)} names in {SNAPSHOT}")
