@@ -237,6 +237,17 @@ def test_vmap_and_grad_inside_a_graph(build):
         assert_holds(got, want)
 
 
+@pytest.mark.parametrize("kind", ["dense", "lazy"])
+def test_vmap_is_right_after_a_graph_break(kind):
+    def double(row):
+        torch._dynamo.graph_break()
+        return row * 2
+
+    fast = torch.compile(lambda td: torch.vmap(double, 1)(td), backend="eager")
+    td = TensorDict(x=grid(2, 3, 3), batch_size=[2, 3])
+    assert_holds(fast(td if kind == "dense" else td.to_lazystack()), td.transpose(0, 1) * 2)
+
+
 @pytest.mark.parametrize("preserve", [True, False])
 @pytest.mark.parametrize("ensemble", [False, True])
 def test_parameters_are_swapped_inside_a_graph(ensemble, preserve):

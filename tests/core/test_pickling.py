@@ -213,6 +213,15 @@ def test_a_memory_map_travels_as_a_path(tmp_path):
     assert not td["x"].any()
 
 
+def test_a_checkpoint_of_a_memory_map_holds_its_data(tmp_path):
+    td = sample(2).set("word", NonTensorStack("a", "b"))
+    mapped = td.memmap(tmp_path)
+    data = saved(mapped)
+    mapped.zero_()
+    assert_holds(loaded(data), td)
+    assert not loaded(data).is_memmap()
+
+
 def test_map_location_leaves_the_device_true(make_in_memory):  # noqa: F811
     twin = loaded(saved(make_in_memory(sample(2, device="cpu"))), map_location="meta")
     assert twin.is_meta and twin["n", "d"].is_meta and twin["x"].is_meta

@@ -9,13 +9,15 @@ import dis
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.utils import _pytree
 from torch.utils.data._utils import collate
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # torch's stubs leave out much of its C module.
 _C: Any = torch._C
@@ -124,6 +126,17 @@ def _callers() -> Iterator[FrameType]:
         if not frame.f_globals.get("__name__", "").startswith(_PYTREE_MODULES):
             return
         frame = frame.f_back
+
+
+def never_compiled_alone(fn: F) -> F:
+    """Keep the compiler from making a graph of ``fn`` and its callees after a graph break.
+
+    It can still trace ``fn`` as a part of a larger function.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
 
 
 def operator_being_compiled() -> str | None:

@@ -14,6 +14,7 @@ from tensordict_core._torch_private import (
     GetAttrKey,
     MappingKey,
     SequenceKey,
+    never_compiled_alone,
     pytree_nodes,
     register_pytree_node,
 )
@@ -34,12 +35,13 @@ def register_pytree(cls: Any) -> None:
     if cls._is_objects or cls in pytree_nodes:
         return
 
+    @never_compiled_alone
     def rebuild(children: Iterable[Any], layout: Layout) -> Any:
         return unflatten(cls, children, layout)
 
     register_pytree_node(
         cls,
-        flatten,
+        _flatten,
         rebuild,
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
         to_dumpable_context=dump_layout,
@@ -59,6 +61,11 @@ def exclude_from_pytree() -> Iterator[None]:
         pytree_nodes.update(removed)
 
 
+# Compiled on their own after a graph break, these would not see what vmap is doing.
+_flatten = never_compiled_alone(flatten)
+
+
+@never_compiled_alone
 def _flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Layout]:
     children, layout = flatten(node)
     named = GetAttrKey if node._is_tensorclass else MappingKey

@@ -28,7 +28,7 @@ def make_container(cls: Any, state: dict[str, Any]) -> Any:
         stack_size = None if members else inner
         node = containers.lazy(*members, stack_dim=dim, batch_size=stack_size, stack_dim_name=name)
     else:
-        kind = (
+        kind: Any = (
             cls if isinstance(cls, type) and issubclass(cls, containers.dense) else containers.dense
         )
         names = names_or_none(state.get("_td_dim_names") or ())

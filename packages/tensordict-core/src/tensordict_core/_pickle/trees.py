@@ -34,7 +34,7 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
         )
     if node._stack_dim is not None:
         return _reduce_lazy(node, protocol)
-    recipe = _Recipe()
+    recipe = _Recipe(protocol)
     recipe.add(node._snapshot())
     is_subclass = type(node) is not containers.dense and isinstance(node, containers.dense)
     kind = name_of_class(type(node), protocol) if is_subclass else None
@@ -95,13 +95,19 @@ def class_named(kind: type | str, base: type) -> Any:
     return cls
 
 
+def _directory_of(node: Node, protocol: int) -> str | None:
+    mapped = node._directory is not None and protocol > _TORCH_SAVE_PROTOCOL
+    return str(node._directory) if mapped else None
+
+
 class _Recipe:
     """Dense levels, children first.
 
     In a level, a number from 0 up stands for a leaf, and one below 0 for an earlier level.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, protocol: int) -> None:
+        self._protocol = protocol
         self.levels: list[tuple[Any, ...]] = []
         self.tensors: list[Tensor] = []
         self._numbers: dict[int, int] = {}
@@ -113,10 +119,12 @@ class _Recipe:
                 entries[key] = numbers[id(value)]
             elif isinstance(value, Tensor):
                 entries[key] = numbers[id(value)] = len(self.tensors)
-                self.tensors.append(value)
+                # A checkpoint holds the data of a memory map, and not the path to it.
+                copied = self._protocol <= _TORCH_SAVE_PROTOCOL and hasattr(value, "_is_memmap")
+                self.tensors.append(value.as_subclass(Tensor) if copied else value)
             elif type(value) is containers.dense and value._packed is None:
                 entries[key] = numbers[id(value)] = self.add(value)
-        directory = None if node._directory is None else str(node._directory)
+        directory = _directory_of(node, self._protocol)
         device = None if node._device is None else str(node._device)
         size = tuple(node._batch_size)
         self.levels.append((entries, size, device, node._names, node._locked, directory))
@@ -165,7 +173,7 @@ def follow_map_location(node: Any) -> None:
 
 def _reduce_lazy(node: Any, protocol: int) -> tuple[Any, ...]:
     kind = None if type(node) is containers.lazy else name_of_class(type(node), protocol)
-    directory = None if node._directory is None else str(node._directory)
+    directory = _directory_of(node, protocol)
     layout = (node._stack_dim, node._stack_dim_name, node._batch_size, node._device)
     return rebuild_lazy, (kind, node._members(), layout, node._locked_itself, directory)
 
@@ -201,7 +209,8 @@ def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
     cls = next(base for base in type(column).__mro__ if "[" not in base.__name__)
     cells = [column.data] if column._is_shared_object else column._flat()
     layout = (tuple(column._batch_size), column._device, column._names)
-    return rebuild_objects, (name_of_class(cls, protocol), cells, layout, column._mirror)
+    mirror = column._mirror if protocol > _TORCH_SAVE_PROTOCOL else None
+    return rebuild_objects, (name_of_class(cls, protocol), cells, layout, mirror)
 
 
 @allow_in_weights_only
