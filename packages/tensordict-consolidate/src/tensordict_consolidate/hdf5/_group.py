@@ -145,7 +145,15 @@ class Group(TensorDictBase):
     # Reading
 
     def _keys(self) -> Collection[str]:
-        return self._items().keys()
+        links, h5o = self._links(), h5py().h5o
+        with reading(self._file.name, self._path):
+            # Asking for the type of an object is many times quicker than opening it.
+            return dict.fromkeys(
+                key
+                for key, (name, _) in links.items()
+                if key in self._open
+                or h5o.get_info(self._group.id, name).type != h5o.TYPE_NAMED_DATATYPE
+            ).keys()
 
     def _get(self, key: str) -> Entry | None:
         item = self._item(key, self._link(key))

@@ -86,7 +86,7 @@ def share_leaves(tree: Folder, keep_files: bool) -> Tensors:
     for leaf in leaves_of(tree, tables=False):
         old = leaf.original
         if isinstance(old, MemoryMappedTensor) and (
-            old.is_shared() if keep_files else lives_at(old, None)
+            lives_at(old, None) or (keep_files and old.untyped_storage().is_shared())
         ):
             tensors[leaf] = old
         else:
