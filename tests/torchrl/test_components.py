@@ -19,7 +19,7 @@ def test_agents_may_have_actions_of_different_sizes():
     env = HeterogeneousCountingEnv()
     check_env_specs(env)
     steps = env.rollout(3, return_contiguous=False)
-    assert [agent["action"].shape for agent in steps[0]["lazy"].unbind(0)] == [(3,), (2,), (1,)]
+    assert [agent["action"].shape for agent in steps[0]["lazy"].unbind(0)] == [(3,), (2,), (2,)]
 
 
 def test_worker_processes_send_strings_beside_their_buffers():

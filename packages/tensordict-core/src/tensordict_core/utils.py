@@ -46,7 +46,7 @@ def expand_right(tensor: T, shape: Sequence[int]) -> T:
 
 
 def expand_as_right(tensor: T, dest: Tensor | TensorCollection) -> T:
-    """Act as :func:`expand_right`, to the shape of ``dest``.
+    """Expand ``tensor`` as :func:`expand_right` does, to the shape of ``dest``.
 
     Raises:
         RuntimeError: If its dimensions do not broadcast to the first ones of ``dest``.

@@ -1,28 +1,15 @@
 """Trees of tensors that share batch dimensions: an independent implementation of the API.
 
 This package only re-exports. ``memmap`` and ``tensorclass`` are each a module and a function:
-the function is imported from its module, so that it is the one left under that name.
+both modules are loaded here, so that no later import can put one in its function's place.
 """
 
+from typing import TYPE_CHECKING
+
+from tensordict import _loading
 from tensordict import base as base
-from tensordict import nn as nn
 from tensordict import utils as utils
-from tensordict.memmap import memmap
 from tensordict.tensorclass import tensorclass
-from tensordict_consolidate import (
-    LazyStackedTensorDictStore,
-    MemoryMappedTensor,
-    PersistentTensorDict,
-    TensorDictFuture,
-    TensorDictStore,
-    from_consolidated,
-    from_h5,
-    from_safetensors,
-    load,
-    load_memmap,
-    save,
-    to_safetensors,
-)
 from tensordict_core import (
     LazyStackedTensorDict,
     MetaData,
@@ -76,7 +63,6 @@ from tensordict_core import (
     stack,
     unpad_sequence,
 )
-from tensordict_core.nn import as_tensordict_module
 from tensordict_keys import (
     KEY_SEPARATOR,
     NestedKey,
@@ -85,6 +71,32 @@ from tensordict_keys import (
     unravel_key_to_tuple,
 )
 from tensordict_typed import TensorClass, TypedTensorDict, from_dataclass
+
+if TYPE_CHECKING:
+    from tensordict import nn as nn
+    from tensordict.memmap import memmap
+    from tensordict_consolidate import (
+        LazyStackedTensorDictStore,
+        MemoryMappedTensor,
+        PersistentTensorDict,
+        TensorDictFuture,
+        TensorDictStore,
+        from_consolidated,
+        from_h5,
+        from_safetensors,
+        load,
+        load_memmap,
+        save,
+        to_safetensors,
+    )
+    from tensordict_core.nn import as_tensordict_module
+else:
+    from tensordict import memmap
+
+    del memmap
+    __getattr__, __dir__ = _loading.on_first_use(
+        __name__, nn="tensordict.nn", as_tensordict_module="tensordict.nn"
+    )
 
 __version__ = "0.15.7+mono.1"
 

@@ -1,8 +1,10 @@
 """Options, tests of kind, key helpers and small tools."""
 
+from typing import TYPE_CHECKING
+
 from torch.nn import Buffer
 
-from tensordict_consolidate import TensorDictFuture
+from tensordict._loading import on_first_use
 from tensordict_core import (
     LinkedList,
     assert_allclose_td,
@@ -40,6 +42,11 @@ from tensordict_core.utils import (
     timeit,
 )
 from tensordict_keys import NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
+
+if TYPE_CHECKING:
+    from tensordict_consolidate import TensorDictFuture
+else:
+    __getattr__, __dir__ = on_first_use(__name__)
 
 __all__ = [
     "Buffer",

@@ -123,7 +123,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
         return self._each(lambda dist: dist.sample(as_size(shape)), as_size(shape))
 
     def rsample(self, shape: Sequence[int] | None = None) -> Any:
-        """Act as :meth:`sample`, with gradients. Every component needs an ``rsample``."""
+        """Act as ``sample(shape)``, with gradients. Every component needs an ``rsample``."""
         return self._each(lambda dist: dist.rsample(as_size(shape)), as_size(shape))
 
     @property
@@ -142,11 +142,11 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
         return self._each(deterministic_value)
 
     def sample_and_log_prob(self, shape: Sequence[int] | None = None) -> tuple[Any, Any]:
-        """Return what :meth:`sample` gives, and what :meth:`log_prob` says of that draw."""
+        """Return what ``sample(shape)`` gives, and what :meth:`log_prob` says of that draw."""
         return self._drawn_and_scored(as_size(shape), reparameterize=False)
 
     def rsample_and_log_prob(self, shape: Sequence[int] | None = None) -> tuple[Any, Any]:
-        """Return what :meth:`rsample` gives, and what :meth:`log_prob` says of that draw."""
+        """Return what ``rsample(shape)`` gives, and what :meth:`log_prob` says of that draw."""
         return self._drawn_and_scored(as_size(shape), reparameterize=True)
 
     def _drawn_and_scored(self, shape: Size, reparameterize: bool) -> tuple[Any, Any]:
@@ -191,7 +191,10 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
         return {key: _entropy(dist, samples_mc) for key, dist in self.dists.items()}
 
     def entropy(self, samples_mc: int = 1, *, include_sum: bool | None = None) -> Any:
-        """Act as :meth:`entropy_composite`, or give the sum alone if that mode is on."""
+        """Return what :meth:`entropy_composite` gives for ``samples_mc`` and ``include_sum``.
+
+        Under :class:`set_composite_lp_aggregate`, return the sum alone, as a tensor.
+        """
         if composite_lp_aggregate():
             return summed(list(self._entropies(samples_mc).values()), len(self.batch_shape))
         return self.entropy_composite(samples_mc, include_sum=include_sum)

@@ -148,7 +148,7 @@ class CudaGraphModule:
         return dict(self.module.state_dict()) if hasattr(self.module, "state_dict") else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load the state of ``module`` in place, so that the graph sees it.
+        """Copy ``state_dict`` into ``module`` in place, so that the graph sees it.
 
         Raises:
             ValueError: If ``module`` is a plain function and the state is not empty.

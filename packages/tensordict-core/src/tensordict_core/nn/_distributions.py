@@ -53,7 +53,7 @@ class Delta(Distribution):
         return {}
 
     def update(self, param: Tensor) -> None:
-        """Move the distribution to another value of the same shape."""
+        """Move the distribution to ``param``, which has the same shape."""
         self.param = param
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Delta(Distribution):
         return self.param.expand((*as_size(sample_shape), *self.param.shape))
 
     def sample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
-        """Act as :meth:`rsample`."""
+        """Act as ``rsample(sample_shape)``."""
         return self.rsample(sample_shape)
 
     @property
@@ -129,7 +129,10 @@ class OneHotCategorical(Categorical):
         return one_hot(cast(Any, super()).sample(as_size(sample_shape)), self.param_shape[-1])
 
     def rsample(self, sample_shape: Sequence[int] | None = None) -> Tensor:
-        """Draw one-hot rows of floats, with the gradient of a Gumbel softmax at temperature 1."""
+        """Draw one-hot rows of floats, with the leading dimensions ``sample_shape``.
+
+        Their gradient is that of a Gumbel softmax at temperature 1.
+        """
         relaxed = RelaxedOneHotCategorical(self.logits.new_ones(()), logits=self.logits)
         soft = relaxed.rsample(as_size(sample_shape))
         return one_hot(soft.argmax(-1), self.param_shape[-1]) + (soft - soft.detach())

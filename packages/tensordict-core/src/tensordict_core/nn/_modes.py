@@ -116,7 +116,7 @@ class InteractionType(enum.StrEnum):
 
     @classmethod
     def from_str(cls, type_str: str) -> Self:
-        """Return the member of that name, whatever its case.
+        """Return the member named ``type_str``, whatever its case.
 
         Raises:
             ValueError: If there is none.

@@ -224,7 +224,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             raise
 
     def build_dist_from_params(self, tensordict: Any) -> Any:
-        """Act as :meth:`get_dist`."""
+        """Act as ``get_dist(tensordict)``."""
         return self.get_dist(tensordict)
 
     def _require(self, tensordict: Any, keys: list[NestedKey]) -> None:

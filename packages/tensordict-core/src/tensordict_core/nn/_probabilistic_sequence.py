@@ -202,7 +202,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         return tensordict_out.update(result.select(*written, strict=False))
 
     def build_dist_from_params(self, tensordict: Any) -> Any:
-        """Return the last probabilistic module's distribution, from parameters already computed.
+        """Return the last distribution, from the parameters that ``tensordict`` already holds.
 
         Raises:
             RuntimeError: If no module is probabilistic.
