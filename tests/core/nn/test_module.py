@@ -168,6 +168,18 @@ def test_keys_can_be_changed_after_construction():
     assert module(data())["y"].tolist() == [-2, -2]
 
 
+def test_options_can_be_changed_after_construction():
+    module, td = TensorDictModule(torch.neg, "a", "x"), data()
+    module.inplace = False
+    assert module(td) is not td
+    module.inplace = True
+    assert module(td) is td
+    module.strict, module.in_keys = True, ["gone"]
+    with pytest.raises(KeyError, match="gone") as caught:
+        module(td)
+    assert caught.value.__cause__ is None
+
+
 def test_attributes_of_the_wrapped_module_show_through():
     module = TensorDictModule(nn.Linear(2, 3), "a", "x")
     assert module.out_features == 3

@@ -11,7 +11,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from tensordict_core import TensorDict
+from tensordict_core import TensorCollection, TensorDict
+from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
@@ -22,6 +23,16 @@ from tensordict_core.nn._skipping import is_skipped, skipping
 from tensordict_keys import NestedKey
 
 InPlace: TypeAlias = bool | Literal["empty"] | None
+
+_PLAIN_OPTIONS = {
+    "inplace": True,
+    "method": None,
+    "method_kwargs": None,
+    "strict": False,
+    "_get_kwargs": None,
+    "_parameter_names": None,
+    "_all_out_keys": None,
+}
 
 
 class TensorDictModule(TensorDictModuleBase):
@@ -59,6 +70,8 @@ class TensorDictModule(TensorDictModuleBase):
     """
 
     module: Any
+    # Whether one of ``_PLAIN_OPTIONS`` has another value. Each assignment updates it.
+    _has_options = False
 
     def __init__(
         self,
@@ -87,38 +100,58 @@ class TensorDictModule(TensorDictModuleBase):
         self.module = module
         self.inplace = inplace
         self.method = method
-        self.method_kwargs = dict(method_kwargs or {})
+        self.method_kwargs = method_kwargs
         self.strict = strict
-        self._get_kwargs = dict(get_kwargs or {})
+        self._get_kwargs = get_kwargs
 
-    @dispatch(auto_batch_size=False)
     def forward(
-        self, tensordict: Any, *args: Any, tensordict_out: Any = None, **kwargs: Any
+        self, tensordict: Any = NO_DEFAULT, *args: Any, tensordict_out: Any = None, **kwargs: Any
     ) -> Any:
         """Run the module, and return the tensordict that got its results.
 
         Args:
-            tensordict: Holds the inputs.
-            *args: Must be empty.
+            tensordict: Holds the inputs. In a call on tensors, the first of them.
+            *args: In a call on tensors, the others.
             tensordict_out: Gets the results, whatever ``inplace`` says.
-            **kwargs: Handed to ``module``.
+            **kwargs: Inputs by name. The others are handed to ``module``.
 
         Raises:
             KeyError: If ``module`` cannot do without an input that is missing.
             RuntimeError: If it returns more or fewer values than there are output keys.
             ValueError: If there are more positional arguments than inputs.
         """
-        if skipping.get() and is_skipped(self, tensordict):
+        unusual = args or kwargs or tensordict_out is not None or self._has_options
+        if unusual or not isinstance(tensordict, TensorCollection) or skipping.get():
+            given = args if tensordict is NO_DEFAULT else (tensordict, *args)
+            return self._forward_any(*given, tensordict_out=tensordict_out, **kwargs)
+        # The usual call, which ``_forward_any`` would serve too, only slower.
+        try:
+            values = []
+            for key in self.in_keys:
+                value = tensordict.get(key)
+                values.append(value if type(value) is Tensor else as_argument(value))
+            # As an attribute, a submodule is found only after a failed look-up, ten times slower.
+            callee = module_tables(self)[2].get("module")
+            result = (self.module if callee is None else callee)(*values)
+            keys = self.out_keys
+            if type(result) is Tensor and len(keys) == 1 and keys[0] != DISCARD:
+                return tensordict.set(keys[0], result)
+            return self._write_to_tensordict(tensordict, self._as_results(result))
+        except Exception as error:
+            explain(error, self, self.module, tensordict)
+            raise
+
+    @dispatch(auto_batch_size=False)
+    def _forward_any(
+        self, tensordict: Any, *args: Any, tensordict_out: Any = None, **kwargs: Any
+    ) -> Any:
+        if is_skipped(self, tensordict):
             return tensordict
         if args or self.strict:
             self._check_inputs(tensordict, args)
         try:
-            result = self._call_on(tensordict, kwargs)
-            keys = self._all_out_keys or self.out_keys
-            into_input = tensordict_out is None and self.inplace is True
-            if into_input and type(result) is Tensor and len(keys) == 1 and keys[0] != DISCARD:
-                return tensordict.set(keys[0], result)
-            return self._write_to_tensordict(tensordict, self._as_results(result), tensordict_out)
+            results = self._as_results(self._call_on(tensordict, kwargs))
+            return self._write_to_tensordict(tensordict, results, tensordict_out)
         except Exception as error:
             explain(error, self, self.module, tensordict)
             raise
@@ -133,21 +166,13 @@ class TensorDictModule(TensorDictModuleBase):
             raise missing_inputs_error(describe(self, self.module), missing, tensordict)
 
     def _call_on(self, tensordict: Any, kwargs: dict[str, Any]) -> Any:
-        values, options = [], self._get_kwargs
-        for key in self.in_keys:
-            value = tensordict.get(key, None, **options) if options else tensordict.get(key)
-            values.append(value if type(value) is Tensor else as_argument(value))
-        # As an attribute, a submodule is found only after a failed look-up, ten times slower.
-        callee = module_tables(self)[2].get("module")
-        if callee is None:
-            callee = self.module
-        if self.method is not None:
-            callee = getattr(callee, self.method)
-        if self.method_kwargs:
-            kwargs = {**kwargs, **self.method_kwargs}
+        options = self._get_kwargs or {}
+        values = [as_argument(tensordict.get(key, None, **options)) for key in self.in_keys]
+        callee = self.module if self.method is None else getattr(self.module, self.method)
+        kwargs = {**kwargs, **(self.method_kwargs or {})}
         if self._parameter_names is not None:
             return callee(**dict(zip(self._parameter_names, values, strict=True)), **kwargs)
-        return callee(*values, **kwargs) if kwargs else callee(*values)
+        return callee(*values, **kwargs)
 
     def _as_results(self, result: Any) -> Sequence[Any]:
         if isinstance(result, tuple):
@@ -182,6 +207,14 @@ class TensorDictModule(TensorDictModuleBase):
     def device(self) -> torch.device:
         """The device of the first parameter, or the CPU if there is none."""
         return next((weight.device for weight in self.parameters()), torch.device("cpu"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _PLAIN_OPTIONS:
+            state = vars(self)
+            state["_has_options"] = any(
+                state.get(option, plain) is not plain for option, plain in _PLAIN_OPTIONS.items()
+            )
 
     def _described(self) -> dict[str, Any]:
         return {"module": self.module, **super()._described()}
