@@ -8,10 +8,11 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tensordict_consolidate.common.errors import FormatError
 
@@ -39,6 +40,64 @@ class BackingFile(NamedTuple):
     def is_intact(self) -> bool:
         """Tell whether the path still leads to that file."""
         return identity_of(self.path) == self.identity
+
+
+class FileStorage(UntypedStorage):
+    """The storage of a block that writes through to its file. Its memory never moves.
+
+    torch would send a tensor over it to another process by a descriptor that it has closed.
+    With this class, any view of the block travels as the path of the file.
+    """
+
+    path: str
+    identity: Identity
+
+    def is_shared(self) -> bool:
+        """Tell whether a process that receives this storage shares its writes."""
+        return identity_of(self.path) == self.identity
+
+    def share_memory_(self, *args: Any, **kwargs: Any) -> Self:
+        """Return this storage, which is shared through its file."""
+        if not self.is_shared():
+            raise RuntimeError(
+                f"These tensors map a file that is no longer at {self.path}, so no other process "
+                "can reach them. Share a clone of them."
+            )
+        return self
+
+    def clone(self) -> UntypedStorage:
+        """Return a copy in ordinary memory."""
+        return plain_alias(self).clone().untyped_storage()
+
+    def __reduce__(self) -> Any:
+        # ``torch.save`` comes here for the newer dtypes, and knows only torch's own classes.
+        return load_storage, (plain_alias(self).untyped_storage(),)
+
+    def for_process(self) -> tuple[Any, ...]:
+        """Send the path, or a copy if it no longer leads to the file."""
+        if self.is_shared():
+            return map_storage, (self.path, self.identity, self.nbytes())
+        return load_storage, (self.clone(),)
+
+
+def plain_alias(storage: FileStorage, start: int = 0, stop: int | None = None) -> Tensor:
+    """Return some bytes of a file's storage as a tensor whose storage is just those bytes."""
+    whole = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage)
+    return torch.from_numpy(whole[start:stop].numpy())
+
+
+def load_storage(storage: UntypedStorage) -> UntypedStorage:
+    """Return a storage that travelled by value. Stored pickles name this function."""
+    return storage
+
+
+def map_storage(path: str, identity: Identity, nbytes: int) -> UntypedStorage:
+    """Return a storage that travelled as the path of its file."""
+    return map_file(path, identity, nbytes, "shared").untyped_storage()
+
+
+ForkingPickler.register(FileStorage, FileStorage.for_process)
+torch.serialization.add_safe_globals([load_storage])
 
 
 def identity_of(file: str | int) -> Identity | None:
@@ -94,7 +153,10 @@ def map_file(path: str, identity: Identity | None, nbytes: int, access: Access) 
     else:
         shared = access == "shared"
         block = torch.from_file(path, shared, nbytes, dtype=torch.uint8, device=CPU)
-        if not shared:
+        if shared:
+            storage: Any = block.untyped_storage()
+            storage.__class__, storage.path, storage.identity = FileStorage, path, identity
+        else:
             # torch would take this storage for shared memory, and send it to no other process.
             block = torch.from_numpy(block.numpy())
     if identity_of(path) != identity:
@@ -112,6 +174,11 @@ def any_maps(tensors: Iterable[object], identity: Identity | None) -> bool:
     ]
     addresses = (tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor))
     return bool(spans) and any(address in span for address in addresses for span in spans)
+
+
+def any_borrows(tensors: Iterable[object]) -> bool:
+    """Tell whether one of the tensors lies in memory that torch does not own, as a file is."""
+    return any(isinstance(t, Tensor) and not t.untyped_storage().resizable() for t in tensors)
 
 
 def _map_read_only(path: str, nbytes: int) -> Tensor:

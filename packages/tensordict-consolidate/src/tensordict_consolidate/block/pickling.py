@@ -14,7 +14,14 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.block.description import Description, Frame, Slab
 from tensordict_consolidate.block.document import frame_record, slab_record
-from tensordict_consolidate.block.memory import BackingFile, Identity, block_over, map_file
+from tensordict_consolidate.block.memory import (
+    BackingFile,
+    FileStorage,
+    Identity,
+    block_over,
+    map_file,
+    plain_alias,
+)
 from tensordict_consolidate.common.dtypes import DTYPES
 
 _VERSION = 1
@@ -51,8 +58,11 @@ def for_pickle(
     """Return what to pickle in place of a block. It loads as a tensor, or a tensor and a file."""
     if block.is_cpu and protocol > _TORCH_SAVE_PROTOCOL:
         return _Bytes(block, file)
-    if block.untyped_storage().nbytes() > len(block):
+    storage = block.untyped_storage()
+    if storage.nbytes() > len(block):
         block = block.clone()
+    elif isinstance(storage, FileStorage):
+        block = plain_alias(storage)
     # ``torch.save`` refuses one storage under two dtypes, and a leaf may be saved beside the block.
     return block.view(dtype) if len(block) else block
 

@@ -22,6 +22,7 @@ from tensordict_consolidate.block.description import (
     slabs_of,
     walk,
 )
+from tensordict_consolidate.block.memory import FileStorage, plain_alias
 from tensordict_consolidate.block.views import row_major
 from tensordict_consolidate.common.errors import MetadataError, UnknownClassError, brief, show_key
 from tensordict_core import (
@@ -182,5 +183,14 @@ def _nested(flat: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
     sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
     strides = sizes.new_tensor([row_major(shape) for shape in shapes])
     counts = sizes.prod(1)
-    # torch's kernels for this layout run over the whole storage, so it cannot share the block.
-    return nested_from_buffer(flat.clone(), sizes, strides, counts.cumsum(0) - counts)
+    return nested_from_buffer(_alone(flat), sizes, strides, counts.cumsum(0) - counts)
+
+
+def _alone(flat: Tensor) -> Tensor:
+    """Give the values a storage of their own: torch's nested kernels run over all of one."""
+    storage = flat.untyped_storage()
+    # torch may move any other block to shared memory, and an alias would be left dangling.
+    if not isinstance(storage, FileStorage) or not flat.numel():
+        return flat.clone()
+    start = flat.data_ptr() - storage.data_ptr()
+    return plain_alias(storage, start, start + flat.nbytes).view(flat.dtype)

@@ -8,6 +8,7 @@ must be there, so that damage to the footer cannot pass the file off as one with
 
 from __future__ import annotations
 
+import os
 import struct
 import zlib
 from collections.abc import Callable
@@ -56,6 +57,13 @@ def write_trailer(description: Description) -> bytes:
     index = write_index(description, checks.MAX_METADATA_BYTES - len(_MARK)) + _MARK
     footer = _FOOTER.pack(zlib.crc32(index, zlib.crc32(own)), VERSION, len(own), MAGIC)
     return b"".join([own, footer, index, LENGTH.pack(len(index))])
+
+
+def ends_as_ours(path: str) -> bool:
+    """Tell from its last bytes alone whether a file was written here."""
+    with open(path, "rb", buffering=0) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - LENGTH.size - len(_MARK), 0))
+        return file.read(len(_MARK)) == _MARK
 
 
 def read_trailer(read: Read, size: int, source: object) -> Trailer:

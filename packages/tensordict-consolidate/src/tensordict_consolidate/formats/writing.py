@@ -14,6 +14,7 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from tensordict_consolidate.block.capture import Members, RemoteLeaf
@@ -25,12 +26,18 @@ from tensordict_consolidate.block.filling import (
     split_evenly,
     wait_for,
 )
-from tensordict_consolidate.block.memory import Identity, allocate, any_maps, identity_of
+from tensordict_consolidate.block.memory import (
+    Identity,
+    allocate,
+    any_borrows,
+    any_maps,
+    identity_of,
+)
 from tensordict_consolidate.block.views import slab_view, typed
 from tensordict_consolidate.common.dtypes import byte_chunks
 from tensordict_consolidate.common.files import replacing
 from tensordict_consolidate.common.future import run_jobs
-from tensordict_consolidate.formats.trailer import LENGTH
+from tensordict_consolidate.formats.trailer import LENGTH, ends_as_ours
 
 Progress: TypeAlias = Callable[[int], object]
 
@@ -93,7 +100,7 @@ def write_file(
 
     Args:
         path: Where to write. An existing file is written in place if it is not larger than the
-            new one and holds none of ``members``. Otherwise a new file takes its name.
+            new one and cannot hold any of ``members``. Otherwise a new file takes its name.
         description: Where each tensor goes.
         members: The tensors.
         trailer: What follows them.
@@ -108,13 +115,12 @@ def write_file(
         old = os.stat(path)
     except FileNotFoundError:
         old = None
-    tensors = (tensor for slab in members for tensor in slab)
     if atomic or (
         old is not None
         and (
             not stat.S_ISREG(old.st_mode)
             or (old.st_size > description.nbytes + len(trailer) and not keep_larger)
-            or any_maps(tensors, (old.st_dev, old.st_ino))
+            or _may_hold(path, old, members)
         )
     ):
         with replacing(path, sync=atomic) as draft:
@@ -131,6 +137,15 @@ def write_file(
 def rewrite_trailer(path: str, nbytes: int, trailer: bytes) -> None:
     """Replace what follows the data of a file."""
     _write([], nbytes, trailer, 0, None, path)
+
+
+def _may_hold(path: str, status: os.stat_result, members: Members) -> bool:
+    """Tell whether writing into the file could change tensors that are still to be read."""
+    if any_maps(chain.from_iterable(members), (status.st_dev, status.st_ino)):
+        return True
+    # safetensors, NumPy and ``torch.load`` map files too, and do not say which.
+    is_foreign = status.st_size > 0 and not ends_as_ours(path)
+    return is_foreign and any_borrows(chain.from_iterable(members))
 
 
 def _write(

@@ -1,0 +1,128 @@
+"""A block that is a file: its views in other processes, and sources that map the target."""
+
+import copy
+import io
+import multiprocessing
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+import torch
+
+from support.blocks import CONTAINERS, grid, plain, robot
+from tensordict import (
+    MemoryMappedTensor,
+    TensorDict,
+    from_consolidated,
+    from_safetensors,
+    to_safetensors,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+PARTS = {
+    "leaf": lambda td: td["t"],
+    "slice": lambda td: td[1:],
+    "child": lambda td: td["arm"],
+    "selection": lambda td: td.select("u"),
+}
+
+
+def sent(value):
+    return pickle.loads(ForkingPickler.dumps(value))
+
+
+def zero_what_arrives(pipe):
+    pipe.recv().zero_()
+
+
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+def test_a_part_reaches_another_process_and_writes_to_the_file(part, tmp_path):
+    td, expected = robot().consolidate(tmp_path / "data"), robot()
+    part(expected).zero_()
+    context = multiprocessing.get_context("fork")
+    here, there = context.Pipe()
+    child = context.Process(target=zero_what_arrives, args=(there,), daemon=True)
+    child.start()
+    here.send(part(td))
+    child.join(60)
+    assert child.exitcode == 0
+    assert td.is_consolidated()
+    assert plain(td) == plain(from_consolidated(tmp_path / "data")) == plain(expected)
+
+
+def test_workers_read_one_file_and_write_another(tmp_path):
+    source = TensorDict(x=grid(4), batch_size=[4]).consolidate(tmp_path / "source")
+    out = source.clone().zero_().consolidate(tmp_path / "out")
+    source.map(TensorDict.neg, num_workers=2, out=out, mp_start_method="fork")
+    assert from_consolidated(tmp_path / "out")["x"].tolist() == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("part", [*PARTS.values(), lambda td: td], ids=[*PARTS, "whole"])
+def test_a_file_that_was_replaced_travels_as_a_copy(part, tmp_path):
+    td = robot().consolidate(tmp_path / "data")
+    td.consolidate(tmp_path / "data", atomic=True)
+    td["t"].add_(1)
+    assert plain(sent(part(td))) == plain(part(td))
+    assert not td["t"].is_shared()
+    with pytest.raises(RuntimeError, match="no longer at"):
+        td["t"].share_memory_()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.uint16])
+@pytest.mark.parametrize("part", [lambda td: td, lambda td: td["b"]], ids=["whole", "leaf"])
+def test_saved_and_copied_values_do_not_depend_on_the_file(part, dtype, tmp_path):
+    source = TensorDict(a=grid(3, dtype=dtype), b=grid(2, dtype=dtype, start=5))
+    td, file = source.consolidate(tmp_path / "data"), io.BytesIO()
+    torch.save(part(td), file)
+    twin = copy.deepcopy(part(td))
+    td["b"].view(torch.uint8).zero_()
+    file.seek(0)
+    assert plain(torch.load(file, weights_only=True)) == plain(twin) == plain(part(source))
+
+
+def test_writes_to_a_strided_nested_tensor_reach_the_file_and_no_neighbour(tmp_path):
+    td, expected = CONTAINERS["nested"]().consolidate(tmp_path / "data"), CONTAINERS["nested"]()
+    td["n"].mul_(2)
+    expected["n"].mul_(2)
+    assert td.is_consolidated()
+    assert plain(from_consolidated(tmp_path / "data")) == plain(sent(td)) == plain(expected)
+
+
+def by_safetensors(values, path):
+    pytest.importorskip("safetensors")
+    to_safetensors(TensorDict(x=values), path)
+    return from_safetensors(path)["x"]
+
+
+def by_torch(values, path):
+    torch.save(values, path)
+    return torch.load(path, mmap=True)
+
+
+def by_numpy(values, path):
+    values.numpy().tofile(path)
+    return torch.from_numpy(np.memmap(path, np.float32))
+
+
+def by_memmap(values, path):
+    return MemoryMappedTensor.from_tensor(values, filename=path)
+
+
+@pytest.mark.parametrize("mapped", [by_safetensors, by_torch, by_numpy, by_memmap])
+def test_a_source_that_maps_the_target_keeps_its_values(mapped, tmp_path):
+    path, values = tmp_path / "data", grid(100_000)
+    td = TensorDict(first=torch.ones(50_000), x=mapped(values, path))
+    td.consolidate(path)
+    assert torch.equal(from_consolidated(path)["x"], values)
+    assert torch.equal(td["x"], values)
+
+
+@pytest.mark.parametrize(("old", "leaf"), [(b"", np.ones(3)), (b"other", torch.ones(3))])
+def test_a_file_that_cannot_hold_the_source_is_written_in_place(old, leaf, tmp_path):
+    path = tmp_path / "data"
+    path.write_bytes(old)
+    with path.open("rb") as held:
+        TensorDict(x=leaf).consolidate(path)
+        assert held.read() == path.read_bytes() != old
