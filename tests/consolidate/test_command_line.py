@@ -110,3 +110,17 @@ def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
     assert main(["convert", "source.td", "source.td", "--force"]) == 0
     assert "100%" in capsys.readouterr().err
     assert plain(tensordict.from_consolidated("source.td")) == plain(sample())
+
+
+def test_an_empty_target_does_not_mean_the_current_directory(capsys):
+    assert main(["convert", "source.td", "", "--to", "memmap"]) == 1
+    assert "empty name" in capsys.readouterr().err
+    assert os.listdir() == ["source.td"]
+
+
+@pytest.mark.parametrize(("part", "kind"), [("arm", "memmap"), ("t.memmap", "consolidated")])
+def test_no_part_of_the_source_is_replaced(part, kind, capsys):
+    sample().save("source.mm")
+    assert main(["convert", "source.mm", f"source.mm/{part}", "--to", kind, "--force"]) == 1
+    assert "is a part of source.mm" in capsys.readouterr().err
+    assert plain(tensordict.load_memmap("source.mm")) == plain(sample())

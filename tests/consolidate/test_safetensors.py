@@ -68,3 +68,9 @@ def test_copies_past_the_budget_go_through_the_disk(tmp_path, monkeypatch):
     to_safetensors(td, tmp_path / "data")
     assert from_safetensors(tmp_path / "data")["a"].equal(td["a"])
     assert os.listdir(tmp_path) == ["data"]
+
+
+def test_a_key_that_is_not_utf8_is_refused_by_name(tmp_path):
+    with pytest.raises(UnstorableError, match=r"ud800.*UTF-8"):
+        to_safetensors(TensorDict({"\ud800": grid(2)}), tmp_path / "data")
+    assert not os.listdir(tmp_path)

@@ -100,6 +100,10 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 def _convert(arguments: argparse.Namespace) -> None:
     path, target, allow_pickle = arguments.path, arguments.target, arguments.allow_pickle
+    if not target:  # As from an unset shell variable. It would mean the current directory.
+        raise ValueError("The target is an empty name.")
+    if os.path.exists(target) and Path(path).resolve() in Path(target).resolve().parents:
+        raise ValueError(f"{target} is a part of {path}: choose a target outside it.")
     kind = arguments.to or _stored.SUFFIXES.get(Path(target).suffix.lower())
     if kind is None and (target.endswith(("/", os.sep)) or os.path.isdir(target)):
         kind = _stored.MEMMAP

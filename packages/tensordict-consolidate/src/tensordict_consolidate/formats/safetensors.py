@@ -73,6 +73,7 @@ def to_safetensors(data: TensorCollection, path: PathLike) -> None:
         is_column = description.tree[0] in OBJECT_KINDS
         root = (writer.entry if is_column else writer.container)(description.tree, ())
         _check_dtypes(library, writer)
+        _check_names(writer)
         # ``format`` is what the loaders of model hubs look for.
         metadata = {_KEY: json.dumps({"version": VERSION, "root": root}), "format": "pt"}
         try:
@@ -140,6 +141,16 @@ def _check_dtypes(library: Any, writer: StructureWriter) -> None:
             raise UnstorableError(
                 f"Cannot store {show_key(writer.paths[name])}: safetensors has no {dtype}."
             ) from error
+
+
+def _check_names(writer: StructureWriter) -> None:
+    for name, path in writer.paths.items():
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise UnstorableError(
+                f"Cannot store {show_key(path)}: a name in a safetensors file must be valid UTF-8."
+            ) from None
 
 
 class _Scratch:
