@@ -206,6 +206,11 @@ def over_block(
 
 
 def from_pickle(state: tuple[Any, ...], data: Any) -> Any:
-    """Return the tensordict that ``PackedBlock.reduce`` described. It is not locked."""
+    """Return the tensordict that ``PackedBlock.reduce`` described. It is not locked.
+
+    Args:
+        state: The description, in the plain types of a pickle.
+        data: The block, or the block and the file that it maps.
+    """
     block, file = data if isinstance(data, tuple) else (data, None)
     return over_block(pickling.from_state(state), block.view(torch.uint8), file)

@@ -185,7 +185,14 @@ def to_h5(data: TensorCollection, filename: PathLike, **kwargs: Any) -> Persiste
 def allocate_h5(
     model: TensorCollection, filename: PathLike, device: DeviceLike | None = None, **options: Any
 ) -> PersistentTensorDict:
-    """Make a file of zeros with the shapes and dtypes of ``model``, and open it for writing."""
+    """Make a file of zeros with the shapes and dtypes of ``model``, and open it for writing.
+
+    Args:
+        model: Gives the keys, shapes and dtypes. Its tensors may be on the meta device.
+        filename: The file to make.
+        device: Where entries go when they are read.
+        **options: Those of the datasets, as for ``to_h5``.
+    """
     write_plan(blank_plan(model), filename, Writer(options), sync=False)
     return PersistentTensorDict(
         filename=filename, mode="r+", batch_size=model._batch_size, device=device, **options

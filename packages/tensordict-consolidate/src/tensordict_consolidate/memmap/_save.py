@@ -107,7 +107,13 @@ def memmap_like(
 def allocate_memmap(
     model: TensorCollection, prefix: PathLike | None = None, *, existsok: bool = True
 ) -> Any:
-    """Act as ``memmap_like``, but give zeros even where there are files already."""
+    """Act as ``memmap_like``, but give zeros even where there are files already.
+
+    Args:
+        model: Gives the keys, shapes and dtypes. Its tensors may be on the meta device.
+        prefix: The directory, or ``None`` for memory that has no file.
+        existsok: Whether files of an earlier save may be replaced.
+    """
     return _job(model, prefix, Options(existsok=existsok), True, with_data=False)()
 
 

@@ -287,7 +287,10 @@ class StoreHandle(TensorDictBase):
     def set_at_(
         self, key: NestedKey, value: Any, index: Any, *, non_blocking: bool = False
     ) -> Self:
-        """Write ``value`` at ``index`` of one entry, and return this store."""
+        """Write ``value`` at ``index`` of one entry, and return this store.
+
+        The arguments are those of :meth:`tensordict.TensorDictBase.set_at_`.
+        """
         general = super().set_at_
         return self._atomically(lambda: general(key, value, index, non_blocking=non_blocking))
 
