@@ -4,6 +4,7 @@ import copy
 import io
 import multiprocessing
 import pickle
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -15,9 +16,12 @@ from tensordict import (
     MemoryMappedTensor,
     TensorDict,
     from_consolidated,
+    from_module,
     from_safetensors,
+    load_memmap,
     to_safetensors,
 )
+from tensordict_consolidate.common import mapped as mappings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -126,3 +130,47 @@ def test_a_file_that_cannot_hold_the_source_is_written_in_place(old, leaf, tmp_p
     with path.open("rb") as held:
         TensorDict(x=leaf).consolidate(path)
         assert held.read() == path.read_bytes() != old
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file is mapped")
+def test_memory_of_numpy_that_is_no_file_does_not_stop_a_write_in_place(tmp_path):
+    path = tmp_path / "data"
+    path.write_bytes(b"other")
+    with path.open("rb") as held:
+        TensorDict(x=np.ones(3)).consolidate(path)
+        assert held.read() == path.read_bytes()
+
+
+def test_where_the_system_cannot_tell_a_foreign_file_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(mappings, "_MAPPINGS", str(tmp_path / "absent"))
+    test_a_source_that_maps_the_target_keeps_its_values(by_numpy, tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file is mapped")
+def test_leaf_files_that_numpy_maps_can_trade_places(tmp_path):
+    TensorDict(a=torch.zeros(5000), b=torch.ones(5000)).memmap(tmp_path)
+    a, b = (np.memmap(tmp_path / f"{key}.memmap", np.float32) for key in "ab")
+    TensorDict(a=torch.from_numpy(b), b=torch.from_numpy(a)).memmap(tmp_path)
+    loaded = load_memmap(tmp_path)
+    assert (loaded["a"].sum(), loaded["b"].sum()) == (5000, 0)
+
+
+def shared_child():
+    child = TensorDict(weight=grid(2))
+    return TensorDict({"0": child, "1": child})
+
+
+def tied_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    return from_module(model, as_module=True)
+
+
+@pytest.mark.parametrize("make", [shared_child, tied_weights])
+def test_one_object_is_not_moved_into_two_places_of_a_file(make, tmp_path):
+    td, path = make(), tmp_path / "data"
+    with pytest.raises(RuntimeError, match=r"'0'.* and .*'1'.* are one object"):
+        td.consolidate(path, inplace=True)
+    assert not path.exists()
+    td.consolidate(path, inplace=True, use_buffer=True)
+    assert torch.equal(from_consolidated(path)["0", "weight"], td["1", "weight"])

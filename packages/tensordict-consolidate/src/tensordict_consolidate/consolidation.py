@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members, capture, check_sources
-from tensordict_consolidate.block.description import Description
+from tensordict_consolidate.block.description import Description, Path
 from tensordict_consolidate.block.filling import fill, wait_for
 from tensordict_consolidate.block.memory import CPU, BackingFile, allocate, identity_of, map_file
 from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
 from tensordict_consolidate.block.rebuild import rebuild
 from tensordict_consolidate.block.views import leaf_views
+from tensordict_consolidate.common.errors import show_key
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.formats.trailer import write_trailer
@@ -124,6 +125,8 @@ def _check(td: Any, request: _Request) -> None:
         raise RuntimeError("pin_memory=True requires an accelerator, and there is none.")
     if request.inplace and is_branch(td):
         _check_replaceable(td)
+        if request.path and not request.use_buffer:
+            _check_untied(td, (), {}, False)
 
 
 def _check_replaceable(node: Any) -> None:
@@ -135,6 +138,24 @@ def _check_replaceable(node: Any) -> None:
     for child in node._parts().values():
         if type(child) is not Tensor and is_branch(child):
             _check_replaceable(child)
+
+
+def _check_untied(node: Any, path: Path, seen: dict[int, Path], in_module: bool) -> None:
+    """One object cannot write through to two places in a file, so one of them would go stale."""
+    in_module = in_module or isinstance(node, torch.nn.Module)
+    for key, child in node._parts().items():
+        branch = is_branch(child)
+        if branch or (in_module and isinstance(child, Tensor)):
+            here = (*path, key)
+            first = seen.setdefault(id(child._unwrapped() if branch else child), here)
+            if first is not here and (not branch or child._leaves()):
+                raise RuntimeError(
+                    f"{show_key(first)} and {show_key(here)} are one object, so with inplace=True "
+                    "its writes would reach only one of their places in the file. Leave out "
+                    "inplace=True, or pass use_buffer=True."
+                )
+            if branch:
+                _check_untied(child, here, seen, in_module)
 
 
 def _trailer(description: Description, members: Members, checksum: bool) -> bytes:

@@ -176,11 +176,6 @@ def any_maps(tensors: Iterable[object], identity: Identity | None) -> bool:
     return bool(spans) and any(address in span for address in addresses for span in spans)
 
 
-def any_borrows(tensors: Iterable[object]) -> bool:
-    """Tell whether one of the tensors lies in memory that torch does not own, as a file is."""
-    return any(isinstance(t, Tensor) and not t.untyped_storage().resizable() for t in tensors)
-
-
 def _map_read_only(path: str, nbytes: int) -> Tensor:
     """Unlike a private mapping, this one counts against no limit on memory."""
     with open(path, "rb") as file, warnings.catch_warnings():

@@ -29,7 +29,6 @@ from tensordict_consolidate.block.filling import (
 from tensordict_consolidate.block.memory import (
     Identity,
     allocate,
-    any_borrows,
     any_maps,
     identity_of,
 )
@@ -37,6 +36,7 @@ from tensordict_consolidate.block.views import slab_view, typed
 from tensordict_consolidate.common.dtypes import byte_chunks
 from tensordict_consolidate.common.files import replacing
 from tensordict_consolidate.common.future import run_jobs
+from tensordict_consolidate.common.mapped import inodes_under
 from tensordict_consolidate.formats.trailer import LENGTH, ends_as_ours
 
 Progress: TypeAlias = Callable[[int], object]
@@ -143,9 +143,10 @@ def _may_hold(path: str, status: os.stat_result, members: Members) -> bool:
     """Tell whether writing into the file could change tensors that are still to be read."""
     if any_maps(chain.from_iterable(members), (status.st_dev, status.st_ino)):
         return True
-    # safetensors, NumPy and ``torch.load`` map files too, and do not say which.
-    is_foreign = status.st_size > 0 and not ends_as_ours(path)
-    return is_foreign and any_borrows(chain.from_iterable(members))
+    if not status.st_size or ends_as_ours(path):
+        return False  # No other library opens our files, and asking the system takes time.
+    inodes = inodes_under(chain.from_iterable(members))
+    return inodes is None or status.st_ino in inodes
 
 
 def _write(

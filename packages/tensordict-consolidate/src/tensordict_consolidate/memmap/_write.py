@@ -19,6 +19,7 @@ from functools import partial
 
 from tensordict_consolidate.common.files import sync_directory, sync_file
 from tensordict_consolidate.common.future import run_jobs
+from tensordict_consolidate.common.mapped import inodes_under
 from tensordict_consolidate.common.slabs import Progress
 from tensordict_consolidate.memmap._assemble import Tensors
 from tensordict_consolidate.memmap._inventory import Inventory
@@ -158,6 +159,8 @@ class Writer:
         sources = [leaf.source for leaf in self._leaves if leaf.source is not None]
         origins = [origin_of(source.tensor) for source in sources if source.tensor is not None]
         in_use = {origin.identity for origin in origins if isinstance(origin, FileOrigin)}
+        others = (s.tensor for s, origin in zip(sources, origins, strict=False) if origin is None)
+        mapped_by_others = (inodes_under(others) if old.files else None) or ()
         reused = set()
         for leaf in self._leaves:
             file, record = os.path.join(self._root, leaf.file), old.files.get(leaf.file)
@@ -171,6 +174,7 @@ class Writer:
                 # A source that is read on demand may be a view of any of these files.
                 len(origins) == len(sources)
                 and (found.st_dev, found.st_ino) not in in_use
+                and found.st_ino not in mapped_by_others
                 and (found.st_nlink, found.st_size) == (1, leaf.nbytes)
                 and leaf.table is None
                 and record is not None
