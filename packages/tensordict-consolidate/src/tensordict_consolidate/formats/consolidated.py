@@ -35,6 +35,8 @@ from tensordict_consolidate.formats.trailer import (
 from tensordict_consolidate.formats.writing import pieces_of, with_checksums
 from tensordict_core import TensorCollection
 
+_TAIL_BYTES = 8 << 10
+
 
 class OpenFile(NamedTuple):
     """A consolidated file whose trailer is valid."""
@@ -60,13 +62,21 @@ def open_file(filename: PathLike) -> Iterator[OpenFile]:
     if not stat.S_ISREG(os.stat(path).st_mode):
         hint = ": load_memmap opens a directory" if os.path.isdir(path) else ""
         raise ForeignDataError(path, f"it is not a regular file{hint}")
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        # A trailer is read backwards, in pieces. For a small one, this is the only system call.
+        tail_start = file.seek(max(status.st_size - _TAIL_BYTES, 0))
+        tail = file.read(_TAIL_BYTES)
 
         def read(start: int, count: int) -> bytes:
+            if tail_start <= start <= tail_start + len(tail) - count:
+                return tail[start - tail_start : start - tail_start + count]
             file.seek(start)
-            return file.read(count)
+            data = file.read(count)
+            while len(data) < count and (more := file.read(count - len(data))):
+                data += more
+            return data
 
-        status = os.fstat(file.fileno())
         trailer = read_trailer(read, status.st_size, path)
         yield OpenFile(path, (status.st_dev, status.st_ino), read, trailer)
 
