@@ -174,3 +174,11 @@ def test_one_object_is_not_moved_into_two_places_of_a_file(make, tmp_path):
     assert not path.exists()
     td.consolidate(path, inplace=True, use_buffer=True)
     assert torch.equal(from_consolidated(path)["0", "weight"], td["1", "weight"])
+
+
+@pytest.mark.parametrize("write", ["consolidate", "memmap"])
+def test_storages_made_from_that_of_a_file_are_not_the_file(write, tmp_path):
+    storage = getattr(TensorDict(x=grid(4)), write)(tmp_path / "data")["x"].untyped_storage()
+    assert storage.new().nbytes() == 0
+    assert not storage[4:8].is_shared()
+    assert sent(storage[4:8]).tolist() == storage.tolist()[4:8]

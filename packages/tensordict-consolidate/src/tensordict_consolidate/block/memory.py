@@ -49,12 +49,13 @@ class FileStorage(UntypedStorage):
     With this class, any view of the block travels as the path of the file.
     """
 
-    path: str
-    identity: Identity
+    # A slice of the storage has this class too, but no file.
+    path: str = ""
+    identity: Identity | None = None
 
     def is_shared(self) -> bool:
         """Tell whether a process that receives this storage shares its writes."""
-        return identity_of(self.path) == self.identity
+        return self.identity is not None and identity_of(self.path) == self.identity
 
     def share_memory_(self, *args: Any, **kwargs: Any) -> Self:
         """Return this storage, which is shared through its file."""
@@ -64,6 +65,10 @@ class FileStorage(UntypedStorage):
                 "can reach them. Share a clone of them."
             )
         return self
+
+    def new(self) -> UntypedStorage:
+        """Return an empty storage. torch's own method crashes on a mapping."""
+        return UntypedStorage(0, device="cpu")
 
     def clone(self) -> UntypedStorage:
         """Return a copy in ordinary memory."""

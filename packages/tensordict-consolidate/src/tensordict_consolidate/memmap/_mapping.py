@@ -92,6 +92,10 @@ class MappedStorage(UntypedStorage):
         """Return this storage. Moving it to other memory would part it from its file."""
         return self
 
+    def new(self) -> UntypedStorage:
+        """Return an empty storage. torch's own method crashes on a mapping."""
+        return UntypedStorage(0, device="cpu")
+
     def clone(self) -> UntypedStorage:
         """Return a copy in ordinary memory."""
         copy = UntypedStorage(self.nbytes(), device="cpu")
