@@ -304,7 +304,14 @@ def test_a_data_loader_reads_any_container(make_in_memory):  # noqa: F811
 def test_a_data_loader_with_workers(typed):
     entries = {"x": grid(6, 2), "label": NonTensorStack(*"abcdef")}
     dataset = (Point if typed else TensorDict)(**entries, batch_size=[6])
-    batches = list(DataLoader(dataset, batch_size=4, num_workers=2, timeout=60))
+    # Importing TorchRL makes spawn the default, and a spawned worker cannot import this module.
+    context = "fork" if "fork" in torch.multiprocessing.get_all_start_methods() else None
+    if typed and context is None:
+        pytest.skip("the class reaches the workers only by fork")
+    loader = DataLoader(
+        dataset, batch_size=4, num_workers=2, timeout=60, multiprocessing_context=context
+    )
+    batches = list(loader)
     assert type(batches[0]) is type(dataset)
     assert_holds(torch.cat(batches), dataset)
 
