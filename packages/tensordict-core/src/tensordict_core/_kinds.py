@@ -9,18 +9,30 @@ from tensordict_core._node.protocol import Stub
 
 
 def is_tensor_collection(datatype: object) -> bool:
-    """Tell whether an object or a class is a tensordict, a tensorclass or a non-tensor entry."""
+    """Tell whether an object or a class is a tensordict, a tensorclass or a non-tensor entry.
+
+    Args:
+        datatype: The object or class to test.
+    """
     return isinstance(datatype, Node) or (isinstance(datatype, type) and issubclass(datatype, Node))
 
 
 def is_tensorclass(obj: object) -> bool:
-    """Tell whether an object or a class is a tensorclass."""
+    """Tell whether an object or a class is a tensorclass.
+
+    Args:
+        obj: The object or class to test.
+    """
     cls = obj if isinstance(obj, type) else type(obj)
     return issubclass(cls, Node) and cls._is_tensorclass
 
 
 def is_non_tensor(data: object) -> bool:
-    """Tell whether an object or a class is an entry that holds Python objects."""
+    """Tell whether an object or a class is an entry that holds Python objects.
+
+    Args:
+        data: The object or class to test.
+    """
     cls = data if isinstance(data, type) else type(data)
     return issubclass(cls, Node) and cls._is_objects
 

@@ -193,6 +193,9 @@ class TensorClass(Defined, metaclass=PositionalFields):
     def del_(self, key: NestedKey) -> Self:
         """Set a field to ``None``, or remove an entry further down.
 
+        Args:
+            key: The name of a field, or a nested key.
+
         Raises:
             KeyError: If there is no such field or entry.
         """

@@ -172,7 +172,11 @@ class LazyStackedTensorDict(TensorDictBase):
         self._add_members(index, [tensordict])
 
     def append(self, tensordict: Any) -> None:
-        """Add a member at the end. The errors are those of ``insert``."""
+        """Add a member at the end. The errors are those of ``insert``.
+
+        Args:
+            tensordict: The new member, which is held by reference.
+        """
         self._add_members(len(self._stacked_members), [tensordict])
 
     def extend(self, tensordict: Iterable[Any] | TensorDictBase) -> None:
@@ -227,7 +231,13 @@ class LazyStackedTensorDict(TensorDictBase):
     def flatten(
         self, start_dim: int | None = None, end_dim: int | None = None, *, inplace: bool = False
     ) -> Self:
-        """Merge batch dimensions. From the stack dimension on, they may vary between members."""
+        """Merge batch dimensions. From the stack dimension on, they may vary between members.
+
+        Args:
+            start_dim: The first dimension to merge. By default, the first of all.
+            end_dim: The last dimension to merge. By default, the last of all.
+            inplace: As in :meth:`TensorDictBase.flatten`.
+        """
         ndim, dim = len(self._batch_size), self._stack_dim
         end = batch_dim(-1 if end_dim is None else end_dim, ndim)
         if (

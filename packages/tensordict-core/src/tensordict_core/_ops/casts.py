@@ -44,7 +44,12 @@ class Casts(Memory):
     """One method for each dtype."""
 
     def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:
-        """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``."""
+        """Act as ``to``, for a dtype or a tensor type such as ``"torch.FloatTensor"``.
+
+        Args:
+            dst_type: The dtype or tensor type to cast to.
+            cast_filter: As in ``to``.
+        """
         return self.to(torch.empty(0).type(dst_type).dtype, cast_filter=cast_filter)
 
     bfloat16 = _caster("bfloat16")

@@ -107,7 +107,8 @@ class Consolidation(TensorLike):
                 it, in place even if it is larger. Later writes do not reach the file.
             share_memory: Put the block in shared memory.
             pin_memory: Put the block in pinned memory.
-            metadata: Ask for the structure to travel with the block, as it always does here.
+            metadata: Both values give the same result: the structure always travels with the
+                block, which is what ``True`` asks for.
             atomic: Keep an existing file until the new one is complete and synced.
             checksum: Store a checksum of each tensor in the file, for ``verify=True``. A write to
                 the result outdates it, until ``consolidate(filename)`` is called on that result.

@@ -238,7 +238,11 @@ class Distributed(TensorLike):
         return cast(Self, result)
 
     def all_gather(self, *, group: ProcessGroup | None = None) -> list[Any]:
-        """Return a consolidated copy of the tensordict of each rank. They may differ in any way."""
+        """Return a consolidated copy of the tensordict of each rank. They may differ in any way.
+
+        Args:
+            group: The process group. By default, that of all ranks.
+        """
         gathered: list[Any] = consolidate_package().all_gather(self, group=group)
         return gathered
 

@@ -293,6 +293,9 @@ class Files(TensorLike):
     def memmap_refresh_(self, *, allow_pickle: bool | None = None) -> Self:
         """Load ``saved_path`` again, to see the entries and objects that others have written.
 
+        Args:
+            allow_pickle: As in :meth:`load_memmap`.
+
         Raises:
             RuntimeError: If this container is not mapped from a directory.
         """

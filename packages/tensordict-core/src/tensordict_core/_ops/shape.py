@@ -191,7 +191,12 @@ class Shape(Update):
         return self._viewed(move, lambda td: td.permute([order.index(d) for d in range(ndim)]))
 
     def transpose(self, dim0: int, dim1: int) -> Self:
-        """Swap two batch dimensions. For any other dimension, raise ``IndexError``."""
+        """Swap two batch dimensions. For any other dimension, raise ``IndexError``.
+
+        Args:
+            dim0: One of the two dimensions.
+            dim1: The other. Negative values count from the last batch dimension.
+        """
         order = list(range(len(self._batch_size)))
         first, second = batch_dim(dim0, len(order)), batch_dim(dim1, len(order))
         order[first], order[second] = second, first
@@ -241,7 +246,11 @@ class Shape(Update):
         return self._expanded(Size(size))._locked_like(self)
 
     def expand_as(self, other: Tensor | Node) -> Self:
-        """Act as ``expand``, to the shape of a tensor or the batch size of a tensordict."""
+        """Act as ``expand``, to the shape of a tensor or the batch size of a tensordict.
+
+        Args:
+            other: The tensor or tensordict that gives the new batch size.
+        """
         return self.expand(other._batch_size if isinstance(other, Node) else other.shape)
 
     def broadcast_to(self, shape: SizeLike) -> Self:

@@ -19,7 +19,11 @@ class Split(Rearrange):
     """One container into several."""
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        """Return each row along a batch dimension. For any other, raise ``IndexError``."""
+        """Return each row along a batch dimension. For any other, raise ``IndexError``.
+
+        Args:
+            dim: The batch dimension to remove.
+        """
         dim = batch_dim(dim, len(self._batch_size))
         if self._remote:
             return self._windows(dim, None)
@@ -60,6 +64,10 @@ class Split(Rearrange):
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Cut a batch dimension into at most ``chunks`` pieces, all equal but perhaps the last.
 
+        Args:
+            chunks: The most pieces to make.
+            dim: The batch dimension to cut.
+
         Raises:
             ValueError: If ``chunks`` is not positive.
         """
@@ -72,6 +80,10 @@ class Split(Rearrange):
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
     ) -> tuple[Self, ...]:
         """Cut a batch dimension into so many pieces of nearly equal length, or at given rows.
+
+        Args:
+            indices_or_sections: The number of pieces, or the rows before which to cut.
+            dim: The batch dimension to cut.
 
         Raises:
             ValueError: If the number of pieces is not positive.

@@ -127,7 +127,11 @@ class TensorLike(Copies):
         torch.autograd.backward(roots, gradients, retain_graph, create_graph, inputs=inputs)
 
     def param_count(self, *, count_duplicates: bool = True) -> int:
-        """Return the number of elements. A tensor under several keys can be counted once."""
+        """Return the number of elements. A tensor under several keys can be counted once.
+
+        Args:
+            count_duplicates: Count a tensor once for each key that it stands under.
+        """
         return sum(count for count, _ in self._extents(count_duplicates))
 
     def data_ptr(self, *, storage: bool = False) -> Any:
@@ -149,7 +153,11 @@ class TensorLike(Copies):
         return [(_elements(leaf), leaf.dtype.itemsize) for leaf in leaves]
 
     def bytes(self, *, count_duplicates: bool = True) -> int:
-        """Return the size of the tensors in bytes. One under several keys can be counted once."""
+        """Return the size of the tensors in bytes. One under several keys can be counted once.
+
+        Args:
+            count_duplicates: Count a tensor once for each key that it stands under.
+        """
         return sum(count * size for count, size in self._extents(count_duplicates))
 
 
