@@ -54,6 +54,12 @@ def as_size(size: Any) -> Size:
         ) from None
 
 
+def check_tensor(value: object, name: str) -> None:
+    """Raise ``TypeError`` unless the argument called ``name`` is a tensor."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"The {name} must be a tensor, not {type(value).__name__}.")
+
+
 def as_dims(given: tuple[Any, ...]) -> list[int]:
     """Return the integers of a call that takes either ``f(2, 3)`` or ``f((2, 3))``."""
     if len(given) == 1 and type(given[0]) is not int:

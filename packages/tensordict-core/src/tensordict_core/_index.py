@@ -289,6 +289,8 @@ def _item(item: Any) -> Any:
     if isinstance(item, slice):
         return _slice(item)
     if not isinstance(item, Tensor):
+        if isinstance(item, np.integer):
+            return int(item)
         item = _as_index_tensor(item)
     if item.dtype is torch.long or item.dtype is torch.int32:
         return item

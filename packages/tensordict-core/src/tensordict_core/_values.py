@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Stub
 from tensordict_core._registry import containers
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 _NUMERIC_KINDS = "biufc"
+_DOUBLES = (torch.float64, torch.complex128)
 
 
 def as_entry(value: Any) -> Any:
@@ -24,6 +26,22 @@ def as_entry(value: Any) -> Any:
         return _from_list(value)
     tensor = _as_tensor(value)
     return containers.shared_object(value) if tensor is None else tensor
+
+
+def without_rounding(value: Any, target: Any) -> Any:
+    """Turn the Python numbers meant for a leaf of double precision into a tensor of its dtype.
+
+    They would otherwise pass through the default dtype. Anything else is returned as it is.
+    """
+    if not isinstance(target, (Tensor, Stub)) or target.dtype not in _DOUBLES:
+        return value
+    return torch.tensor(value, dtype=target.dtype) if _holds_numbers(value) else value
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(_holds_numbers(item) for item in value)
+    return type(value) in (bool, int, float, complex)
 
 
 def _as_tensor(value: Any) -> Tensor | None:

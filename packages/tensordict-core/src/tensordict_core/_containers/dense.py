@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Size, Tensor
+
 from tensordict_core._arguments import (
     DeviceLike,
     SizeLike,
@@ -13,6 +15,7 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._containers.dense_rows import DenseRows
+from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._node.kernels import Node
 from tensordict_core._registry import containers
@@ -68,11 +71,13 @@ class TensorDict(DenseRows):
         elif type(source) is not dict:
             source = _as_mapping(source)
         if device is None:
-            self._fill(source, BLOCKING)
+            plain = self._fill(source, BLOCKING)
         else:
             transfer = Transfer(non_blocking)
-            self._fill(source, transfer)
+            plain = self._fill(source, transfer)
             transfer.finish()
+        if not plain and -1 in size:
+            _refuse_varying_size(self._data, size)
         if lock:
             self._lock()
 
@@ -86,6 +91,13 @@ class TensorDict(DenseRows):
             return dense
         twin = cls._of(dense._data, dense._batch_size, dense._device, dense._names)
         return twin._locked_like(dense)
+
+
+def _refuse_varying_size(entries: Mapping[str, Any], size: Size) -> None:
+    """A length of -1 stands for rows that differ, and is not worked out as in ``reshape``."""
+    for key, value in entries.items():
+        if type(value) is Tensor and not value.is_nested:
+            raise batch_error(key, size, value.shape)
 
 
 def _as_mapping(source: object) -> Mapping[Any, Any]:

@@ -168,6 +168,8 @@ class DenseKeys(DenseStorage):
             if fresh and type(key) is str and key not in data:
                 data[key] = self._admit(key, value, transfer)
             else:
+                if fresh:
+                    _refuse_key_inside_leaf(source, key_path(key))
                 super()._update({key: value}, PLAIN, None)
         return plain
 
@@ -248,3 +250,11 @@ class DenseKeys(DenseStorage):
             if type(value) is not Tensor and (type(value) is not type(self) or value._locked):
                 data[key] = shareable(value)
         return self._like(data, self._batch_size, self._device, self._names)
+
+
+def _refuse_key_inside_leaf(source: Mapping[Any, Any], path: KeyPath) -> None:
+    """Raise if ``source`` also has a leaf where ``path`` needs a level: one would be lost."""
+    for end in range(1, len(path)):
+        key = path[0] if end == 1 else path[:end]
+        if key in source and not (is_branch(source[key]) or isinstance(source[key], Mapping)):
+            raise KeyError(f"The entry {key!r} is a leaf, and so cannot hold {path!r}.")

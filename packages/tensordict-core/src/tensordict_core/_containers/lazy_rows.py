@@ -11,7 +11,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._errors import blame
-from tensordict_core._index import EVERYTHING, Index, advanced_span, parse_index
+from tensordict_core._index import EVERYTHING, Index, advanced_span, check_position, parse_index
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node
 from tensordict_core._ops.split import Split, piece_indices
@@ -214,6 +214,7 @@ def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
         positions: Sequence[int] = range(len(members))[item]
         parts = _rows(_sized(value, index), list(index.dims).index(dim), len(positions))
     else:
+        check_position(int(item), dim, len(members))
         positions, parts = [int(item) % len(members)], [value]
     return [
         (at, parse_index(rest, _member_shape(members[at], index, dim)), part)

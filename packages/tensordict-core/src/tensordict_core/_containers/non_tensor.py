@@ -107,7 +107,8 @@ class NonTensorDataBase(ObjectColumn):
         if not column._is_shared_object:
             return False
         everything = not rows.advanced and rows.size.numel() == self._batch_size.numel()
-        return everything or same_object(self.data, column.data)
+        # A mirror admits an equal object as no change, so it must not become a column here.
+        return everything or same_object(self.data, column.data, exact=self._mirror is None)
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         if not self._can_hold(index, column):
@@ -213,7 +214,11 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
     @classmethod
     def from_list(cls, non_tensors: Sequence[Any]) -> Self:  # type: ignore[override]
-        """Build one from nested lists. Each level whose lists have one length is a dimension."""
+        """Build one from nested lists. Each level whose lists have one length is a dimension.
+
+        Args:
+            non_tensors: The objects, one for each row.
+        """
         rows, size = list(non_tensors), [len(non_tensors)]
         while rows and all(
             isinstance(row, list) and row and len(row) == len(rows[0]) for row in rows
@@ -257,17 +262,30 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         return self
 
     def insert(self, index: int, tensordict: Any) -> None:
-        """Add a row before position ``index``. Views of the old rows no longer follow."""
+        """Add a row before position ``index``. Views of the old rows no longer follow.
+
+        Args:
+            index: The position that the new row gets.
+            tensordict: An object, or a non-tensor entry with the batch size of one row.
+        """
         rows = self._unbind(0)
         rows.insert(index, tensordict)
         self._hold(rows)
 
     def append(self, tensordict: Any) -> None:
-        """Add a row at the end."""
+        """Add a row at the end.
+
+        Args:
+            tensordict: The row, as ``insert`` takes it.
+        """
         self.insert(self._batch_size[0], tensordict)
 
     def extend(self, tensordict: Iterable[Any]) -> None:
-        """Add rows at the end."""
+        """Add rows at the end.
+
+        Args:
+            tensordict: The rows, each as ``insert`` takes it.
+        """
         self._hold([*self._unbind(0), *tensordict])
 
     def _hold(self, rows: list[Any]) -> None:

@@ -84,18 +84,27 @@ def nest_rows(rows: list[Any], size: Sequence[int]) -> Any:
     return [nest_rows(rows[at * step : (at + 1) * step], size[1:]) for at in range(size[0])]
 
 
-def same_object(first: Any, second: Any) -> bool:
-    """Tell whether two objects are equal, also where ``==`` gives an array."""
+def same_object(first: Any, second: Any, exact: bool = False) -> bool:
+    """Tell whether two objects are equal, also where ``==`` gives an array.
+
+    With ``exact``, one must be able to stand for the other, which ``1`` cannot for ``True``.
+    """
     if first is second:
         return True
+    if exact and type(first) is not type(second):
+        return False
     if isinstance(first, (np.ndarray, Tensor)) or isinstance(second, (np.ndarray, Tensor)):
         alike = type(first) is type(second) and first.shape == second.shape
-        return alike and bool((first == second).all())
+        return (
+            alike and (not exact or first.dtype == second.dtype) and bool((first == second).all())
+        )
     if type(first) is type(second) and isinstance(first, (list, tuple)):
-        return len(first) == len(second) and all(map(same_object, first, second))
+        return len(first) == len(second) and all(
+            same_object(a, b, exact) for a, b in zip(first, second, strict=True)
+        )
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(
-            same_object(first[k], second[k]) for k in first
+            same_object(first[k], second[k], exact) for k in first
         )
     try:
         return bool(first == second)

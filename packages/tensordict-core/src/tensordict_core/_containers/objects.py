@@ -109,7 +109,8 @@ class ObjectColumn(TensorCollection):
     ) -> Any:
         """Return the object that all rows share, or nested lists as ``tolist`` makes them.
 
-        A column has no fields or nested levels, which ``retain_none`` and ``tolist_first`` concern.
+        ``convert_tensors`` is that of ``tolist``. A column has no fields or nested levels, which
+        ``retain_none`` and ``tolist_first`` concern.
         """
         rows = self._fitted(Size()) if self._is_shared_object else self
         return rows.tolist(convert_tensors=convert_tensors)
@@ -279,7 +280,9 @@ class ObjectColumn(TensorCollection):
             tail = _leading_common([item._batch_size[dim + 1 :] for item in items], 0)
             items = [item._broadcast_rows(item._batch_size[: dim + 1] + tail) for item in items]
         size = cat_size(items, dim)
-        if all(item._is_shared_object and same_object(item.data, self.data) for item in items):
+        if all(
+            item._is_shared_object and same_object(item.data, self.data, True) for item in items
+        ):
             return self._copy()._fitted(size)
         return _joined(items, dim, torch.cat, size)
 
@@ -289,7 +292,7 @@ class ObjectColumn(TensorCollection):
         if (
             self._is_shared_object
             and other._is_shared_object
-            and same_object(self.data, other.data)
+            and same_object(self.data, other.data, True)
         ):
             return self._copy()
         size = self._batch_size

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 
 from tensordict_core._base import TensorCollection
 from tensordict_core._errors import blame
-from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
 from tensordict_core._pad.batch import padded_leaf
 from tensordict_core._pad.ragged import copy_rows, length_mask, spread_rows
@@ -42,6 +42,7 @@ def pad(
     safe: bool = True,
 ) -> T:
     """Add rows at the ends of the batch dimensions: see :meth:`TensorDictBase.pad`."""
+    check_container(tensordict, "The input of pad")
     return tensordict.pad(pad_size, value, inplace, safe)
 
 
@@ -82,7 +83,10 @@ def pad_sequence(
     """
     if padding_side not in ("left", "right"):
         raise ValueError(f"padding_side must be 'left' or 'right', got {padding_side!r}")
-    samples = [sample._snapshot() for sample in list_of_tensordicts]
+    samples = []
+    for sample in list_of_tensordicts:
+        check_container(sample, "Each sample of pad_sequence")
+        samples.append(sample._snapshot())
     if not samples:
         raise RuntimeError("list_of_tensordicts cannot be empty")
     mask_key = _mask_key(samples[0], return_mask)

@@ -178,6 +178,12 @@ def is_branch(value: object) -> TypeGuard[Any]:
     return isinstance(value, Node) and not value._is_objects
 
 
+def check_container(value: object, name: str) -> None:
+    """Raise ``TypeError`` unless the argument called ``name`` is a tensordict of some kind."""
+    if not isinstance(value, Node):
+        raise TypeError(f"{name} must be a tensordict, not {type(value).__name__}.")
+
+
 def move_entry(value: Entry, move: Move, batch_size: Size) -> Entry | None:
     """Apply ``move`` to any entry of a container whose batch size becomes ``batch_size``."""
     if isinstance(value, Node):

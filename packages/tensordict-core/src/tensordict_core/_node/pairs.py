@@ -62,7 +62,9 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
 
 def may_overlap(target: Tensor, value: Tensor) -> bool:
     """Tell whether a copy could overwrite rows before it has read them. torch misses some cases."""
-    if is_compiling() or in_transform() or value.layout is not torch.strided:
+    if is_compiling() or in_transform():
+        return True  # Tensors have no address there.
+    if value.layout is not torch.strided:
         return False
     return target.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
 
@@ -70,7 +72,7 @@ def may_overlap(target: Tensor, value: Tensor) -> bool:
 def share_storage(targets: Sequence[Node], sources: Sequence[Node]) -> bool:
     """Act as ``may_overlap``, for any leaves in memory of two groups of containers."""
     if is_compiling() or in_transform():
-        return False
+        return True
     mine, theirs = [
         {
             leaf.untyped_storage().data_ptr()
@@ -93,7 +95,8 @@ def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None 
         node, source, targets, values, False, rows is None and bool(size)
     ):
         return False
-    if not targets or not needs_no_graph(values):
+    # The list kernel has no derivative, for what it reads or for what it overwrites.
+    if not targets or not needs_no_graph(targets + values):
         return False
     try:
         if rows is not None:
@@ -101,6 +104,8 @@ def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None 
             # Rows are written whole or not at all.
             for target, value in zip(targets, values):
                 if target.shape != value.shape or (size and may_overlap(target, value)):
+                    return False
+                if target.is_sparse:  # Its rows are copies.
                     return False
         _copy_each(targets, values, non_blocking)
     except (IndexError, RuntimeError):

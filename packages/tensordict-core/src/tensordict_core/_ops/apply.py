@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import (
@@ -18,7 +19,7 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._errors import blame
-from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import counterparts
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.densify import Densify
@@ -132,6 +133,13 @@ class Apply(Densify):
             job.device = as_device(job.device)
         if job.inplace and (out is not None or job.batch_size not in (None, self._batch_size)):
             raise RuntimeError("inplace=True goes with neither out nor another batch_size.")
+        if job.inplace and job.device not in (NO_DEFAULT, None):
+            _check_stays_on(self, job.device)
+        for other in others:
+            if other is not None:
+                check_container(other, "Each other operand of apply")
+        if out is not None:
+            check_container(out, "out")
         result: Self = self._applied(job, others, ())
         if result is None:
             return result if out is None or job.filter_empty else out
@@ -196,6 +204,11 @@ class Apply(Densify):
         return self._rebuild(parts, device)
 
 
+def _check_stays_on(node: Node, device: torch.device) -> None:
+    if any(leaf.device != device for leaf in node._leaves()):
+        raise RuntimeError(f"inplace=True keeps the tensors, and cannot move them to {device}.")
+
+
 def _result_for(
     job: Job, key: str, value: Any, others: Sequence[Any], prefix: KeyPath, size: Size
 ) -> Any:
@@ -208,6 +221,8 @@ def _result_for(
         if value._is_objects:
             return value if job.inplace else _carried_over(value, job.batch_size)
         below = [_partner(job, other, key) for other in others]
+        if job.default is NO_DEFAULT and below and not all(map(is_branch, below)):
+            raise KeyError(f"{key!r} is a nested tensordict in one operand and a leaf in another.")
         return value._applied(job, [item if is_branch(item) else None for item in below], path)
     if job.batch_size is not None and isinstance(value, UnbatchedTensor):
         return for_batch(value, size)

@@ -276,6 +276,9 @@ def _run_fused(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str
     runs = node._packed.runs(blocks)
     if runs is None:
         return False
+    # In half precision, torch scales by alpha differently in the last elements of a tensor.
+    if "alpha" in options and any(run.itemsize == 2 for run in runs[0]):
+        return False
     theirs = iter(runs[1:])
     columns = [next(theirs) if isinstance(operand, Node) else operand for operand in operands]
     if len(runs[0]) > 1 and not _accepts_dtypes(op, runs[0], columns, options):

@@ -18,6 +18,7 @@ from tensordict_core._ops.writes import Writes
 from tensordict_core._ragged import read_ragged
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, NON_BLOCKING
+from tensordict_core._values import without_rounding
 from tensordict_keys import KeyPath, NestedKey, key_path, missing_key_error
 
 
@@ -124,6 +125,11 @@ class Entries(Writes):
     def set_(self, key: NestedKey, item: Any, *, non_blocking: bool = False) -> Self:
         """Copy a value into an entry that exists, also under a lock, and return this container.
 
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            item: The value to copy. The entry keeps its storage and its dtype.
+            non_blocking: Let a copy between devices run asynchronously.
+
         Raises:
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit the entry.
@@ -134,12 +140,23 @@ class Entries(Writes):
         return self
 
     def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
-        """Store any object, a list or a number too, as one value for all rows."""
+        """Store any object, a list or a number too, as one value for all rows.
+
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            value: The object, which is never converted to a tensor.
+        """
         self._set_path(key_path(key), containers.shared_object(value), False, False)
         return self
 
     def setdefault(self, key: NestedKey, default: Any, inplace: bool = False) -> Any:
-        """Store ``default`` as ``set`` would if the key is missing, and return the entry."""
+        """Store ``default`` as ``set`` would if the key is missing, and return the entry.
+
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            default: The value to store.
+            inplace: Passed on to ``set``, where a missing key is added either way.
+        """
         path = key_path(key)
         if self._look_at(path) is None:
             self._set_path(path, default, inplace, False)
@@ -275,6 +292,8 @@ class Entries(Writes):
                     by_row = size and isinstance(value, list)
                     column = containers.object_column
                     value = column.from_list(value) if by_row else containers.shared_object(value)
+                else:
+                    value = without_rounding(value, target)
             source._merge_path(path, value)
         return source
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._arguments import NO_DEFAULT, check_tensor
 from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
@@ -22,7 +22,7 @@ from tensordict_core._ops.batch import rows_shape
 from tensordict_core._ops.entries import content_of
 from tensordict_core._ops.renaming import Renaming
 from tensordict_core._registry import containers
-from tensordict_core._values import as_entry
+from tensordict_core._values import as_entry, without_rounding
 from tensordict_keys import NestedKey, key_path
 
 _Item: TypeAlias = (
@@ -98,6 +98,13 @@ class Indexing(Renaming):
     ) -> Self:
         """Do ``td.get(key)[index] = value`` on any container, and return this one.
 
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            value: What to write. It broadcasts as it would for a tensor.
+            index: An index into the entry. For a dense tensor it can reach past the batch
+                dimensions.
+            non_blocking: Let a copy between devices run asynchronously.
+
         Raises:
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit.
@@ -115,7 +122,7 @@ class Indexing(Renaming):
         if objects:
             value = parent._as_source({path[-1]: value}, rows.size)._get(path[-1])
         elif isinstance(value, (list, tuple, np.ndarray)):
-            value = as_entry(value)
+            value = as_entry(without_rounding(value, entry))
         parent._run_plan(
             lambda plan: parent._plan_entry(path[-1], rows, value, plan, False), False, non_blocking
         )
@@ -213,6 +220,7 @@ class Indexing(Renaming):
         Raises:
             IndexError: If the mask does not match the batch size.
         """
+        check_tensor(mask, "mask")
         while mask.ndim > len(self._batch_size) and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)
         result = self._read(parse_index(mask.to(torch.bool), self._batch_size))

@@ -13,7 +13,8 @@ from tensordict_core._errors import blame
 from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
-from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.kernels import Node, check_container, is_branch
+from tensordict_core._node.pairs import share_storage
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.split import Split
 from tensordict_core._ops.update import Update
@@ -48,6 +49,7 @@ class Join(Split):
         dim = batch_dim(dim, len(items[0]._batch_size) + 1)
         if out is None:
             return items[0]._stack(items, dim)
+        check_container(out, "out")
         return out._stack_into(items, dim)
 
     @classmethod
@@ -129,6 +131,8 @@ class Join(Split):
             )
         if self._stack_dim != dim:
             return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)
+        if share_storage([self], items):  # One member could be the source of a later one.
+            items = [item._map(torch.clone) for item in items]
         for member, item in zip(self._members(), items, strict=True):
             Update.update(member, item, clone=True, inplace=True)
         return self

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts, with_ndim
@@ -79,6 +80,7 @@ class Masks(Comparison):
 
     def _per_row(self, mask: Tensor) -> Tensor:
         """Return a mask over the first batch dimensions with one dimension for each of them."""
+        check_tensor(mask, "mask")
         size = self._batch_size
         while mask.ndim > len(size) > 0 and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)

@@ -36,9 +36,23 @@ def _clamp(leaf: Tensor, low: Any, high: Any) -> Tensor:
     return leaf if high is None else leaf.clamp_max(high)
 
 
+def _mul_each_(leaves: list[Tensor], other: Any) -> None:
+    # On the CPU, the list kernel rounds a number to half precision for such leaves: a loss scale
+    # of 65536 would become infinite. It does not round a tensor.
+    if type(other) in _WIDEST and leaves[0].is_cpu:
+        other = torch.scalar_tensor(other, dtype=_WIDEST[type(other)], device="cpu")
+    _foreach_mul_(leaves, other)
+
+
+_WIDEST = {int: torch.int64, float: torch.float64}
+_foreach_mul_: Any = kernel("mul_").many
+_MUL_ = kernel("mul_")._replace(many=_mul_each_)
+
+
 class Pointwise(Apply):
     """The methods and operators of a tensor that work on each element alone."""
 
+    # Where the last digit depends on an element's position, a function is not fusable.
     abs = unary("abs")
     abs_ = unary("abs_")
     acos = unary("acos")
@@ -52,7 +66,7 @@ class Pointwise(Apply):
     cos = unary("cos")
     cos_ = unary("cos_")
     cosh = unary("cosh")
-    cosh_ = unary("cosh_")
+    cosh_ = unary("cosh_", fusable=False)
     erf = unary("erf")
     erf_ = unary("erf_")
     erfc = unary("erfc")
@@ -82,13 +96,13 @@ class Pointwise(Apply):
     round = unary("round")
     round_ = unary("round_")
     sigmoid = unary("sigmoid")
-    sigmoid_ = unary("sigmoid_")
+    sigmoid_ = unary("sigmoid_", fusable=False)
     sign = unary("sign")
     sign_ = unary("sign_")
     sin = unary("sin")
     sin_ = unary("sin_")
     sinh = unary("sinh")
-    sinh_ = unary("sinh_")
+    sinh_ = unary("sinh_", fusable=False)
     sqrt = unary("sqrt")
     sqrt_ = unary("sqrt_")
     tan = unary("tan")
@@ -110,7 +124,7 @@ class Pointwise(Apply):
     sub_ = scaled_in_place("sub_")
     rsub = scaled("rsub", Kernel(torch.rsub))
     mul = binary("mul")
-    mul_ = binary_in_place("mul_")
+    mul_ = binary_in_place("mul_", _MUL_)
     div = binary("div")
     div_ = binary_in_place("div_")
     pow = binary("pow")
@@ -136,7 +150,7 @@ class Pointwise(Apply):
     __sub__ = scaled("sub")
     __isub__ = scaled_in_place("sub_")
     __mul__ = __rmul__ = binary("mul")
-    __imul__ = binary_in_place("mul_")
+    __imul__ = binary_in_place("mul_", _MUL_)
     __truediv__ = binary("div")
     __itruediv__ = binary_in_place("div_")
     __pow__ = binary("pow")
@@ -204,6 +218,10 @@ class Pointwise(Apply):
 
     def fill_(self, key: NestedKey, value: Any) -> Self:
         """Fill a tensor, or every tensor of a nested level, and return this container.
+
+        Args:
+            key: The tensor or the level. Non-tensor entries stay as they are.
+            value: A number, or a tensor with no dimension.
 
         Raises:
             KeyError: If the key is missing.

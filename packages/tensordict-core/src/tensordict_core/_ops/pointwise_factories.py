@@ -88,9 +88,9 @@ def _named(method: Any, name: str, details: str = "") -> Any:
     return method
 
 
-def unary(name: str) -> Callable[[T], T]:
+def unary(name: str, fusable: bool = True) -> Callable[[T], T]:
     """Return the method that runs ``Tensor.<name>``, in place if the name says so."""
-    op = kernel(name)
+    op = kernel(name, fusable)
 
     def new(self: Any) -> Any:
         return compute(self, op, (), {})

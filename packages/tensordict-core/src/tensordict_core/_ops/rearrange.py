@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from torch import Size, Tensor
 
-from tensordict_core._arguments import SizeLike, as_dims, as_size
+from tensordict_core._arguments import SizeLike, as_dims, as_size, check_tensor
 from tensordict_core._move import Move, batch_dim
+from tensordict_core._node.kernels import check_container
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._ops.shape import Shape
 
@@ -103,7 +104,11 @@ class Rearrange(Shape):
         return self._become(result) if inplace else result._locked_like(self)
 
     def tile(self, dims: SizeLike) -> Self:
-        """Act as ``repeat``. Counts or batch dimensions that are missing lead, and are one."""
+        """Act as ``repeat``. Counts or batch dimensions that are missing lead, and are one.
+
+        Args:
+            dims: How many times to repeat each batch dimension.
+        """
         counts, old = list(as_size(dims)), self._batch_size
         extra = len(counts) - len(old)
         source = self._expanded(Size([*[1] * extra, *old]), spreads=False) if extra > 0 else self
@@ -158,6 +163,7 @@ class Rearrange(Shape):
         Raises:
             RuntimeError: If ``index`` does not fit, or ``out`` comes with ``inplace``.
         """
+        check_tensor(index, "index")
         old = self._batch_size
         at = batch_dim(dim, len(old))
         if not at < index.ndim <= len(old):
@@ -179,5 +185,6 @@ class Rearrange(Shape):
         """Return this result, or ``out`` after copying the result into it."""
         if out is None:
             return self
+        check_container(out, "out")
         out.update(self, inplace=True)
         return out

@@ -157,6 +157,8 @@ class Renaming(WriteBack):
             if new[: len(old)] == old:
                 self._set_path(old, {new[len(old) :]: value}, False, False)
                 return
+            if old[-1] == new[-1] and _is_one_level(self._branch(old[:-1]), self._branch(new[:-1])):
+                return
             # Written first, so that a refusal loses nothing.
             self._set_path(new, value, False, False)
             if old[: len(new)] != new:
@@ -238,6 +240,11 @@ class Renaming(WriteBack):
         for key, value in entries.items():
             self._put(key, value)
         return self
+
+
+def _is_one_level(first: Any, second: Any) -> bool:
+    """Tell whether two keys lead to the same container, where a move would delete what it wrote."""
+    return second is not None and first._unwrapped() is second._unwrapped()
 
 
 def _gather(

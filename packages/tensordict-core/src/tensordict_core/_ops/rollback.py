@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._torch_private import is_view
 from tensordict_keys import KeyTree
 
 Steps = list[Callable[[], object]]
@@ -36,7 +38,7 @@ def remember(node: Any, written: KeyTree | None, inplace: bool, undo: Steps) -> 
             # A level that is not written can still take the names or the batch size of the input.
             remember(value, written and written.get(key, {}), inplace, undo)
         elif inplace and touched and isinstance(value, Tensor):
-            undo.append(partial(_restore_tensor, value, value.detach().clone()))
+            undo.append(partial(_restore_tensor, value, value.clone(), torch.is_grad_enabled()))
         elif inplace and touched:
             undo.append(partial(value._written, whole(value._batch_size), value._copy()))
 
@@ -50,10 +52,19 @@ def _restore_level(node: Any, entries: dict[str, Any], batch_size: Any, names: A
         node._put(key, value)
 
 
-def _restore_tensor(leaf: Tensor, saved: Tensor) -> None:
+def _restore_tensor(leaf: Tensor, saved: Tensor, recorded: bool) -> None:
     # A tensor that refused the write, as an expanded one does, would refuse this one too.
-    if leaf.is_nested or not _overlaps_itself(leaf):
-        leaf.detach().copy_(saved)
+    if leaf.layout is torch.strided and not leaf.is_nested and _overlaps_itself(leaf):
+        return
+    if leaf.is_inference():
+        with torch.inference_mode():
+            leaf.copy_(saved)
+        return
+    # If the write joined a graph, so does its reversal, which leads gradients back as they went.
+    with torch.set_grad_enabled(recorded and leaf.grad_fn is not None):
+        leaf.copy_(saved)
+    if leaf.grad_fn is not None and recorded and not saved.requires_grad and not is_view(leaf):
+        leaf.detach_()
 
 
 def _overlaps_itself(leaf: Tensor) -> bool:

@@ -174,7 +174,9 @@ class Selection(Listing):
     def _chosen_by(self, key_set: KeySet) -> dict[KeyPath, KeyPath]:
         if isinstance(key_set, Mapping):
             return {key_path(old): key_path(new) for old, new in key_set.items()}
-        if callable(key_set):
+        if isinstance(key_set, str):
+            key_set = [key_set]
+        elif callable(key_set):
             test, items = key_set, self._list(True, True, is_tensor_class, False, read=True)
             key_set = [key for key, value in items if test(key_path(key), value)]
         return {key_path(key): key_path(key) for key in key_set}

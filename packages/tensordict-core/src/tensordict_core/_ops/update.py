@@ -18,7 +18,14 @@ from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._ops.rollback import remember
-from tensordict_core._ops.update_input import cloned, keys_of, limited, with_keywords
+from tensordict_core._ops.update_input import (
+    as_input,
+    chosen_keys,
+    cloned,
+    keys_of,
+    limited,
+    with_keywords,
+)
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -84,7 +91,7 @@ class Update(Indexing):
         options = PLAIN
         if clone or inplace or non_blocking or is_leaf or update_batch_size:
             options = Options(clone, inplace, non_blocking, is_leaf, update_batch_size)
-        only = None if keys_to_update is None else key_tree(keys_to_update)
+        only = None if keys_to_update is None else chosen_keys(keys_to_update)
         source = with_keywords(input_dict_or_td, kwargs)
         if self._remote:
             self._atomically(lambda: self._update(source, options, only))
@@ -120,7 +127,7 @@ class Update(Indexing):
             []
         """
         source = with_keywords(input_dict_or_td, kwargs)
-        only = None if keys_to_update is None else key_tree(keys_to_update)
+        only = None if keys_to_update is None else chosen_keys(keys_to_update)
         written = keys_of(source) if only is None else only
         undo: list[Callable[[], object]] = []
         remember(self, written, inplace, undo)
@@ -184,7 +191,7 @@ class Update(Indexing):
     ) -> Self:
         """Act as ``update_``, with its arguments and errors, on the rows ``idx``."""
         rows = parse_index(idx, self._batch_size)
-        source = self._prepared(input_dict_or_td, rows.size, clone, keys_to_update)
+        source = self._prepared(as_input(input_dict_or_td), rows.size, clone, keys_to_update)
         self._write_rows(rows, source, False, non_blocking)
         return self
 
@@ -192,6 +199,12 @@ class Update(Indexing):
         self, tensordict: Source, idx: Rows, non_blocking: bool = False, *, fast: bool = True
     ) -> Self:
         """Act as ``update_at_``.
+
+        Args:
+            tensordict: The values to copy.
+            idx: The rows to write.
+            non_blocking: Let a copy between devices run asynchronously.
+            fast: Accept only a tensordict, and an index of integers and slices.
 
         Raises:
             RuntimeError: With ``fast``, if the input is not a tensordict or ``idx`` would copy the
@@ -225,7 +238,7 @@ class Update(Indexing):
     def _prepared(
         self, source: Any, size: torch.Size, clone: bool, keys: Sequence[NestedKey] | None
     ) -> Any:
-        only = None if keys is None else key_tree(keys)
+        only = None if keys is None else chosen_keys(keys)
         if not isinstance(source, Node):
             source = self._as_source(source if only is None else limited(source, only), size)
         if only is not None:

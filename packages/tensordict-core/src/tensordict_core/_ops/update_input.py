@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
-from tensordict_keys import KeyPath, KeyTree, key_path, key_tree
+from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 
 def with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
     if source is None:
         return keywords
     if not isinstance(source, (Node, dict, Mapping)):
-        raise TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
+        raise _not_an_input(source)
     if not keywords:
         return source
     if not isinstance(source, Node):
@@ -30,6 +30,24 @@ def with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
         # A keyword has to fit the container that is updated, not the input.
         return {**source._entries(), **keywords}
     return merged
+
+
+def as_input(source: Any) -> Any:
+    """Return ``source``, which must be a container or a mapping."""
+    if not isinstance(source, (Node, dict, Mapping)):
+        raise _not_an_input(source)
+    return source
+
+
+def _not_an_input(source: object) -> TypeError:
+    return TypeError(f"Expected a tensordict or a mapping, got {type(source).__name__}.")
+
+
+def chosen_keys(keys: Sequence[NestedKey]) -> KeyTree:
+    """Group ``keys_to_update`` by level. A bare string would be read letter by letter."""
+    if isinstance(keys, str):
+        raise TypeError(f"keys_to_update takes a list of keys, such as [{keys!r}].")
+    return key_tree(keys)
 
 
 def keys_of(source: Any) -> KeyTree:

@@ -135,6 +135,10 @@ class Writes(Admission):
             return partial(self._put_at, key, index, value.to(target.dtype).expand(shape))
         if not index.items:
             return partial(target.copy_, value, plan.non_blocking)
+        if target.layout is not torch.strided:
+            raise WriteError(
+                f"Cannot write into rows of the sparse tensor {key!r}. Replace it as a whole."
+            )
         if may_overlap(target, value):
             value = value.clone()
         if index.advanced:
