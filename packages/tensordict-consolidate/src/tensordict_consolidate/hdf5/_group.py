@@ -271,11 +271,7 @@ class Group(TensorDictBase):
     def _rewrite_objects(self, key: str, index: Index, column: Any) -> None:
         old: Any = self._get(key)
         are_shared = old._is_shared_object and column._is_shared_object
-        if not (
-            are_shared
-            and type(old.data) is type(column.data)
-            and same_object(old.data, column.data)
-        ):
+        if not (are_shared and same_object(old.data, column.data, exact=True)):
             self._put(key, old._written(index, column))
 
     def _reshape_batch(self, size: Size) -> None:

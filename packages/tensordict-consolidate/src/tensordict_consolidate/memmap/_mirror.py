@@ -48,7 +48,7 @@ class FolderMirror:
         if entry._cells is not self._cells:
             # Such a view does not know which rows it stands for.
             is_shared = incoming._is_shared_object and stored.kind is not Kind.COLUMN
-            if is_shared and same_object(incoming.data, stored.values[0]):
+            if is_shared and same_object(incoming.data, stored.values[0], exact=True):
                 return
             raise self._refusal(
                 "through this view. Write as td[index] = ... on the whole tensordict"
