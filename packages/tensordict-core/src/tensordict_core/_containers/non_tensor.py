@@ -107,8 +107,7 @@ class NonTensorDataBase(ObjectColumn):
         if not column._is_shared_object:
             return False
         everything = not rows.advanced and rows.size.numel() == self._batch_size.numel()
-        # A mirror admits an equal object as no change, so it must not become a column here.
-        return everything or same_object(self.data, column.data, exact=self._mirror is None)
+        return everything or same_object(self.data, column.data, exact=True)
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         if not self._can_hold(index, column):
