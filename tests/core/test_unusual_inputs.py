@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tensordict import NonTensorData, TensorDict, lazy_stack, pad, pad_sequence
+from tensordict import NonTensorData, TensorDict, UnbatchedTensor, lazy_stack, pad, pad_sequence
 
 
 def rows():
@@ -204,3 +204,17 @@ def test_a_block_gives_the_same_digits_as_separate_leaves(dtype, run):
     plain = TensorDict({str(at): row.clone() for at, row in enumerate(values)})
     packed = plain.consolidate()
     assert (run(packed) == run(plain)).all()
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_rows_are_not_concatenated_with_an_unbatched_tensor(step):
+    items = [
+        TensorDict(a=a, batch_size=[2]) for a in (torch.ones(2), UnbatchedTensor(torch.ones(5)))
+    ]
+    with pytest.raises(RuntimeError, match="different kinds"):
+        torch.cat(items[::step])
+
+
+def test_setdefault_keeps_what_some_members_hold():
+    stack = lazy_stack([TensorDict(x=torch.tensor(7)), TensorDict()])
+    assert stack.setdefault("x", torch.tensor([1, 2])).tolist() == [7, 2]

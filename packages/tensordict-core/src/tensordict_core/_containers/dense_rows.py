@@ -131,6 +131,8 @@ class DenseRows(DenseKeys):
                 first, joined = values[0], None
                 if type(first) is Tensor:
                     joined = join(values, dim)
+                    if not stacks and joined.shape[dim] != size[dim]:
+                        return None  # An unbatched tensor is among them.
                 elif type(first) is kind and first._batch_size == old:
                     joined = first._join_alike(values, join, dim, size)
                 if joined is None:

@@ -159,7 +159,11 @@ class Entries(Writes):
         """
         path = key_path(key)
         if self._look_at(path) is None:
+            # Some members of a lazy stack may have the key, and keep what they hold.
+            held = [(holder, holder._get(path[-1])) for holder in self._holders_of(path)]
             self._set_path(path, default, inplace, False)
+            for holder, entry in held:
+                holder._put(path[-1], entry)
         return self.get(path)
 
     def create_nested(self, key: NestedKey) -> Self:

@@ -227,7 +227,7 @@ def _check_kinds(values: list[Any]) -> None:
     first = values[0]
     if list(map(type, values)).count(type(first)) == len(values):
         return
-    kinds = {(isinstance(value, Node), is_branch(value)) for value in values}
+    kinds = {(isinstance(v, Node), is_branch(v), isinstance(v, UnbatchedTensor)) for v in values}
     if len(kinds) > 1:
         names = sorted({type(value).__name__ for value in values})
         raise RuntimeError(f"Cannot join entries of different kinds: {', '.join(names)}.")
