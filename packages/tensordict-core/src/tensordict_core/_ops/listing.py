@@ -39,8 +39,8 @@ class Listing(Entries):
         Args:
             include_nested: Also list nested keys, as tuples, each before the key of its level.
             leaves_only: Leave out the keys of nested containers.
-            is_leaf: Says of an entry's class whether it is a leaf. By default tensors and non-tensor
-                entries are. Passing ``default_is_leaf`` by name lists tensors alone.
+            is_leaf: Says of an entry's class whether it is a leaf. By default tensors and
+                non-tensor entries are. Passing ``default_is_leaf`` by name lists tensors alone.
             sort: List them alphabetically.
 
         Examples:
