@@ -238,3 +238,10 @@ def test_a_ragged_stack_is_found_among_the_values_before_reading_it_fails():
     assert any(value is td["agents"] for value in td.values(True))
     with pytest.raises(RuntimeError, match="Failed to stack"):
         list(td.items(True))
+
+
+def test_the_first_write_of_a_nested_stack_keeps_its_members_apart():
+    buffer = TensorDict(batch_size=[3])
+    buffer[1] = TensorDict(agents=ragged())
+    assert_holds(buffer[1]["agents"][1], ragged()[1])
+    assert buffer["agents"][0, 0]["a"].sum() == 0

@@ -45,7 +45,7 @@ class DenseKeys(DenseStorage):
                 else:
                     if type(value) is Tensor:
                         return value
-            elif kind is int or kind is slice:
+            elif kind is int or kind is slice or kind is Tensor:
                 return self._rebatch(parse_index(index, self._batch_size))
             return _general_getitem(self, index)
 

@@ -179,6 +179,9 @@ def _blank(value: Any, ndim: int, size: Size) -> Entry:
         if value.is_nested:
             raise WriteError("Cannot allocate a nested tensor by index: its lengths are unknown.")
         return value.new_zeros((*size, *value.shape[ndim:]))
+    if value._stack_dim is not None and value._stack_dim >= ndim:
+        # Its members may differ in keys and shapes, so each is allocated by its own rows.
+        return value._modelled(None, ndim, size, None, empty_lazy=True)
     size = Size((*size, *value._batch_size[ndim:]))
     if value._is_shared_object:
         return value._copy()._fitted(size)
