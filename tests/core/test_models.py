@@ -132,7 +132,7 @@ def general(td):
 def outcome(action, td):
     try:
         result = action(td)
-    except (KeyError, IndexError, RuntimeError) as error:
+    except (KeyError, IndexError, RuntimeError, ValueError) as error:
         return type(error)
     if not isinstance(result, DenseStorage):
         return repr(result)
@@ -160,6 +160,10 @@ def test_fast_paths_equal_the_general_path(tree, other, path, value, index, opti
         lambda td: td.select(path),
         lambda td: td.exclude(path),
         lambda td: td.copy(),
+        lambda td: td.lock_().exclude(path).select(path[0], strict=False).update(other),
+        lambda td: td.rename_keys({path: path[::-1]}, strict=False),
+        lambda td: td.flatten_keys("a"),
+        lambda td: td.flatten_keys().set(".".join(path), grid(2)).unflatten_keys(),
         lambda td: td[index],
         lambda td: td.apply(torch.neg),
         lambda td: td.apply(torch.sum),

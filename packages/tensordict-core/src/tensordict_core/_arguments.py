@@ -42,9 +42,11 @@ def as_size(size: Any) -> Size:
         return size
     if size is None:
         return NO_BATCH
-    if type(size) is not list and isinstance(size, (int, torch.SymInt)):
-        return Size([cast(int, size)])
     try:
+        if type(size) is list:
+            return Size(size)
+        if isinstance(size, (int, torch.SymInt)):
+            return Size([cast(int, size)])
         if isinstance(size, (list, tuple)) or getattr(size, "ndim", None) != 0:
             return Size(size)
         return Size([operator.index(size)])

@@ -13,6 +13,7 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
+from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._containers.object_values import same_object
 from tensordict_core._containers.objects import Mirror, ObjectColumn
 from tensordict_core._containers.view import IndexView
@@ -62,6 +63,7 @@ __all__ = [
     "Stub",
     "Transfer",
     "Wrapper",
+    "allocate",
     "any_requires_grad",
     "as_device",
     "as_names",

@@ -37,6 +37,12 @@ def key_tree(keys: Iterable[NestedKey]) -> KeyTree:
         if type(key) is str:
             tree[key] = None
             continue
+        if type(key) is tuple and len(key) == 2:
+            # The commonest nested key, for which the loop below would take twice as long.
+            outer, name = key
+            if type(outer) is str and type(name) is str and outer not in tree:
+                tree[outer] = {name: None}
+                continue
         path = key_path(key)
         level = tree
         for name in path[:-1]:

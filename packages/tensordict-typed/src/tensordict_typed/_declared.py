@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import Wrapper, register_pytree
+from tensordict_core.backend import Wrapper, allocate, register_pytree
 from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
@@ -116,7 +116,7 @@ class Declared(Wrapper):
     @classmethod
     def _around(cls, source: Any) -> Self:
         """Return an instance over ``source``. Nothing is checked, and no code of the class runs."""
-        node = object.__new__(cls)
+        node: Self = allocate(cls)
         object.__setattr__(node, "_tensordict", source)
         return node
 
@@ -125,7 +125,7 @@ class Declared(Wrapper):
         # A lazy stack may have been given members of this class.
         if type(source) is cls:
             return source
-        node = object.__new__(cls)
+        node: Self = allocate(cls)
         object.__setattr__(node, "_tensordict", source)
         if cls._finishes_results:
             self._finish_result(node)

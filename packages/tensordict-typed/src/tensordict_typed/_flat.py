@@ -15,7 +15,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core import TensorDict
-from tensordict_core.backend import as_size
+from tensordict_core.backend import allocate, as_size
 
 _NO_BATCH = Size()
 _dense = TensorDict._of
@@ -37,7 +37,7 @@ def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
                     return None
     except (IndexError, RuntimeError, TypeError):
         return None
-    source = object.__new__(TensorDict)
+    source: TensorDict = allocate(TensorDict)
     source._data, source._batch_size = values, size
     source._device = source._names = None
     source._locked = False

@@ -14,15 +14,18 @@ from torch import Tensor
 from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._containers.dense_storage import DenseStorage
 from tensordict_core._errors import blame
-from tensordict_core._index import parse_index
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._ops.selection import shareable
 from tensordict_core._ops.update import PLAIN, Options
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path
 
+# What following ``_data`` raises at a leaf, a missing level, another backend or an invalid key.
+# Only strings lead anywhere, so a walk that ends needs no other check of the parts before the last.
+_NOT_PLAIN = (AttributeError, TypeError)
+_ROW_INDICES = (int, slice, Tensor)
 _general_getitem = DenseStorage.__getitem__
+_general_setitem = DenseStorage.__setitem__
 
 
 class DenseKeys(DenseStorage):
@@ -31,23 +34,29 @@ class DenseKeys(DenseStorage):
     if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
 
         def __getitem__(self, index):
-            kind = type(index)
-            if kind is str:
-                value = self._data.get(index)
-                if type(value) is Tensor or type(value) is type(self):
-                    return value
-            elif kind is tuple:
-                value, kind = self, type(self)
-                for key in index:
-                    if type(key) is not str or type(value) is not kind:
-                        break
-                    value = value._data.get(key)
-                else:
+            if type(index) is str:
+                try:
+                    value = self._data[index]
+                    if type(value) is Tensor or type(value) is type(self):
+                        return value
+                except KeyError:
+                    pass
+            elif type(index) is tuple and index and type(index[0]) is str:
+                value = self
+                try:
+                    for key in index:
+                        value = value._data.get(key)
                     if type(value) is Tensor:
                         return value
-            elif kind is int or kind is slice or kind is Tensor:
-                return self._rebatch(parse_index(index, self._batch_size))
+                except _NOT_PLAIN:
+                    pass
+            elif type(index) in _ROW_INDICES and (rows := self._first_rows(index)) is not None:
+                return rows
             return _general_getitem(self, index)
+
+    def _first_rows(self, index: Any) -> Self | None:
+        """Index the first batch dimension, or return ``None`` to leave it to the general path."""
+        return None
 
     def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
         if not ragged and default is not NO_DEFAULT:
@@ -55,41 +64,58 @@ class DenseKeys(DenseStorage):
                 return self._data.get(key, default)
             if type(key) is tuple and key:
                 value: Any = self
-                kind = type(self)
-                for part in key:
-                    if type(part) is not str or type(value) is not kind:
-                        break
-                    value = value._data.get(part)
-                else:
-                    return default if value is None else value
+                try:
+                    for part in key:
+                        value = value._data.get(part)
+                    if type(part) is str:
+                        return default if value is None else value
+                except _NOT_PLAIN:
+                    pass
         return super().get(key, default, **ragged)
 
     def __contains__(self, key: object) -> bool:
-        if type(key) is str:
-            return key in self._data
         if type(key) is tuple and key:
             value: Any = self
-            kind = type(self)
-            for part in key:
-                if type(part) is not str or type(value) is not kind:
-                    break
-                value = value._data.get(part)
-            else:
-                return value is not None
-        return super().__contains__(key)
+            try:
+                for part in key:
+                    value = value._data.get(part)
+                if type(part) is str:
+                    return value is not None
+            except _NOT_PLAIN:
+                pass
+        return key in self._data if type(key) is str else super().__contains__(key)
 
     def set(
         self, key: NestedKey, item: Any, inplace: bool = False, *, non_blocking: bool = False
     ) -> Self:
-        if inplace or type(item) is not Tensor or not self._set_tensor(key, item):
-            self._set_path(key_path(key), item, inplace, non_blocking)
+        if type(item) is Tensor and not inplace:
+            size = self._batch_size
+            # The commonest case of ``_set_tensor``, for which that call would add a third.
+            if type(key) is str and len(size) == 1 and self._device is None and not self._locked:
+                try:
+                    if item.shape[0] == size[0]:
+                        self._data[key] = item
+                        return self
+                except (IndexError, RuntimeError):
+                    pass
+            elif self._set_tensor(key, item):
+                return self
+        self._set_path(key_path(key), item, inplace, non_blocking)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if type(value) is not Tensor or not self._set_tensor(index, value):
-            super().__setitem__(index, value)
+        if type(value) is Tensor and self._set_tensor(index, value):
+            return
+        if type(index) is str:
+            self._set_path((index,), value, False, False)
+        elif type(index) is int:
+            self._write_rows(index, value, True)
+        else:
+            _general_setitem(self, index, value)
 
     def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
+        if type(value) is Tensor and not inplace and self._set_tensor(path, value):
+            return
         if (
             type(value) is type(self)
             and len(path) == 1
@@ -111,8 +137,9 @@ class DenseKeys(DenseStorage):
 
     def _lookup(self, path: Sequence[str]) -> Any:
         value: Any = self
+        kind = type(self)
         for key in path:
-            if type(value) is not type(self):
+            if type(value) is not kind:
                 return super()._lookup(path)
             value = value._data.get(key)
         return value
@@ -120,16 +147,16 @@ class DenseKeys(DenseStorage):
     def _set_tensor(self, key: Any, leaf: Tensor) -> bool:
         """Store a plain tensor in a level that exists, unless more than that is needed."""
         node: Any = self
-        if type(key) is not str:
-            if type(key) is not tuple or not key:
-                return False
-            for part in key[:-1]:
-                node = node._data.get(part) if type(part) is str else None
-                if type(node) is not type(self):
+        if type(key) is tuple and key:
+            parts, key = key, None
+            for part in parts:
+                if key is not None:
+                    node = node._data.get(key)
+                if type(part) is not str or type(node) is not type(self):
                     return False
-            key = key[-1]
-            if type(key) is not str:
-                return False
+                key = part
+        elif type(key) is not str:
+            return False
         size = node._batch_size
         if node._locked or (node._device is not None and leaf.device != node._device):
             return False
@@ -150,20 +177,34 @@ class DenseKeys(DenseStorage):
         """
         data, size, device = self._data, self._batch_size, self._device
         ndim, plain = len(size), True
+        rows = size[0] if ndim else None
         for key, value in source.items():
             if type(key) is str and type(value) is Tensor:
                 try:
-                    fits = not ndim or (
-                        value.shape[0] == size[0] if ndim == 1 else value.shape[:ndim] == size
+                    if (
+                        value.shape[0] == rows
+                        if ndim == 1
+                        else not ndim or value.shape[:ndim] == size
+                    ) and (device is None or value.device == device):
+                        data[key] = value
+                        continue
+                except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
+                    pass
+            elif type(key) is str and type(value) is dict:
+                old = data.get(key)
+                if old is None or (type(old) is type(self) and not old._locked):
+                    child = (
+                        containers.dense._of({}, size, device, self._names) if old is None else old
                     )
-                except (IndexError, RuntimeError):
-                    fits = False
-                if fits and (device is None or value.device == device):
-                    data[key] = value
+                    try:
+                        if not child._fill(value, transfer, old is None):
+                            plain = False
+                            if old is None:
+                                self._check_new_level(key, child, fresh)
+                    except RuntimeError as error:
+                        raise _from_level(error, key) from error.__cause__
+                    data[key] = child
                     continue
-            if type(key) is str and type(value) is dict:
-                plain = self._fill_level(key, value, transfer, fresh) and plain
-                continue
             plain = False
             if fresh and type(key) is str and key not in data:
                 data[key] = self._admit(key, value, transfer)
@@ -173,30 +214,10 @@ class DenseKeys(DenseStorage):
                 super()._update({key: value}, PLAIN, None)
         return plain
 
-    def _fill_level(
-        self, key: str, values: dict[Any, Any], transfer: Transfer, fresh: bool
-    ) -> bool:
-        old = self._data.get(key)
-        child: Any = old
-        if old is None:
-            child = containers.dense._of({}, self._batch_size, self._device, self._names)
-        elif type(old) is not type(self) or old._locked:
-            self._update_entry(key, values, PLAIN, None)
-            return False
-        try:
-            plain: bool = child._fill(values, transfer, old is None)
-        except RecursionError:
-            raise ValueError("A dictionary contains itself, or is nested too deeply.") from None
-        except RuntimeError as error:
-            blame(error, key)
-            raise
-        if old is None:
-            if not plain:
-                if not fresh:
-                    self._refuse_cycle(key, child)
-                self._take_names_of(child)
-            self._data[key] = child
-        return plain
+    def _check_new_level(self, key: str, child: Any, fresh: bool) -> None:
+        if not fresh:
+            self._refuse_cycle(key, child)
+        self._take_names_of(child)
 
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if options is not PLAIN or only is not None or self._locked:
@@ -218,38 +239,13 @@ class DenseKeys(DenseStorage):
         else:
             super()._update(source, options, only)
 
-    def _copy(self) -> Self:
-        data = self._data.copy()
-        for key, value in data.items():
-            if type(value) is not Tensor and (type(value) is type(self) or is_branch(value)):
-                data[key] = value._copy()
-        return self._like(data, self._batch_size, self._device, self._names)
 
-    def _select(self, tree: KeyTree, strict: bool) -> Self:
-        data, entries = self._data, {}
-        for key, below in tree.items():
-            value: Any = data.get(key)
-            if below is None and (
-                type(value) is Tensor or (type(value) is type(self) and not value._locked)
-            ):
-                entries[key] = value
-            elif below is not None and type(value) is type(self):
-                entries[key] = value._select(below, strict)
-            else:
-                entries.update(super()._select({key: below}, strict)._data)
-        return self._like(entries, self._batch_size, self._device, self._names)
-
-    def _exclude(self, tree: KeyTree) -> Self:
-        data = self._data.copy()
-        for key, below in tree.items():
-            if below is None:
-                data.pop(key, None)
-            elif type(value := data.get(key)) is type(self) or is_branch(value):
-                data[key] = value._exclude(below)
-        for key, value in data.items():
-            if type(value) is not Tensor and (type(value) is not type(self) or value._locked):
-                data[key] = shareable(value)
-        return self._like(data, self._batch_size, self._device, self._names)
+def _from_level(error: RuntimeError, key: str) -> Exception:
+    """Return the error to raise for one that arose while the level ``key`` was filled."""
+    if isinstance(error, RecursionError):
+        return ValueError("A dictionary contains itself, or is nested too deeply.")
+    blame(error, key)
+    return error
 
 
 def _refuse_key_inside_leaf(source: Mapping[Any, Any], path: KeyPath) -> None:

@@ -12,19 +12,24 @@ from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
-from tensordict_core._containers.dense_keys import DenseKeys
+from tensordict_core._arguments import NO_BATCH
+from tensordict_core._containers.dense_tree import DenseTree
 from tensordict_core._errors import blame
-from tensordict_core._index import Index
-from tensordict_core._move import Move
+from tensordict_core._index import Index, parse_index
+from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, move_entry
 from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.join import cat_entries, stack_entries
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import like_source
 
+# Several times quicker than indexing. It raises for negative rows, and on other devices.
+_index_select = torch.index_select
 
-class DenseRows(DenseKeys):
+
+class DenseRows(DenseTree):
     """Walks the tree with as few Python calls per level and per leaf as it can."""
 
     def _collect(self, found: list[Tensor], copies: list[tuple[Any, Any]] | None) -> None:
@@ -60,37 +65,105 @@ class DenseRows(DenseKeys):
 
     _index = _read
 
+    def _first_rows(self, index: Any) -> Self | None:
+        old, names, vector = self._batch_size, self._names, None
+        if not old or old[0] < 0:
+            return None
+        if type(index) is int:
+            # Compiled code cannot catch the error of a tensor, so the range is checked here.
+            if not -old[0] <= index < old[0]:
+                return None
+            size = NO_BATCH if len(old) == 1 else old[1:]
+            names = names and names_or_none(names[1:])
+        else:
+            if is_compiling():
+                return None
+            if type(index) is slice:
+                if index.step is not None:
+                    return None
+                length = len(range(old[0])[index])
+            elif index.ndim != 1 or not index.is_cpu:
+                return None
+            else:
+                if index.dtype is torch.bool and index.shape[0] == old[0]:
+                    index = index.nonzero().view(-1)
+                elif index.dtype is not torch.long:
+                    return None
+                vector, length = index, index.shape[0]
+            size = Size([length] if len(old) == 1 else (length, *old[1:]))
+        try:
+            return self._take(index, vector is not None, size, names)
+        except (IndexError, RuntimeError):
+            return None
+
+    def _take(self, index: Any, is_vector: bool, size: Size, names: Names | None) -> Self:
+        entries: dict[str, Any] = {}
+        for key, value in self._data.items():
+            if type(value) is Tensor or (
+                type(value) is not type(self) and getattr(value, "_is_memmap", False)
+            ):
+                entries[key] = _index_select(value, 0, index) if is_vector else value[index]
+            elif (
+                type(value) is type(self)
+                and value._batch_size == self._batch_size
+                and value._names == self._names
+            ):
+                entries[key] = value._take(index, is_vector, size, names)
+            else:
+                entries[key] = move_entry(value, parse_index(index, self._batch_size), size)
+        return self._like(entries, size, self._device, names)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if len(args) == 1 and not kwargs and (func is torch.stack or func is torch.cat):
+            items = args[0]
+            if type(first := items[0]) is cls and (func is torch.stack or first._batch_size):
+                size = [len(items), *first._batch_size]
+                if func is torch.cat:
+                    size[:2] = [size[0] * size[1]]
+                if (result := first._join_alike(items, func, 0, Size(size))) is not None:
+                    return result
+        return super().__torch_function__(func, types, args, kwargs)
+
     def _map_checked(self, fn: Callable[[Tensor], Any]) -> Any:
         size, device, entries = self._batch_size, self._device, {}
-        ndim = len(size)
+        # In the commonest case, one comparison with this tells whether a tensor fits.
+        rows = size[0] if len(size) == 1 and device is None else None
         for key, value in self._data.items():
             try:
-                if type(value) is not Tensor and isinstance(value, Apply):
+                if type(value) is Tensor:
+                    new = fn(value)
+                elif isinstance(value, Apply):
                     if (new := value._map_checked(fn)) is not None:
                         entries[key] = new
                     continue
-                new = fn(value) if type(value) is Tensor else like_source(fn(value), value)
+                else:
+                    new = like_source(fn(value), value)
                 try:
-                    fits = type(new) is Tensor and (
-                        not ndim
-                        or (new.shape[0] == size[0] if ndim == 1 else new.shape[:ndim] == size)
-                    )
+                    if type(new) is Tensor and (
+                        new.shape[0] == rows
+                        if rows is not None
+                        else (not size or new.shape[: len(size)] == size)
+                        and (device is None or new.device == device)
+                    ):
+                        entries[key] = new
+                        continue
                 except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
-                    fits = False
-                if fits and (device is None or new.device == device):
-                    entries[key] = new
-                elif new is not None:
-                    entries[key] = self._like({}, size, device, self._names)._admit(
-                        key, new, BLOCKING
-                    )
+                    pass
+                if new is not None:
+                    entries[key] = self._new_child()._admit(key, new, BLOCKING)
             except Exception as error:
                 blame(error, key, value)
                 raise
-        return (
-            self._like(entries, size, device, self._names)
-            if entries or self._has_no_leaf()
-            else None
-        )
+        if not entries and not self._has_no_leaf():
+            return None
+        return self._like(entries, size, device, self._names)
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         old = self._batch_size

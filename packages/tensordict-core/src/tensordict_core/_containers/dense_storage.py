@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Self
+from collections.abc import Callable, Collection
+from typing import Any, Self
 
 import torch
 from torch import Size
@@ -11,6 +11,11 @@ from torch import Size
 from tensordict_core._base import TensorDictBase
 from tensordict_core._move import Names
 from tensordict_core._node.protocol import Entry
+
+# The compiler follows this alias only from torch 2.13 on. It spares each new level a look-up.
+allocate: Callable[[type[Any]], Any] = (
+    object.__new__ if torch.__version__ >= "2.13" else lambda cls: object.__new__(cls)
+)
 
 
 class DenseStorage(TensorDictBase):
@@ -27,7 +32,7 @@ class DenseStorage(TensorDictBase):
         names: Names | None,
     ) -> Self:
         """Build one around entries that are known to fit. It keeps the dictionary."""
-        node = object.__new__(cls)
+        node: Self = allocate(cls)
         node._data = entries
         node._batch_size = batch_size
         node._device = device
@@ -43,7 +48,7 @@ class DenseStorage(TensorDictBase):
         names: Names | None,
     ) -> Self:
         # ``_of`` written out, as every level of every result passes here.
-        node = object.__new__(type(self))
+        node: Self = allocate(type(self))
         node._data = entries
         node._batch_size = batch_size
         node._device = device

@@ -312,9 +312,14 @@ class LazyStackedTensorDict(TensorDictBase):
         )
 
     def _lookup(self, path: Sequence[str]) -> Entry | None:
-        return lazy_entries.stack_of(
-            self, path[-1], [member._lookup(path) for member in self._stacked_members]
-        )
+        values = self._stacked_members
+        try:
+            # Level by level through plain dictionaries, which spares a call for each member.
+            for key in path:
+                values = [value._data.get(key) for value in values]
+        except AttributeError:
+            values = [member._lookup(path) for member in self._stacked_members]
+        return lazy_entries.stack_of(self, path[-1], values)
 
     def _describe(self, key: str) -> Entry | Stub | None:
         return lazy_entries.describe(self, key)

@@ -27,16 +27,15 @@ def pair_plain(
 ) -> bool:
     """Add each leaf of ``other`` to ``theirs``, and the leaf that ``node`` has there to ``mine``.
 
-    With ``exact``, the keys must be the same on both sides, and the order is that of ``node``.
+    With ``exact``, the keys must be the same on both sides.
     ``by_ndim`` refuses leaves of which torch would broadcast one along the batch dimensions.
     """
     targets, values = node._data, other._data
     if targets is None or values is None or (exact and len(targets) != len(values)):
         return False
-    for key in targets if exact else values:
+    for key, value in values.items():
         target: Any = targets.get(key)
-        value: Any = values.get(key)
-        if type(target) in ORDINARY and type(value) in ORDINARY:
+        if type(value) in ORDINARY and type(target) in ORDINARY:
             if by_ndim and target.ndim != value.ndim:
                 return False
             mine.append(target)

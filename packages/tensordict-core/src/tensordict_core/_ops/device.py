@@ -18,6 +18,14 @@ from tensordict_core._transfer import Transfer
 from tensordict_keys import KeyPath
 
 CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
+# These parse no argument, which for a small leaf is a tenth of the cost.
+_QUICK_CASTS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float16: Tensor.half,
+    torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
+    torch.int64: Tensor.long,
+}
 
 
 class Device(Masks):
@@ -148,7 +156,7 @@ class Device(Masks):
     ) -> Self:
         cast_filter = cast_filter or self._cast_filter
         if dtype is not None and not (device or memory_format or cast_filter):
-            return self._map(lambda leaf: leaf.type(dtype))
+            return self._map(_QUICK_CASTS.get(dtype) or (lambda leaf: leaf.type(dtype)))
         if (
             device
             and self._packed

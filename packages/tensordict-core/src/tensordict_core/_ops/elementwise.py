@@ -57,7 +57,7 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     """Return a new tree of results. Batch sizes that differ are broadcast."""
     paired = _paired(node, operands)
     if paired is not None:
-        return node._refill(iter(_run(node, op, *paired, options, None)))
+        return node._refill(iter(_run(node, op, *paired, options, None, True)))
     operands = [_as_operand(node, operand) for operand in operands]
     size = _common_size(node, operands)
     source = node if size == node._batch_size else node._expanded(size, spreads=False)
@@ -88,7 +88,7 @@ def compute_in_place(
         leaves = []
         node._collect(leaves, copies)
         columns = [_column(node, operand, leaves) for operand in operands]
-    _run(node, op, leaves, columns, options, _first_of_each(leaves, columns))
+    _run(node, op, leaves, columns, options, _first_of_each(leaves, columns), paired is not None)
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
@@ -108,7 +108,7 @@ def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]
     theirs: list[Tensor] = []
     return (
         (mine, [theirs, *operands[1:]])
-        if pair_plain(node, other, mine, theirs, True, bool(node._batch_size))
+        if pair_plain(other, node, theirs, mine, True, bool(node._batch_size))
         else None
     )
 
@@ -206,8 +206,9 @@ def _run(
     columns: list[Any],
     options: dict[str, Any],
     chosen: list[int] | None,
+    ordinary: bool = False,
 ) -> Any:
-    if op.many is not None and chosen is None and _suits_foreach(leaves, columns):
+    if op.many is not None and chosen is None and _suits_foreach(leaves, columns, ordinary):
         try:
             return op.many(leaves, *columns, **options)
         except TypeError:
@@ -231,14 +232,15 @@ def _row(columns: list[Any], at: int) -> list[Any]:
     return [column[at] if type(column) is list else column for column in columns]
 
 
-def _suits_foreach(leaves: list[Tensor], columns: list[Any]) -> bool:
+def _suits_foreach(leaves: list[Tensor], columns: list[Any], ordinary: bool) -> bool:
+    """Tell whether a list kernel may run. ``ordinary`` vouches for the classes of the tensors."""
     if not leaves or is_compiling():
         return False
     for column in (leaves, *columns):
         if type(column) is not list:
             if type(column) not in _NUMBERS:
                 return False
-        elif not (ORDINARY.issuperset(map(type, column)) and needs_no_graph(column)):
+        elif not ((ordinary or ORDINARY.issuperset(map(type, column))) and needs_no_graph(column)):
             return False
     return True
 

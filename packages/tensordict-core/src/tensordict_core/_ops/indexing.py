@@ -46,7 +46,11 @@ class Indexing(Renaming):
             IndexError: If a tensor with the batch size as its shape would refuse the index.
         """
         if is_key_like(index):
-            return content_of(self._require(key_path(index)))
+            path = key_path(index)
+            value = self._lookup(path)
+            if value is None:
+                raise self._missing(path)
+            return value if type(value) is Tensor else content_of(value)
         if index is Ellipsis or (type(index) is tuple and not index):
             return self
         return self._index(parse_index(index, self._batch_size))
@@ -61,9 +65,7 @@ class Indexing(Renaming):
         Rows take a tensordict, a dictionary, or a tensor or a number for all leaves. A key that is
         new is allocated, with zeros in the other rows. A refused value changes nothing.
         """
-        if type(index) is str:
-            self._set_path((index,), value, False, False)
-        elif is_key_like(index):
+        if is_key_like(index):
             self._set_path(key_path(index), value, False, False)
         else:
             self._write_rows(index, value, may_add=True)

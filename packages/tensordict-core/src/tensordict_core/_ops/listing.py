@@ -48,6 +48,8 @@ class Listing(Entries):
             >>> list(TensorDict({"arm": {"angle": 0.5}, "step": 3}).keys(include_nested=True))
             [('arm', 'angle'), 'arm', 'step']
         """
+        if include_nested and leaves_only and is_leaf is None and not sort:
+            return LeafKeys(self)
         return Keys(self, include_nested, leaves_only, is_leaf, sort)
 
     def items(
@@ -161,7 +163,7 @@ def _walk(
         found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
 
 
-# ``_walk`` for all leaves at every depth, which is what nearly every caller asks for.
+# Each of these is ``_walk`` for all leaves at every depth, without its options.
 
 
 def leaf_items(node: Node, prefix: KeyPath, found: list[Any]) -> list[tuple[Any, Any]]:
@@ -173,17 +175,16 @@ def leaf_items(node: Node, prefix: KeyPath, found: list[Any]) -> list[tuple[Any,
     return found
 
 
-def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> list[Any]:
-    for key, value in node._outline().items():
+def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> None:
+    for key, value in (node._data or node._outline()).items():
         if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
-            found.append(prefix + (key,) if prefix else key)  # noqa: RUF005
+            found.append(prefix + (key,))  # noqa: RUF005
         else:
             _leaf_keys(value, prefix + (key,), found)  # noqa: RUF005
-    return found
 
 
 def _leaf_count(node: Node) -> int:
-    outline = node._outline()
+    outline = node._data or node._outline()
     count = len(outline)
     for value in outline.values():
         if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
@@ -203,8 +204,6 @@ def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
 class Keys(KeysView[Any]):
     """The keys of a container, as a set that follows its changes."""
 
-    __slots__ = ("_is_leaf", "_leaves_only", "_nested", "_node", "_sort")
-
     def __init__(
         self, node: Listing, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
     ) -> None:
@@ -222,14 +221,9 @@ class Keys(KeysView[Any]):
         return [key for key, _ in found]
 
     def __iter__(self) -> Iterator[Any]:
-        if self._nested and self._leaves_only and self._is_leaf is None and not self._sort:
-            return iter(_leaf_keys(self._node, (), []))
         return iter(self._listed())
 
     def __len__(self) -> int:
-        # list(keys) asks for this as well as for the keys.
-        if self._nested and self._leaves_only and self._is_leaf is None:
-            return _leaf_count(self._node)
         return len(self._listed())
 
     def __contains__(self, key: object) -> bool:
@@ -248,6 +242,31 @@ class Keys(KeysView[Any]):
 
     def __repr__(self) -> str:
         return f"keys({self._listed()})"
+
+
+class LeafKeys(Keys):
+    """The keys of all leaves at every depth, which is what nearly every caller asks for."""
+
+    _nested = _leaves_only = True
+    _is_leaf = None
+    _sort = False
+
+    def __init__(self, node: Listing) -> None:
+        self._node = node
+
+    def __iter__(self) -> Iterator[Any]:
+        found: list[Any] = []
+        node = self._node
+        for key, value in (node._data or node._outline()).items():
+            if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
+                _leaf_keys(value, (key,), found)
+            else:
+                found.append(key)
+        return iter(found)
+
+    def __len__(self) -> int:
+        # list(keys) asks for this as well as for the keys.
+        return _leaf_count(self._node)
 
 
 def _found_with_warning(node: Listing, path: KeyPath) -> bool:

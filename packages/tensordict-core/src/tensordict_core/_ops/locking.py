@@ -110,7 +110,7 @@ class Locking(Node):
         if self._remote:
             return
         me = weakref.ref(self)
-        for value in self._parts().values():
+        for value in (self._data or self._parts()).values():
             if type(value) is not Tensor and isinstance(value, Locking):
                 value._lock(me)
 
@@ -142,7 +142,7 @@ class Locking(Node):
         if self._remote:
             return
         me = weakref.ref(self)
-        for value in self._parts().values():
+        for value in (self._data or self._parts()).values():
             if type(value) is not Tensor and isinstance(value, Locking):
                 value._release(me)
 

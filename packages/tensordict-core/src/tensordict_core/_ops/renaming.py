@@ -131,7 +131,7 @@ class Renaming(WriteBack):
         return bool(self._holders_of(path))
 
     def _stores_leaf(self, path: KeyPath) -> bool:
-        return any(not is_branch(node._describe(path[-1])) for node in self._holders_of(path))
+        return not all(is_branch(node._describe(path[-1])) for node in self._holders_of(path))
 
     def _keys_under(self, path: KeyPath) -> list[str]:
         levels = [node._describe(path[-1]) for node in self._holders_of(path)]
@@ -177,9 +177,13 @@ class Renaming(WriteBack):
                 inside.setdefault(old[0], []).append((old[1:], new[1:]))
             else:
                 crossing.append((old, new))
-        values = [self._require(old) for old, _ in crossing]
+        values = []
         for old, _ in crossing:
-            self._branch(old[:-1])._drop(old[-1])
+            parent = self._branch(old[:-1]) if len(old) > 1 else self
+            values.append(parent._get(old[-1]))
+            if values[-1] is None:
+                raise self._missing(old)
+            parent._drop(old[-1])
         for key, moves in inside.items():
             self._branch((key,))._move_entries(moves)
         for (_, new), value in zip(crossing, values, strict=True):

@@ -30,7 +30,7 @@ class Selection(Listing):
     ) -> Self:
         """Return a container with only these entries, over the same tensors.
 
-        A nested level that is selected whole is shared with the result, unless it is locked.
+        A nested level that is selected whole is shared with the result, unless this one is locked.
 
         Args:
             *keys: The entries to keep.
@@ -60,7 +60,7 @@ class Selection(Listing):
         """Return a container without these entries, over the same tensors.
 
         Missing keys are skipped. A nested level that loses nothing is shared with the result,
-        unless it is locked.
+        unless this one is locked.
 
         Args:
             *keys: The entries to leave out.
@@ -195,7 +195,11 @@ class Selection(Listing):
                 level = self._branch(path[:end])
                 if level is None:
                     continue
-                if not level._is_bare() or self._branch(path[: end - 1])._is_tensorclass:
+                if (
+                    level._data
+                    or not level._is_bare()
+                    or self._branch(path[: end - 1])._is_tensorclass
+                ):
                     break
                 self._delete(path[:end])
 
@@ -211,7 +215,7 @@ class Selection(Listing):
         for key, below in tree.items():
             value = self._get(key) if below is None else self._describe(key)
             if below is None and value is not None:
-                entries[key] = value if type(value) is Tensor else shareable(value)
+                entries[key] = value if type(value) is Tensor else self._shareable(value)
             elif below is not None and is_branch(value):
                 entries[key] = value._select(below, strict)
             elif strict:
@@ -231,7 +235,7 @@ class Selection(Listing):
                     entries[key] = value._exclude(below)
                     continue
             if type(value) is not Tensor:
-                value = shareable(self._get(key) if self._remote else value)
+                value = self._shareable(self._get(key) if self._remote else value)
             entries[key] = value
         return self._like(entries, self._batch_size, self._device, self._names)
 
@@ -262,7 +266,6 @@ class Selection(Listing):
                 node._drop(key)
         return self
 
-
-def shareable(entry: Entry) -> Entry:
-    """Return an entry for an unlocked result in memory: itself, unless it is locked or remote."""
-    return entry._copy() if is_branch(entry) and (entry._locked or entry._remote) else entry
+    def _shareable(self, entry: Entry) -> Entry:
+        """Return an entry for an unlocked result in memory: itself, unless this level is not."""
+        return entry._copy() if (self._locked or self._remote) and is_branch(entry) else entry

@@ -119,28 +119,28 @@ class Split(Rearrange):
             sizes = [Size((*before, lengths[0], *after))] * len(lengths)
         else:
             sizes = [Size((*before, length, *after)) for length in lengths]
-        parts, like = self._parts(), self._like
-        columns: list[Sequence[Any]] = []
-        for key, value in parts.items():
+        pieces: list[dict[str, Any]] = [{} for _ in sizes]
+        column: Sequence[Any]
+        for key, value in self._parts().items():
             try:
-                if type(value) is Tensor and not value.is_nested:
-                    columns.append(
-                        value.unbind(dim)
-                        if lengths is None
-                        else value.split_with_sizes(lengths, dim)
-                    )
+                if type(value) is Tensor and lengths is None:
+                    column = value.unbind(dim)
+                elif type(value) is Tensor and lengths is not None and not value.is_nested:
+                    column = value.split_with_sizes(lengths, dim)
                 elif isinstance(value, Split):
-                    columns.append(value._cut(dim, lengths))
+                    column = value._cut(dim, lengths)
                 elif lengths is None and dim == 0 and value.is_nested:
-                    columns.append(value.unbind(0))
+                    column = value.unbind(0)
                 else:
                     indices = piece_indices(old, dim, lengths)
-                    columns.append([move_entry(value, index, index.size) for index in indices])
+                    column = [move_entry(value, index, index.size) for index in indices]
+                for piece, part in zip(pieces, column):
+                    piece[key] = part
             except Exception as error:
                 blame(error, key, value)
                 raise
-        rows = zip(*columns) if columns else [()] * len(sizes)
-        return [like(dict(zip(parts, row)), size, device, names) for row, size in zip(rows, sizes)]
+        like = self._like
+        return [like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
 
 
 def piece_indices(size: Size, dim: int, lengths: Sequence[int] | None) -> list[Index]:

@@ -92,7 +92,9 @@ class Update(Indexing):
         if clone or inplace or non_blocking or is_leaf or update_batch_size:
             options = Options(clone, inplace, non_blocking, is_leaf, update_batch_size)
         only = None if keys_to_update is None else chosen_keys(keys_to_update)
-        source = with_keywords(input_dict_or_td, kwargs)
+        source = input_dict_or_td
+        if kwargs or (type(source) is not dict and type(source) is not type(self)):
+            source = with_keywords(source, kwargs)
         if self._remote:
             self._atomically(lambda: self._update(source, options, only))
         elif source is not self or clone:
