@@ -61,10 +61,10 @@ class Listing(Entries):
         sort: bool = False,
     ) -> Iterable[tuple[Any, Any]]:
         """Return each key with its entry. The arguments and the order are those of ``keys``."""
-        if not (include_nested or leaves_only or sort):
-            return self._entries().items()
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(leaf_items(self, (), []))
+        if not (include_nested or leaves_only or sort):
+            return self._entries().items()
         return self._read_all(include_nested, leaves_only, is_leaf, sort)
 
     def values(
@@ -167,17 +167,19 @@ def _walk(
 
 
 def leaf_items(node: Node, prefix: KeyPath, found: list[Any]) -> list[tuple[Any, Any]]:
-    for key, value in node._entries().items():
-        if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
-            found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005
-        else:
+    for key, value in (node._data or node._entries()).items():
+        if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
             leaf_items(value, prefix + (key,), found)  # noqa: RUF005
+        elif prefix:
+            found.append((prefix + (key,), value))  # noqa: RUF005
+        else:
+            found.append((key, value))
     return found
 
 
 def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> None:
     for key, value in (node._data or node._outline()).items():
-        if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
+        if type(value) is Tensor or not (type(value) is type(node) or is_branch(value)):
             found.append(prefix + (key,))  # noqa: RUF005
         else:
             _leaf_keys(value, prefix + (key,), found)  # noqa: RUF005
@@ -187,7 +189,7 @@ def _leaf_count(node: Node) -> int:
     outline = node._data or node._outline()
     count = len(outline)
     for value in outline.values():
-        if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
+        if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
             count += _leaf_count(value) - 1
     return count
 
@@ -258,7 +260,7 @@ class LeafKeys(Keys):
         found: list[Any] = []
         node = self._node
         for key, value in (node._data or node._outline()).items():
-            if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
+            if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
                 _leaf_keys(value, (key,), found)
             else:
                 found.append(key)
