@@ -25,8 +25,8 @@ _C: Any = torch._C
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 no_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
 
-# Takes a list of tensors. The compiler cannot trace it.
-any_requires_grad: Callable[[list[Tensor]], bool] = _C._any_requires_grad
+# Takes tensors, or a list of them. The compiler cannot trace it.
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 
 # Whether the caller runs inside vmap, grad or another of ``torch.func``'s transforms.
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active

@@ -31,21 +31,26 @@ def pair_plain(
     ``by_ndim`` refuses leaves of which torch would broadcast one along the batch dimensions.
     """
     targets, values = node._data, other._data
-    if targets is None or values is None or (exact and len(targets) != len(values)):
+    if (
+        type(targets) is not dict
+        or type(values) is not dict
+        or (exact and len(targets) != len(values))
+    ):
         return False
-    for key, value in values.items():
-        target: Any = targets.get(key)
-        if type(value) in ORDINARY and type(target) in ORDINARY:
-            if by_ndim and target.ndim != value.ndim:
+    try:
+        for key, value in values.items():
+            target, kind = targets[key], type(value)
+            if (kind is Tensor or kind is Parameter) and (
+                type(target) is kind or type(target) in ORDINARY
+            ):
+                if by_ndim and target.ndim != value.ndim:
+                    return False
+                mine.append(target)
+                theirs.append(value)
+            elif not pair_plain(target, value, mine, theirs, exact, by_ndim):
                 return False
-            mine.append(target)
-            theirs.append(value)
-        elif not (
-            isinstance(target, Node)
-            and isinstance(value, Node)
-            and pair_plain(target, value, mine, theirs, exact, by_ndim)
-        ):
-            return False
+    except (AttributeError, KeyError):  # A leaf of another kind, or a key that is missing.
+        return False
     return True
 
 
@@ -56,7 +61,7 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
     """
     if is_compiling() or in_transform():
         return False
-    return not (torch.is_grad_enabled() and any_requires_grad(leaves))
+    return not (torch.is_grad_enabled() and any_requires_grad(*leaves))
 
 
 def may_overlap(target: Tensor, value: Tensor) -> bool:
