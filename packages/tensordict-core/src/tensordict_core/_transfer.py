@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+_HOST = torch.device("cpu")
+
 
 class Transfer:
     """A series of copies. Call ``finish`` after the last.
@@ -20,18 +22,18 @@ class Transfer:
     def __init__(self, non_blocking: bool | None) -> None:
         self._automatic = non_blocking is None and not is_compiling()
         self.non_blocking = self._automatic or bool(non_blocking)
-        self._busy: list[torch.device] = []
+        self._busy: set[torch.device] = set()
 
     def note(self, leaf: Tensor, device: torch.device) -> None:
         """Record that ``leaf`` is about to be copied to ``device``."""
-        if not self._automatic or leaf.is_meta or device.type == "meta":
+        if not self._automatic:
             return
-        if device.type == "cpu":
-            if not leaf.is_cpu and leaf.device not in self._busy:
-                self._busy.append(leaf.device)
+        if device == _HOST:
+            if not (leaf.is_cpu or leaf.is_meta):
+                self._busy.add(leaf.device)
         # Pageable memory is staged before the call returns. Pinned memory is read later.
-        elif leaf.is_cpu and device not in self._busy and leaf.is_pinned():
-            self._busy.append(device)
+        elif leaf.is_pinned() and device.type != "meta":
+            self._busy.add(device)
 
     def move(self, leaf: Tensor, device: torch.device) -> Tensor:
         """Return ``leaf`` on ``device``."""

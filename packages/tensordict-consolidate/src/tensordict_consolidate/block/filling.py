@@ -35,7 +35,7 @@ def gather(target: Tensor, sources: Sequence[Tensor], non_blocking: bool = False
         stacked = torch.stack(tuple(sources))
     except RuntimeError:  # They are on several devices, or of a dtype that has only ``copy_``.
         for row, source in zip(target.unbind(0), sources, strict=True):
-            row.copy_(source, non_blocking)
+            row.copy_(source.resolve_conj().resolve_neg(), non_blocking)
     else:
         target.copy_(stacked, non_blocking)
 
@@ -107,6 +107,9 @@ def _copies(
                 yield gather, whole[at : at + rows], sources[at : at + rows]
             continue
         for target, source in zip(targets, sources, strict=True):
+            if not (source.is_cpu and block.is_cpu):
+                # Between devices, torch can lose the pending sign of a strided view.
+                source = source.resolve_conj().resolve_neg()
             if threads > 1 and target.nbytes > share:
                 dim = slab.shape.index(max(slab.shape))
                 pieces = zip(target.chunk(threads, dim), source.chunk(threads, dim), strict=True)

@@ -25,7 +25,7 @@ from tensordict_core.backend import any_requires_grad, impl_address
 
 _WORD = 8
 # The first two words are the class and the reference counts. No release has had a smaller object.
-_CANDIDATES = range(2, 21)
+_CANDIDATES = range(2, 22)
 
 
 class _Words(NamedTuple):

@@ -124,7 +124,7 @@ class Locking(Node):
 
     def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
         """Tell whether a locked container holds this one."""
-        return bool(self._holders and self._holders_but(apart_from))
+        return len(self._holders_but(apart_from)) > 0 if self._holders else False
 
     def _release(self, holder: weakref.ref[Any] | None) -> None:
         """Let go of one holder, and unlock if it was the last."""

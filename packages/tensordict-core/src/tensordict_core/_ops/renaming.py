@@ -128,7 +128,7 @@ class Renaming(WriteBack):
         """Let a class with declared fields refuse the new keys of a rename."""
 
     def _stores(self, path: KeyPath) -> bool:
-        return bool(self._holders_of(path))
+        return len(self._holders_of(path)) > 0
 
     def _stores_leaf(self, path: KeyPath) -> bool:
         return not all(is_branch(node._describe(path[-1])) for node in self._holders_of(path))

@@ -135,7 +135,7 @@ class TensorDictSequential(TensorDictModule):
             elif self._all_out_keys is None:
                 return result
             else:
-                keys = [*keys, *tensordict.keys(True, True)]
+                keys = [*keys, *iter(tensordict.keys(True, True))]
                 if result.batch_size != tensordict.batch_size:
                     return result.select(*keys, strict=False)
                 tensordict_out = tensordict
