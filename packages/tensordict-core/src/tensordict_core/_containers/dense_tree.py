@@ -135,7 +135,7 @@ class DenseTree(DenseKeys):
     def _level_at(
         self, head: str, separator: str, root: dict[str, Any], levels: dict[str, Any]
     ) -> Any:
-        """Add the level with the joined key ``head``, and return its entries unless a leaf is there."""
+        """Add the level with the joined key ``head``. Return its entries, unless it is taken."""
         above, nested, key = head.rpartition(separator)
         parent = (
             (levels.get(above) or self._level_at(above, separator, root, levels))
