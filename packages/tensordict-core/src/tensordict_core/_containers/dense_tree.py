@@ -62,7 +62,8 @@ class DenseTree(DenseKeys):
                 entries[key] = data[key]
                 continue
             if type(key) is tuple and len(key) == 2:
-                outer, name = key
+                outer: Any = key[0]
+                name: Any = key[1]
                 child = data.get(outer) if type(outer) is type(name) is str else None
                 if (
                     type(child) is type(self)
