@@ -2,21 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
-
-from torch import Tensor
-
 from tensordict_consolidate.common.checks import KeyPath
-from tensordict_consolidate.common.dtypes import byte_chunks
 from tensordict_consolidate.common.errors import ChecksumError, show_key
-
-
-def checksum_of(tensor: Tensor) -> int:
-    """Return the CRC-32 of the row-major bytes of a tensor, in bounded memory."""
-    crc = 0
-    for chunk in byte_chunks(tensor):
-        crc = zlib.crc32(chunk, crc)
-    return crc
 
 
 def damaged_leaf(source: object, path: KeyPath) -> ChecksumError:

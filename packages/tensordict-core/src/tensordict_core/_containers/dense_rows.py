@@ -66,7 +66,7 @@ class DenseRows(DenseTree):
     _index = _read
 
     def _first_rows(self, index: Any) -> Self | None:
-        old, names, vector = self._batch_size, self._names, None
+        old, names = self._batch_size, self._names
         if not old or old[0] < 0:
             return None
         if type(index) is int:
@@ -89,10 +89,10 @@ class DenseRows(DenseTree):
                     index = index.nonzero().view(-1)
                 elif index.dtype is not torch.long:
                     return None
-                vector, length = index, index.shape[0]
+                length = index.shape[0]
             size = Size([length] if len(old) == 1 else (length, *old[1:]))
         try:
-            return self._take(index, vector is not None, size, names)
+            return self._take(index, type(index) is Tensor, size, names)
         except (IndexError, RuntimeError):
             return None
 
