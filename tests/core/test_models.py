@@ -170,7 +170,52 @@ def test_fast_paths_equal_the_general_path(tree, other, path, value, index, opti
         lambda td: torch.stack([td, td], 1),
         lambda td: torch.cat([td, td]),
         lambda td: torch.cat([td, td.exclude(path)]),
+        lambda td: torch.stack([td, td.copy().clear_device_()]),
+        lambda td: td.unbind(0)[1],
+        lambda td: td.split([0, 2])[1],
+        lambda td: td.reshape(1, 2).chunk(2, 1)[1],
+        lambda td: td.clone(),
+        lambda td: td.to(torch.float64),
     ]
     for action in actions:
         fast, slow = TensorDict(tree, [2], **options), general(TensorDict(tree, [2], **options))
         assert outcome(action, fast) == outcome(action, slow)
+
+
+shapes = st.lists(st.integers(0, 2), max_size=2)
+tensor_trees = st.recursive(
+    shapes.map(torch.zeros),
+    lambda inner: st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=3,
+)
+
+
+@given(
+    st.dictionaries(st.sampled_from("abc"), tensor_trees, max_size=2),
+    shapes,
+    st.sampled_from([None, "cpu", "meta"]),
+)
+def test_the_constructor_takes_what_set_takes(tree, size, device):
+    def one_by_one(td):
+        for key, value in tree.items():
+            td.set(key, value)
+        return td
+
+    empty = general(TensorDict(batch_size=size, device=device))
+    assert outcome(lambda _: TensorDict(tree, size, device), None) == outcome(one_by_one, empty)
+
+
+@pytest.mark.parametrize("size", [[0], [1]])
+def test_a_scalar_has_no_rows(size):
+    with pytest.raises(RuntimeError, match="batch dimension mismatch"):
+        TensorDict({"a": torch.zeros(())}, size)
+    with pytest.raises(RuntimeError, match="batch dimension mismatch"):
+        TensorDict({"a": torch.zeros(size)}, size).apply(torch.sum)
+
+
+def test_rows_are_counted_under_a_default_device():
+    with torch.device("meta"):
+        td = TensorDict({"a": torch.zeros(2)}, [2]).apply(torch.neg)
+        assert td["a"].is_meta
+        with pytest.raises(RuntimeError, match="batch dimension mismatch"):
+            TensorDict({"a": torch.zeros(3)}, [2])

@@ -19,7 +19,12 @@ from tensordict_core._ops.reductions import Reductions
 from tensordict_core._ops.workers import Workers
 
 
+class _Shallow:
+    """Python walks the chain of first bases whenever it frees an instance. This ends it early."""
+
+
 class TensorCollection(
+    _Shallow,
     Aliases,
     Consolidation,
     Conversion,

@@ -28,6 +28,9 @@ no_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
 # Takes tensors, or a list of them. The compiler cannot trace it.
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 
+# ``shape[0]`` in two thirds of the time, and 0 for a scalar. The compiler cannot trace it.
+row_count: Callable[[Tensor], int] = _C.TensorBase.__len__
+
 # Whether the caller runs inside vmap, grad or another of ``torch.func``'s transforms.
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 

@@ -38,6 +38,7 @@ from tensordict_core._torch_private import (
     nested_sizes,
     no_subclass_dispatch,
     ragged_dim,
+    row_count,
     write_count,
 )
 from tensordict_core._transfer import BLOCKING, Transfer
@@ -91,6 +92,7 @@ __all__ = [
     "register_class",
     "register_dataclass_converter",
     "register_pytree",
+    "row_count",
     "same_object",
     "whole",
     "write_count",

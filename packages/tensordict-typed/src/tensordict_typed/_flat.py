@@ -8,14 +8,14 @@ A property test holds the two paths equal.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core import TensorDict
-from tensordict_core.backend import allocate, as_size
+from tensordict_core.backend import allocate, as_size, row_count
 
 _NO_BATCH = Size()
 _dense = TensorDict._of
@@ -26,10 +26,9 @@ def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
     """Return a tensordict that keeps the dictionary ``values``."""
     try:
         size = Size(batch_size) if type(batch_size) is list else as_size(batch_size)
-        if len(size) == 1:
-            (rows,) = size
+        if len(size) == 1 and not is_dynamo_compiling() and (rows := size[0]):
             for value in values.values():
-                if type(value) is not Tensor or value.shape[0] != rows:
+                if type(value) is not Tensor or row_count(value) != rows:
                     return None
         else:
             for value in values.values():
@@ -38,7 +37,8 @@ def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
     except (IndexError, RuntimeError, TypeError):
         return None
     source: TensorDict = allocate(TensorDict)
-    source._data, source._batch_size = values, size
+    source._data = values
+    source._batch_size = size
     source._device = source._names = None
     source._locked = False
     return source
@@ -65,29 +65,15 @@ def flat_row(source: Any, row: int) -> TensorDict | None:
 
 def flat_stack(items: Sequence[Any], kind: Any) -> TensorDict | None:
     """Return the sources of instances of ``kind``, stacked along a new first dimension."""
-    first: Any = items[0]._tensordict if type(items[0]) is kind else None
-    if type(first) is not TensorDict or first._names is not None:
-        return None
-    size, device, data = first._batch_size, first._device, first._data
-    count, rows = len(data), []
+    sources = []
     for item in items:
-        source = item._tensordict if type(item) is kind else None
-        if type(source) is not TensorDict or len(source._data) != count:
+        if type(item) is not kind:
             return None
-        if source._batch_size != size or (device is not None and source._device != device):
-            return None
-        rows.append(source._data)
-    # A getter reads all the keys of a row at once, but gives no tuple for fewer than two.
-    if count < 2:
+        sources.append(item._tensordict)
+    first = sources[0]
+    if type(first) is not TensorDict:
         return None
-    entries = {}
-    try:
-        for key, column in zip(data, zip(*map(itemgetter(*data), rows))):
-            if type(column[0]) is not Tensor:
-                return None
-            stacked = entries[key] = _stack(column)
-            if type(stacked) is not Tensor:
-                return None
-    except (KeyError, RuntimeError, TypeError):
-        return None
-    return _dense(entries, Size((len(rows), *size)), device, None)
+    stacked: TensorDict | None = first._join_alike(
+        sources, _stack, 0, Size((len(sources), *first._batch_size))
+    )
+    return stacked

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import (
     DeviceLike,
@@ -14,15 +15,16 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
-from tensordict_core._containers.dense_rows import DenseRows
+from tensordict_core._containers.dense_pieces import DensePieces
 from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._node.kernels import Node
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import row_count
 from tensordict_core._transfer import BLOCKING, Transfer
 
 
-class TensorDict(DenseRows):
+class TensorDict(DensePieces):
     """A tree of tensors that share their first dimensions, and that acts as one tensor.
 
     Args:
@@ -59,8 +61,8 @@ class TensorDict(DenseRows):
         lock: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._data = {}
-        self._batch_size = size = as_size(batch_size)
+        size = as_size(batch_size)
+        self._batch_size = size
         self._device = None if device is None else as_device(device)
         self._names = None if names is None else as_names(names, len(size))
         self._locked = False
@@ -70,16 +72,50 @@ class TensorDict(DenseRows):
             raise ValueError("Either a dictionary or keyword entries can be given, not both.")
         elif type(source) is not dict:
             source = _as_mapping(source)
-        if device is None:
-            plain = self._fill(source, BLOCKING)
+        entries = None
+        if type(source) is dict and not is_dynamo_compiling():
+            try:
+                entries = self._plain_entries(source, size[0] if len(size) == 1 else 0)
+            except RuntimeError:  # A dictionary that contains itself, or a nested tensor.
+                pass
+        if entries is None:
+            self._convert(source, non_blocking)
         else:
-            transfer = Transfer(non_blocking)
-            plain = self._fill(source, transfer)
-            transfer.finish()
-        if not plain and -1 in size:
-            _refuse_varying_size(self._data, size)
+            self._data = entries
         if lock:
             self._lock()
+
+    def _plain_entries(self, source: dict[Any, Any], rows: int) -> dict[str, Any] | None:
+        """Return the entries for nested dictionaries of tensors that all fit as they are.
+
+        ``rows`` is the length of the only batch dimension, or else 0.
+        """
+        size, device, entries = self._batch_size, self._device, source.copy()
+        for key, value in source.items():
+            if type(key) is not str:
+                return None
+            if type(value) is Tensor:
+                if rows:
+                    if row_count(value) != rows:
+                        return None
+                elif size and tuple(value.shape)[: len(size)] != size:
+                    return None
+                if device is not None and value.device != device:
+                    return None
+            elif type(value) is dict and (below := self._plain_entries(value, rows)) is not None:
+                entries[key] = _level(below, size, device, self._names)
+            else:
+                return None
+        return entries
+
+    def _convert(self, source: Mapping[Any, Any], non_blocking: bool | None) -> None:
+        """Give a new container its entries, whatever they are and wherever they are."""
+        self._data = {}
+        transfer = BLOCKING if self._device is None else Transfer(non_blocking)
+        plain = self._fill(source, transfer)
+        transfer.finish()
+        if not plain and -1 in self._batch_size:
+            _refuse_varying_size(self._data, self._batch_size)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -108,5 +144,6 @@ def _as_mapping(source: object) -> Mapping[Any, Any]:
     return source
 
 
+_level = TensorDict._of
 containers.dense = TensorDict
 register_pytree(TensorDict)

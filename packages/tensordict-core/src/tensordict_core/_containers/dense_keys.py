@@ -22,7 +22,7 @@ from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path
 
 # What following ``_data`` raises at a leaf, a missing level, another backend or an invalid key.
 # Only strings lead anywhere, so a walk that ends needs no other check of the parts before the last.
-_NOT_PLAIN = (AttributeError, TypeError)
+_NOT_PLAIN = (AttributeError, KeyError, TypeError)
 _ROW_INDICES = (int, slice, Tensor)
 _general_getitem = DenseStorage.__getitem__
 _general_setitem = DenseStorage.__setitem__
@@ -45,7 +45,7 @@ class DenseKeys(DenseStorage):
                 value = self
                 try:
                     for key in index:
-                        value = value._data.get(key)
+                        value = value._data[key]
                     if type(value) is Tensor:
                         return value
                 except _NOT_PLAIN:
@@ -107,27 +107,33 @@ class DenseKeys(DenseStorage):
         if type(value) is Tensor and self._set_tensor(index, value):
             return
         if type(index) is str:
-            self._set_path((index,), value, False, False)
+            if type(value) is not type(self) or not self._set_level(index, value):
+                self._set_path((index,), value, False, False)
         elif type(index) is int:
             self._write_rows(index, value, True)
         else:
             _general_setitem(self, index, value)
 
     def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
-        if type(value) is Tensor and not inplace and self._set_tensor(path, value):
-            return
+        if not inplace:
+            if type(value) is Tensor and self._set_tensor(path, value):
+                return
+            if type(value) is type(self) and len(path) == 1 and self._set_level(path[0], value):
+                return
+        super()._set_path(path, value, inplace, non_blocking)
+
+    def _set_level(self, key: str, level: Self) -> bool:
+        """Store a level of this class as it is, unless more than that is needed."""
         if (
-            type(value) is type(self)
-            and len(path) == 1
-            and not (inplace or self._locked)
-            and value._batch_size == self._batch_size
-            and value._names == self._names
-            and (self._device is None or value._device == self._device)
-            and not value._contains_node(self)
+            self._locked
+            or level._batch_size != self._batch_size
+            or level._names != self._names
+            or (self._device is not None and level._device != self._device)
+            or level._contains_node(self)
         ):
-            self._data[path[0]] = value
-        else:
-            super()._set_path(path, value, inplace, non_blocking)
+            return False
+        self._data[key] = level
+        return True
 
     def _contains_node(self, node: Node) -> bool:
         for value in self._data.values():
@@ -147,23 +153,25 @@ class DenseKeys(DenseStorage):
     def _set_tensor(self, key: Any, leaf: Tensor) -> bool:
         """Store a plain tensor in a level that exists, unless more than that is needed."""
         node: Any = self
-        if type(key) is tuple and key:
-            parts, key = key, None
-            for part in parts:
-                if key is not None:
-                    node = node._data.get(key)
-                if type(part) is not str or type(node) is not type(self):
+        if type(key) is not str:
+            if type(key) is not tuple:
+                return False
+            below, parts, key = node, key, None
+            for key in parts:
+                if type(key) is not str or type(below) is not type(self):
                     return False
-                key = part
-        elif type(key) is not str:
-            return False
+                node = below
+                below = node._data.get(key)
+            if key is None:
+                return False
         size = node._batch_size
         if node._locked or (node._device is not None and leaf.device != node._device):
             return False
         try:
-            if size and (
-                leaf.shape[0] != size[0] if len(size) == 1 else leaf.shape[: len(size)] != size
-            ):
+            if len(size) == 1:
+                if leaf.shape[0] != size[0]:
+                    return False
+            elif size and leaf.shape[: len(size)] != size:
                 return False
         except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
             return False

@@ -135,11 +135,7 @@ class Node(Storage):
             except Exception as error:
                 blame(error, key, value)
                 raise
-        if device is NO_DEFAULT:
-            device = self._device
-        if self._data is None:
-            return self._rebuild(parts, device)
-        return self._like(parts, self._batch_size, device, self._names)
+        return self._rebuild(parts, self._device if device is NO_DEFAULT else device)
 
     def _rebatch(self, move: Move) -> Self:
         """Return the tree with its leading batch dimensions changed."""

@@ -39,9 +39,9 @@ def pair_plain(
         return False
     try:
         for key, value in values.items():
-            target, kind = targets[key], type(value)
-            if (kind is Tensor or kind is Parameter) and (
-                type(target) is kind or type(target) in ORDINARY
+            target = targets[key]
+            if (type(value) is Tensor or type(value) is Parameter) and (
+                type(target) is Tensor or type(target) is Parameter
             ):
                 if by_ndim and target.ndim != value.ndim:
                     return False
@@ -107,9 +107,10 @@ def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None 
             targets = list(map(rows.quick, targets))
             # Rows are written whole or not at all.
             for target, value in zip(targets, values):
-                if target.shape != value.shape or (size and may_overlap(target, value)):
+                # The rows of a sparse tensor are copies.
+                if target.is_sparse or not target.is_same_size(value):
                     return False
-                if target.is_sparse:  # Its rows are copies.
+                if size and may_overlap(target, value):
                     return False
         _copy_each(targets, values, non_blocking)
     except (IndexError, RuntimeError):

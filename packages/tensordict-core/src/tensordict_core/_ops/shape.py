@@ -28,14 +28,16 @@ class Shape(Update):
 
     def _reshaped(self, size: Size, copy_if_needed: bool = True) -> Self:
         ndim, lengths = len(self._batch_size), tuple(size)
-        method = Tensor.reshape if copy_if_needed else Tensor.view
+        method = torch.reshape if copy_if_needed else Tensor.view
 
         def reshape(leaf: Tensor) -> Tensor:
-            # Sizes are parsed quicker one by one, but an empty shape can only be a tuple.
-            shape = lengths + tuple(leaf.shape)[ndim:]
-            return method(leaf, *shape) if shape else method(leaf, shape)
+            return method(leaf, lengths + tuple(leaf.shape)[ndim:])
 
-        return self._rebatch(Move(reshape, ndim, size, [None] * len(size)))._locked_like(self)
+        move = Move(reshape, ndim, size, [None] * len(size))
+        if ndim == 1 and len(lengths) > 0:
+            # Splitting one dimension never copies, and needs no look at the shape of the leaf.
+            move.quick = lambda leaf: torch.unflatten(leaf, 0, lengths)
+        return self._rebatch(move)._locked_like(self)
 
     def reshape(self, *args: SizeLike, shape: SizeLike | None = None) -> Self:
         """Return the same rows under another batch size: as views if possible, else as copies.

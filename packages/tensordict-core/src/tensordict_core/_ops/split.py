@@ -10,8 +10,9 @@ from torch import Size, SymInt, Tensor
 
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
-from tensordict_core._move import DimensionError, batch_dim, names_or_none
+from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
+from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.rearrange import Rearrange
 
 
@@ -111,36 +112,49 @@ class Split(Rearrange):
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         """Cut ``dim`` into pieces of these lengths, or into single rows that lose it."""
         old, names, device = self._batch_size, self._names, self._device
-        before, after = tuple(old)[:dim], tuple(old)[dim + 1 :]
-        if lengths is None:
-            sizes = [Size(before + after)] * old[dim]
-            names = names and names_or_none(names[:dim] + names[dim + 1 :])
-        elif lengths and lengths.count(lengths[0]) == len(lengths):
-            sizes = [Size((*before, lengths[0], *after))] * len(lengths)
-        else:
-            sizes = [Size((*before, length, *after)) for length in lengths]
+        sizes = piece_sizes(old, dim, lengths)
         pieces: list[dict[str, Any]] = [{} for _ in sizes]
-        column: Sequence[Any]
         for key, value in self._parts().items():
             try:
-                if type(value) is Tensor and lengths is None:
-                    column = value.unbind(dim)
-                elif type(value) is Tensor and lengths is not None and not value.is_nested:
-                    column = value.split_with_sizes(lengths, dim)
-                elif isinstance(value, Split):
-                    column = value._cut(dim, lengths)
-                elif lengths is None and dim == 0 and value.is_nested:
-                    column = value.unbind(0)
-                else:
-                    indices = piece_indices(old, dim, lengths)
-                    column = [move_entry(value, index, index.size) for index in indices]
-                for piece, part in zip(pieces, column):
+                for piece, part in zip(pieces, cut_entry(value, old, dim, lengths)):
                     piece[key] = part
             except Exception as error:
                 blame(error, key, value)
                 raise
-        like = self._like
-        return [like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
+        names = names and piece_names(names, dim, lengths)
+        return [self._like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
+
+
+def cut_entry(value: Entry, size: Size, dim: int, lengths: Sequence[int] | None) -> Sequence[Entry]:
+    """Cut any entry of a container whose batch size is ``size``."""
+    if isinstance(value, Split):
+        return value._cut(dim, lengths)
+    leaf: Tensor = value
+    if lengths is None and (type(leaf) is Tensor or (dim == 0 and leaf.is_nested)):
+        return leaf.unbind(dim)
+    if lengths is not None and type(leaf) is Tensor and not leaf.is_nested:
+        return leaf.split_with_sizes(lengths, dim)
+    return [move_entry(leaf, index, index.size) for index in piece_indices(size, dim, lengths)]
+
+
+def piece_sizes(size: Size, dim: int, lengths: Sequence[int] | None) -> list[Size]:
+    """Return the batch size of each piece."""
+    shape = list(size)
+    if lengths is None:
+        count = shape.pop(dim)
+        return [Size(shape)] * count
+    sizes: list[Size] = []
+    for length in lengths:
+        if len(sizes) == 0 or length != shape[dim]:
+            shape[dim] = length
+            piece = Size(shape)
+        sizes.append(piece)
+    return sizes
+
+
+def piece_names(names: Names, dim: int, lengths: Sequence[int] | None) -> Names | None:
+    """Return the names of the dimensions of every piece."""
+    return names if lengths is not None else names_or_none(names[:dim] + names[dim + 1 :])
 
 
 def piece_indices(size: Size, dim: int, lengths: Sequence[int] | None) -> list[Index]:

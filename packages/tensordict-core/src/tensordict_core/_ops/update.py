@@ -169,9 +169,8 @@ class Update(Indexing):
             RuntimeError: If a value does not fit its entry.
         """
         source: Any = input_dict_or_td
-        if kwargs or not isinstance(source, Node):
+        if kwargs or clone or keys_to_update is not None or type(source) is not type(self):
             source = with_keywords(source, kwargs)
-        if clone or keys_to_update is not None or not isinstance(source, Node):
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
         if source is not self and not self._copy_quickly(source, non_blocking):
             rows, source = whole(self._batch_size), self._without_unshareable(source)
