@@ -17,7 +17,8 @@ import tensordict_consolidate as stored
 from support.blocks import CONTAINERS, Pair, State, grid, one_storage, plain, robot, split_file
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictParams, lazy_stack
 from tensordict_consolidate.block.message import from_message, read_message, to_message
-from tensordict_consolidate.common.dtypes import DTYPES, byte_chunks
+from tensordict_consolidate.common import streaming
+from tensordict_consolidate.common.dtypes import DTYPES
 from tensordict_consolidate.common.values import decode_value, encode_value
 
 VERSION_1 = pathlib.Path(__file__).with_name("version_1")
@@ -163,9 +164,10 @@ def test_large_leaves_are_split_between_threads(tmp_path):
     assert (stored.from_consolidated(tmp_path / "data") == td).all()
 
 
-def test_chunks_never_pass_their_limit():
+def test_chunks_never_pass_their_limit(monkeypatch):
+    monkeypatch.setattr(streaming, "CHUNK_BYTES", 50)
     tensor = grid(4, 5, 6).permute(2, 0, 1)
-    chunks = [bytes(chunk) for chunk in byte_chunks(tensor, 50)]
+    chunks = [bytes(chunk) for chunk in streaming.chunks_of(tensor)]
     assert max(map(len, chunks)) <= 50
     assert b"".join(chunks) == tensor.contiguous().numpy().tobytes()
 

@@ -9,8 +9,8 @@ import pytest
 
 import tensordict
 from support.blocks import CONTAINERS, grid, plain, robot
-from tensordict_consolidate.block import capture
 from tensordict_consolidate.cli import main
+from tensordict_consolidate.common import streaming
 
 pytest.importorskip("h5py")
 pytest.importorskip("safetensors")
@@ -35,7 +35,7 @@ def _source(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(LOADERS, repeat=2)))
 def test_any_format_converts_to_any_other(first, second, monkeypatch):
-    monkeypatch.setattr(capture, "CHUNK_BYTES", 16)
+    monkeypatch.setattr(streaming, "CHUNK_BYTES", 16)
     assert main(["convert", "source.td", f"a.{first}"]) == 0
     assert main(["convert", f"a.{first}", f"b.{second}"]) == 0
     assert plain(LOADERS[second](f"b.{second}")) == plain(sample())

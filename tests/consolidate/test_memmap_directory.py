@@ -27,7 +27,7 @@ from tensordict import (
     load_memmap,
 )
 from tensordict_consolidate import LimitError, PickleRefusedError, UnknownClassError
-from tensordict_consolidate.common import slabs
+from tensordict_consolidate.common import streaming
 from tensordict_consolidate.memmap import _assemble, open_memmap, write_memmap
 
 
@@ -291,9 +291,10 @@ def test_leaves_past_the_limit_on_mappings_are_read_into_memory(tmp_path, monkey
 
 
 @pytest.mark.parametrize("limit", [4, 8, 24, 50, 1000])
-def test_slabs_cover_a_shape_in_order_within_the_limit(limit):
+def test_windows_cover_a_shape_in_order_within_the_limit(limit, monkeypatch):
+    monkeypatch.setattr(streaming, "CHUNK_BYTES", limit)
     grid = torch.arange(30, dtype=torch.int32).view(2, 5, 3)
-    pieces = [grid[slab].flatten() for slab in slabs.slabs(grid.shape, 4, limit)]
+    pieces = [grid[window].flatten() for window in streaming.windows(grid.shape, 4)]
     assert torch.equal(torch.cat(pieces), grid.flatten())
     assert max(piece.nbytes for piece in pieces) <= limit
 

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members, capture, check_sources
-from tensordict_consolidate.block.description import Description, Path
+from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.filling import fill, wait_for
-from tensordict_consolidate.block.memory import CPU, BackingFile, allocate, identity_of, map_file
+from tensordict_consolidate.block.memory import BackingFile, allocate, map_file
 from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
 from tensordict_consolidate.block.rebuild import rebuild
 from tensordict_consolidate.block.views import leaf_views
-from tensordict_consolidate.common.errors import show_key
-from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.errors import KeyPath, show_key
+from tensordict_consolidate.common.files import PathLike, identity_of
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.formats.trailer import write_trailer
-from tensordict_consolidate.formats.writing import rewrite_trailer, with_checksums, write_file
+from tensordict_consolidate.formats.writing import rewrite_trailer, write_file
 from tensordict_core import LazyStackedTensorDict, TensorCollection, TensorDict
 from tensordict_core.backend import DeviceLike, Node, as_device, is_branch
 
@@ -84,7 +85,7 @@ def consolidate(
     target = CPU if request.path or pin_memory else td._device or CPU
     target = request.device or target
     check_sources(description, members, allow_meta=target.type == "meta")
-    trailer = _trailer(description, members, checksum) if request.path else b""
+    trailer = write_trailer(description, members, checksum) if request.path else b""
     inference = torch.is_inference_mode_enabled()
 
     def job() -> Any:
@@ -140,7 +141,7 @@ def _check_replaceable(node: Any) -> None:
             _check_replaceable(child)
 
 
-def _check_untied(node: Any, path: Path, seen: dict[int, Path], in_module: bool) -> None:
+def _check_untied(node: Any, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:
     """One object cannot write through to two places in a file, so one of them would go stale."""
     in_module = in_module or isinstance(node, torch.nn.Module)
     for key, child in node._parts().items():
@@ -156,10 +157,6 @@ def _check_untied(node: Any, path: Path, seen: dict[int, Path], in_module: bool)
                 )
             if branch:
                 _check_untied(child, here, seen, in_module)
-
-
-def _trailer(description: Description, members: Members, checksum: bool) -> bytes:
-    return write_trailer(with_checksums(description, members) if checksum else description)
 
 
 def _pack(
@@ -284,7 +281,7 @@ def _write_again(packed: PackedBlock, file: BackingFile, td: Any, request: _Requ
             frames=[frame._replace(locked=False) for frame in description.frames]
         )
     file = file._replace(has_checksums=file.has_checksums or request.checksum)
-    trailer = _trailer(description, members, file.has_checksums)
+    trailer = write_trailer(description, members, file.has_checksums)
     mapped = file.writes_through and file.is_intact()
     if mapped and not request.atomic and packed.is_laid_out_as(description, members):
         rewrite_trailer(file.path, description.nbytes, trailer)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.block.description import (
-    COLUMN,
     JAGGED,
     LAZY,
     LEVEL,
-    METADATA,
     NESTED,
-    OBJECT,
     UNBATCHED,
     Description,
     Frame,
@@ -24,36 +20,17 @@ from tensordict_consolidate.block.description import (
     tensor_paths,
 )
 from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
-from tensordict_consolidate.common.dtypes import CHUNK_BYTES, DTYPES, byte_chunks, check_storable
+from tensordict_consolidate.common.classes import is_typed
+from tensordict_consolidate.common.dtypes import DTYPES, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
-from tensordict_core import LazyStackedTensorDict, MetaData, TensorDict, UnbatchedTensor
-from tensordict_core.backend import Node, Stub, Wrapper, jagged_parts, nested_sizes, parse_index
+from tensordict_consolidate.common.objects import split_objects
+from tensordict_consolidate.common.ragged import nested_values
+from tensordict_consolidate.common.streaming import Source, unread_entries
+from tensordict_core import LazyStackedTensorDict, TensorDict, UnbatchedTensor
+from tensordict_core.backend import Node, Wrapper, jagged_parts, nested_sizes
 
-# The tensors of each slab. Only ``capture(..., streaming=True)`` puts a ``RemoteLeaf`` among them.
+# The tensors of each slab. Only ``capture(..., streaming=True)`` puts a ``Source`` among them.
 Members: TypeAlias = list[list[Any]]
-
-
-class RemoteLeaf(NamedTuple):
-    """A tensor that is still in its file or store."""
-
-    owner: Any
-    key: str
-    dtype: torch.dtype
-    shape: Size
-
-    def chunks(self, index: tuple[int, ...] = ()) -> Iterator[memoryview]:
-        """Yield its bytes, reading few rows at a time."""
-        if not self.shape:
-            yield from byte_chunks(self.owner._get(self.key))
-            return
-        length, *inner = self.shape[len(index) :]
-        rows = CHUNK_BYTES // max(Size(inner).numel() * self.dtype.itemsize, 1)
-        for start in range(0, length, max(rows, 1)):
-            if rows:
-                part = parse_index((*index, slice(start, start + rows)), self.shape)
-                yield from byte_chunks(self.owner._get_at(self.key, part))
-            else:
-                yield from self.chunks((*index, start))
 
 
 def capture(
@@ -91,7 +68,7 @@ def check_sources(description: Description, members: Members, *, allow_meta: boo
         ):
             continue
         for row, tensor in enumerate(tensors):
-            if type(tensor) is RemoteLeaf or (allow_meta and tensor.is_meta):
+            if type(tensor) is Source or (allow_meta and tensor.is_meta):
                 continue
             wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
             has_bytes = str(slab.dtype) in DTYPES and tensor.layout is strided
@@ -126,7 +103,7 @@ class _Walker:
         if not node._remote:
             parts = node._parts()
         elif self.streaming and node._stack_dim is None:
-            parts = {key: _unread(node, key, entry) for key, entry in node._outline().items()}
+            parts = unread_entries(node)
         else:
             parts = node._snapshot()._parts()
         if node._stack_dim is None:
@@ -163,21 +140,20 @@ class _Walker:
         return self.frames.setdefault(attributes, len(self.frames))
 
     def column(self, entry: Any) -> Tree:
-        shared = entry._is_shared_object
-        kind = METADATA if isinstance(entry, MetaData) else OBJECT if shared else COLUMN
-        self.objects.append([entry.data] if shared else list(entry._flat()))
+        kind, values = split_objects(entry)
+        self.objects.append(values)
         frame = self.frame(entry._batch_size, entry._names, entry._device, False, None)
         return (kind, frame, len(self.objects) - 1)
 
-    def dense(self, tensor: Tensor | RemoteLeaf) -> int:
+    def dense(self, tensor: Tensor | Source) -> int:
         slab = self.forms.setdefault((tensor.dtype, tensor.shape), len(self.members))
         if slab == len(self.members):
             self.members.append([])
         self.members[slab].append(tensor)
         return slab
 
-    def unusual_tensor(self, leaf: Tensor | RemoteLeaf) -> Tree:
-        if isinstance(leaf, RemoteLeaf) or not leaf.is_nested:
+    def unusual_tensor(self, leaf: Tensor | Source) -> Tree:
+        if isinstance(leaf, Source) or not leaf.is_nested:
             if self.exact and not isinstance(leaf, UnbatchedTensor):
                 raise UnstorableError(f"A {type(leaf).__name__} is more than its values.")
             slab = self.dense(leaf)
@@ -188,31 +164,24 @@ class _Walker:
             slabs = [self.dense(part) for part in parts if isinstance(part, Tensor)]
             return (JAGGED, ragged_dim, tuple(slabs))
         shapes = tuple(map(tuple, nested_sizes(leaf).tolist())) if leaf.size(0) else ()
-        total = sum(Size(shape).numel() for shape in shapes)
-        return (NESTED, self.dense(leaf.contiguous().values()[:total]), shapes)
+        return (NESTED, self.dense(nested_values(leaf)), shapes)
 
 
 def _class_to_restore(node: Any) -> type | None:
     """Views, stores and modules come back as plain containers. Typed ones and subclasses do not."""
     if isinstance(node, Wrapper):
-        return type(node) if hasattr(type(node), "_around") else None
+        return type(node) if is_typed(type(node)) else None
     is_subclass = isinstance(node, (TensorDict, LazyStackedTensorDict))
     return type(node) if is_subclass and type(node) is not LazyStackedTensorDict else None
 
 
 def _comes_back_as_it_is(node: Any) -> bool:
     if isinstance(node, Wrapper):
-        is_typed = _class_to_restore(node) is not None
-        if not is_typed or type(node._source) not in (TensorDict, LazyStackedTensorDict):
+        if not is_typed(type(node)) or type(node._source) not in (
+            TensorDict,
+            LazyStackedTensorDict,
+        ):
             return False
     elif not isinstance(node, (TensorDict, LazyStackedTensorDict)):
         return False
     return all(name.startswith("_") for name in vars(node))
-
-
-def _unread(owner: Any, key: str, entry: Any) -> Any:
-    if type(entry) is not Stub:
-        return entry
-    if entry.kind is not Tensor or entry.dtype is None or -1 in entry.shape:
-        return owner._get(key)
-    return RemoteLeaf(owner, key, entry.dtype, entry.shape)

@@ -25,23 +25,18 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import torch
 from torch import Size
 
+from tensordict_consolidate.common.dtypes import aligned
+from tensordict_consolidate.common.errors import KeyPath
 from tensordict_core.backend import Names
-
-ALIGNMENT = 64
 
 LEVEL: Final = "level"
 LAZY: Final = "lazy"
-OBJECT: Final = "object"
-METADATA: Final = "metadata"
-COLUMN: Final = "column"
 UNBATCHED: Final = "unbatched"
 JAGGED: Final = "jagged"
 NESTED: Final = "nested"
-OBJECT_KINDS: Final = (OBJECT, METADATA, COLUMN)
 
 # An entry of the table above. Its first item says what the others are.
 Tree: TypeAlias = Any
-Path: TypeAlias = tuple[str | int, ...]
 
 
 class Frame(NamedTuple):
@@ -96,11 +91,6 @@ class Description(NamedTuple):
     has_ragged: bool = False
 
 
-def aligned(size: int) -> int:
-    """Round a size up to the next place where a tensor may start."""
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def plan(forms: Sequence[tuple[torch.dtype, Size]], rows: Sequence[int]) -> tuple[list[Slab], int]:
     """Place slabs in a block, grouped by dtype. Return them in the order given, and its size."""
     sizes = [
@@ -129,7 +119,7 @@ def children(entry: Tree) -> list[tuple[str | int, Tree]]:
     return list(zip(entry[2], entry[3], strict=True))
 
 
-def walk(entry: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+def walk(entry: Tree, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tree]]:
     """Yield an entry and all below it, depth first, each with its path."""
     yield path, entry
     for key, child in children(entry):
@@ -145,15 +135,10 @@ def slabs_of(entry: Tree) -> Sequence[int]:
     return (entry[1],) if entry[0] in (UNBATCHED, NESTED) else ()
 
 
-def tensor_paths(description: Description) -> list[list[Path]]:
+def tensor_paths(description: Description) -> list[list[KeyPath]]:
     """Return the path of each tensor of each slab."""
-    paths: list[list[Path]] = [[] for _ in description.slabs]
+    paths: list[list[KeyPath]] = [[] for _ in description.slabs]
     for path, entry in walk(description.tree):
         for slab in slabs_of(entry):
             paths[slab].append(path)
     return paths
-
-
-def class_name(cls: Any) -> str | None:
-    """Return the name under which stored data refers to the class of a frame."""
-    return f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else cls

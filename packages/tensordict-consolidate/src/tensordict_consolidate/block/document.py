@@ -10,31 +10,28 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Size
 
 from tensordict_consolidate.block.description import (
-    COLUMN,
     JAGGED,
     LAZY,
     LEVEL,
     NESTED,
-    OBJECT_KINDS,
     UNBATCHED,
     Description,
     Frame,
-    Path,
     Slab,
     Tree,
-    class_name,
     walk,
 )
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.errors import MetadataError, UnstorableError, brief
+from tensordict_consolidate.common.classes import stored_name
+from tensordict_consolidate.common.errors import KeyPath, MetadataError, UnstorableError, brief
+from tensordict_consolidate.common.objects import COLUMN, OBJECT_KINDS
+from tensordict_consolidate.common.ragged import common_shape, jagged_shape
 from tensordict_consolidate.common.values import decode_values, encode_values
-from tensordict_core.backend import find_class
 
-Decode: TypeAlias = Callable[[list[Any], Path], list[Any]]
+Decode: TypeAlias = Callable[[list[Any], KeyPath], list[Any]]
 
 _TABLES = ("frames", "slabs", "objects")
 _ONLY_STR = frozenset({str})
@@ -68,11 +65,7 @@ def encode(description: Description, *, allow_pickle: bool = False) -> bytes:
         "checksums": description.checksums,
     }
     text = json.dumps(document, separators=(",", ":"), check_circular=False).encode()
-    if len(text) > checks.MAX_METADATA_BYTES:
-        raise UnstorableError(
-            f"Cannot store {len(text)} bytes of keys and non-tensor values: readers accept "
-            f"{checks.MAX_METADATA_BYTES}. Keep bulk data in tensors."
-        )
+    checks.check_write_size(len(text), ())
     return text
 
 
@@ -117,12 +110,6 @@ def validate(document: Any, source: object, decode_objects: Decode | None = None
     return Description(tree, frames, slabs, reader.objects, nbytes, checksums, reader.has_ragged)
 
 
-def stored_name(cls: Any) -> str | None:
-    """Only a typed class can be found again by its name."""
-    name = class_name(cls)
-    return name if name and (name is cls or find_class(name)) else None
-
-
 def _encoded_objects(description: Description, allow_pickle: bool) -> list[list[Any]]:
     try:
         return [encode_values(rows, allow_pickle=allow_pickle) for rows in description.objects]
@@ -143,17 +130,17 @@ class _Reader:
     def __init__(self, document: dict[str, Any], source: object, decode: Decode | None) -> None:
         self.document, self.source, self.decode = document, source, decode
         self.frames: dict[int, Frame] = {}
-        self.slabs: dict[int, tuple[Slab, Path]] = {}
+        self.slabs: dict[int, tuple[Slab, KeyPath]] = {}
         self.uses = [0] * len(document["slabs"])
         # By frame, the slabs that are known to start with its batch size.
         self.fitting: dict[int, set[int]] = {}
         self.objects: list[list[Any]] = []
         self.has_ragged = False
 
-    def bad(self, path: Path, cause: str) -> MetadataError:
+    def bad(self, path: KeyPath, cause: str) -> MetadataError:
         return checks.malformed(self.source, path, cause)
 
-    def record(self, table: str, at: Any, length: int | None, path: Path) -> list[Any]:
+    def record(self, table: str, at: Any, length: int | None, path: KeyPath) -> list[Any]:
         records = self.document[table]
         if type(at) is not int or not 0 <= at < len(records):
             raise self.bad(path, f"{brief(at)} is not one of the {table}")
@@ -162,7 +149,7 @@ class _Reader:
             raise self.bad(path, f"{brief(record)} is not a valid record of {table}")
         return record
 
-    def frame(self, at: Any, path: Path) -> Frame:
+    def frame(self, at: Any, path: KeyPath) -> Frame:
         if type(at) is int and at in self.frames:
             return self.frames[at]
         size, names, device, locked, cls = self.record("frames", at, 5, path)
@@ -174,7 +161,7 @@ class _Reader:
         self.frames[at], self.fitting[at] = Frame(size, names, device, locked, cls), set()
         return self.frames[at]
 
-    def tensor(self, at: Any, path: Path) -> Slab:
+    def tensor(self, at: Any, path: KeyPath) -> Slab:
         if type(at) is not int or at not in self.slabs:
             dtype, shape, rows, start = self.record("slabs", at, 4, path)
             dtype = checks.read_dtype(dtype, self.source, path)
@@ -185,7 +172,7 @@ class _Reader:
         self.uses[at] += 1
         return self.slabs[at][0]
 
-    def entry(self, entry: Tree, path: Path) -> Sequence[int] | None:
+    def entry(self, entry: Tree, path: KeyPath) -> Sequence[int] | None:
         """Check an entry, and return its shape, or ``None`` if it need not fit a batch size."""
         if type(entry) is int:
             return self.tensor(entry, path).shape
@@ -206,7 +193,7 @@ class _Reader:
                 return None
         raise self.bad(path, f"{brief(entry)} is not an entry")
 
-    def level(self, frame: Any, keys: Any, entries: Any, path: Path) -> Size:
+    def level(self, frame: Any, keys: Any, entries: Any, path: KeyPath) -> Size:
         if len(path) > checks.MAX_DEPTH:
             checks.check_depth(path, self.source)
         size = self.frame(frame, path).batch_size
@@ -229,7 +216,7 @@ class _Reader:
                 fitting.add(entry)
         return size
 
-    def lazy(self, frame: Any, dim: Any, name: Any, members: Any, path: Path) -> list[int]:
+    def lazy(self, frame: Any, dim: Any, name: Any, members: Any, path: KeyPath) -> list[int]:
         checks.check_depth(path, self.source)
         inner = list(self.frame(frame, path).batch_size)
         if type(members) is not list or any(
@@ -240,12 +227,12 @@ class _Reader:
         if len({len(size) for size in sizes}) > 1:
             raise self.bad(path, "its members differ in their number of batch dimensions")
         if sizes:
-            inner = _common(sizes)
+            inner = common_shape(sizes)
         if type(dim) is not int or not 0 <= dim <= len(inner) or not isinstance(name, str | None):
             raise self.bad(path, f"bad stack dimension {brief(dim)} or name {brief(name)}")
         return [*inner[:dim], len(members), *inner[dim:]]
 
-    def column(self, kind: str, frame: Any, at: Any, path: Path) -> Size:
+    def column(self, kind: str, frame: Any, at: Any, path: KeyPath) -> Size:
         size = self.frame(frame, path).batch_size
         values = self.record("objects", at, None, path)
         if at != len(self.objects) or len(values) != (size.numel() if kind == COLUMN else 1):
@@ -253,29 +240,21 @@ class _Reader:
         self.objects.append(self.decode(values, path) if self.decode else values)
         return size
 
-    def jagged(self, dim: Any, slabs: Any, path: Path) -> list[int]:
+    def jagged(self, dim: Any, slabs: Any, path: KeyPath) -> list[int]:
         self.has_ragged = True
         if type(slabs) is not list or len(slabs) not in (2, 3):
             raise self.bad(path, "a jagged tensor has values, offsets and perhaps lengths")
-        values, offsets, *lengths = [self.tensor(slab, path) for slab in slabs]
-        if type(dim) is not int or not 1 <= dim <= len(values.shape):
-            raise self.bad(path, f"{brief(dim)} is not a ragged dimension of its values")
-        rows = offsets.shape.numel() - 1
-        if rows < 0 or any(
-            part.dtype not in (torch.int32, torch.int64) or part.shape != (count,)
-            for part, count in [(offsets, rows + 1), *[(part, rows) for part in lengths]]
-        ):
-            raise self.bad(path, "its offsets or lengths are not one integer for each row")
-        return [rows, *values.shape[: dim - 1], -1, *values.shape[dim:]]
+        parts = [self.tensor(slab, path) for slab in slabs]
+        return jagged_shape([(p.dtype, p.shape) for p in parts], dim, self.source, path)
 
-    def nested(self, slab: Any, shapes: Any, path: Path) -> list[int]:
+    def nested(self, slab: Any, shapes: Any, path: KeyPath) -> list[int]:
         flat, self.has_ragged = self.tensor(slab, path), True
         if type(shapes) is not list:
             raise self.bad(path, f"{brief(shapes)} is not a list of shapes")
         sizes = [checks.read_shape(shape, self.source, path) for shape in shapes]
         if len({len(size) for size in sizes}) > 1 or flat.shape != (sum(map(Size.numel, sizes)),):
             raise self.bad(path, "the shapes of its rows do not add up to its data")
-        return [len(sizes), *_common(sizes)]
+        return [len(sizes), *common_shape(sizes)]
 
     def all_slabs(self, nbytes: int) -> list[Slab]:
         if len(self.slabs) != len(self.uses):
@@ -299,8 +278,3 @@ class _Reader:
         ):
             raise self.bad((), "it does not have one checksum for each tensor")
         return sums
-
-
-def _common(sizes: Sequence[Sequence[int]]) -> list[int]:
-    """Return the sizes that shapes agree on, and -1 for the others."""
-    return [dim[0] if len(set(dim)) == 1 else -1 for dim in zip(*sizes, strict=True)]

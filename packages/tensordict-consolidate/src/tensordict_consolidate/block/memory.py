@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -14,16 +13,16 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor, UntypedStorage
 
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import FormatError
+from tensordict_consolidate.common.files import Identity, identity_of
 
-CPU = torch.device("cpu")
 # From here on page faults cost more than the copy, and huge pages take most of them away.
 _HUGE_BYTES = 8 << 20
 _WIDEST_DTYPE = 16
 
 # Writes reach the file, stay in this process, or are a fault.
 Access: TypeAlias = Literal["shared", "private", "read"]
-Identity: TypeAlias = tuple[int, int]
 
 _mapped_files: weakref.WeakKeyDictionary[Any, Identity] = weakref.WeakKeyDictionary()
 
@@ -103,15 +102,6 @@ def map_storage(path: str, identity: Identity, nbytes: int) -> UntypedStorage:
 
 ForkingPickler.register(FileStorage, FileStorage.for_process)
 torch.serialization.add_safe_globals([load_storage])
-
-
-def identity_of(file: str | int) -> Identity | None:
-    """Return what tells a file from one that later takes its name, or ``None`` if it is gone."""
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def allocate(

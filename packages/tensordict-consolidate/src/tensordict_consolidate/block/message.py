@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tensordict_consolidate.block import document
 from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.description import ALIGNMENT, Description
+from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.filling import fill
-from tensordict_consolidate.block.memory import CPU, allocate
+from tensordict_consolidate.block.memory import allocate
 from tensordict_consolidate.block.packed import attach, packed_block
 from tensordict_consolidate.block.rebuild import check_offsets, rebuild, with_classes
 from tensordict_consolidate.block.views import leaf_views
+from tensordict_consolidate.common.dtypes import ALIGNMENT, CPU
 from tensordict_consolidate.common.errors import TruncatedError
 
 

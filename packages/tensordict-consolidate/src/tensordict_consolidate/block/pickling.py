@@ -17,12 +17,12 @@ from tensordict_consolidate.block.document import frame_record, slab_record
 from tensordict_consolidate.block.memory import (
     BackingFile,
     FileStorage,
-    Identity,
     block_over,
     map_file,
     plain_alias,
 )
 from tensordict_consolidate.common.dtypes import DTYPES
+from tensordict_consolidate.common.files import Identity
 
 _VERSION = 1
 # ``torch.save`` uses a protocol up to this one, and knows only how to store and map tensors.

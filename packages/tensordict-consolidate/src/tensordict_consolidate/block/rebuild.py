@@ -9,11 +9,9 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.block.description import (
-    COLUMN,
     JAGGED,
     LAZY,
     LEVEL,
-    METADATA,
     NESTED,
     UNBATCHED,
     Description,
@@ -23,17 +21,16 @@ from tensordict_consolidate.block.description import (
     walk,
 )
 from tensordict_consolidate.block.memory import FileStorage, plain_alias
-from tensordict_consolidate.block.views import row_major
-from tensordict_consolidate.common.errors import MetadataError, UnknownClassError, brief, show_key
+from tensordict_consolidate.common.classes import is_typed, unknown_class
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.objects import COLUMN, join_objects
+from tensordict_consolidate.common.ragged import check_jagged_rows, nested_over
 from tensordict_core import (
     LazyStackedTensorDict,
-    MetaData,
-    NonTensorData,
-    NonTensorStack,
     TensorDict,
     UnbatchedTensor,
 )
-from tensordict_core.backend import find_class, jagged_from_parts, nested_from_buffer
+from tensordict_core.backend import find_class, jagged_from_parts
 
 
 def rebuild(
@@ -81,11 +78,7 @@ def with_classes(description: Description, source: object, *, strict: bool = Tru
     unknown = {at for at, f in enumerate(description.frames) if f.cls and not frames[at].cls}
     for path, entry in walk(description.tree) if unknown and strict else ():
         if path and type(entry) is not int and entry[0] in (LEVEL, LAZY) and entry[1] in unknown:
-            raise UnknownClassError(
-                source,
-                f"{show_key(path)} is of class {brief(description.frames[entry[1]].cls, 200)}, "
-                "which is not defined. Import the module that defines it first",
-            )
+            raise unknown_class(source, path, description.frames[entry[1]].cls)
     return description._replace(frames=frames)
 
 
@@ -98,17 +91,8 @@ def check_offsets(
     unused = [iter(slab) for slab in tensors]
     for path, entry in walk(description.tree):
         parts = [next(unused[slab]) for slab in slabs_of(entry)]
-        if len(parts) > 1 and not _rows_fit(parts[0].size(entry[1] - 1), *parts[1:]):
-            raise MetadataError(
-                source, f"the offsets of the jagged tensor {show_key(path)} do not fit its values"
-            )
-
-
-def _rows_fit(total: int, offsets: Tensor, lengths: Tensor | None = None) -> bool:
-    starts = offsets if lengths is None else offsets[:-1]
-    sizes = offsets.diff() if lengths is None else lengths
-    inside = ((starts >= 0) & (starts <= total)).all()
-    return bool(inside and ((sizes >= 0) & (sizes <= total - offsets[:-1])).all())
+        if len(parts) > 1:
+            check_jagged_rows(parts[0].size(entry[1] - 1), parts[1:], source, path)
 
 
 class _Builder:
@@ -160,16 +144,15 @@ class _Builder:
         return node
 
     def column(self, kind: str, frame: Frame, values: list[Any]) -> Any:
-        if kind == COLUMN:
-            return NonTensorStack._of(values, frame.batch_size)
-        entry = (MetaData if kind == METADATA else NonTensorData)._of(values, frame.batch_size)
-        entry._device, entry._names = frame.device, frame.names
+        entry = join_objects(kind, values, frame.batch_size)
+        if kind != COLUMN:
+            entry._device, entry._names = frame.device, frame.names
         return entry
 
 
 def _dressed(node: Any, cls: Any) -> Any:
     """Give a plain container its class. No code of the user's runs, so no leaf is replaced."""
-    if hasattr(cls, "_around"):
+    if is_typed(cls):
         return cls._around(node)
     if node._stack_dim is None:
         return cls._of(node._parts(), node._batch_size, node._device, node._names)
@@ -180,10 +163,7 @@ def _dressed(node: Any, cls: Any) -> Any:
 def _nested(flat: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
     if not shapes:
         return torch.nested.nested_tensor([], dtype=flat.dtype, device=flat.device)
-    sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
-    strides = sizes.new_tensor([row_major(shape) for shape in shapes])
-    counts = sizes.prod(1)
-    return nested_from_buffer(_alone(flat), sizes, strides, counts.cumsum(0) - counts)
+    return nested_over(_alone(flat), torch.tensor(shapes, dtype=torch.int64, device=CPU))
 
 
 def _alone(flat: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from tensordict_consolidate.block.description import (
     LAZY,
     LEVEL,
     NESTED,
-    OBJECT_KINDS,
     Description,
     Tree,
     children,
@@ -19,6 +18,8 @@ from tensordict_consolidate.block.description import (
 )
 from tensordict_consolidate.cli._progress import human_size
 from tensordict_consolidate.cli._stored import Stored
+from tensordict_consolidate.common.objects import OBJECT_KINDS
+from tensordict_consolidate.common.ragged import common_shape
 
 _KINDS = {LEVEL: "tensordict", LAZY: "lazy_stack"}
 
@@ -60,8 +61,7 @@ def _entry(description: Description, entry: Tree) -> dict[str, Any]:
             shape[entry[1] - 1] = -1
             shape.insert(0, slabs[1].shape[0] - 1)
         elif kind == NESTED:
-            dims = zip(*entry[2], strict=True)
-            shape = [len(entry[2]), *(dim[0] if len(set(dim)) == 1 else -1 for dim in dims)]
+            shape = [len(entry[2]), *common_shape(entry[2])]
         nbytes = sum(slab.leaf_bytes for slab in slabs)
         return {"kind": kind, "dtype": str(slabs[0].dtype), "shape": shape, "nbytes": nbytes}
     below = {str(key): _entry(description, child) for key, child in children(entry)}

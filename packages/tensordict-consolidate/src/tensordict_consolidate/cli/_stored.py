@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
+from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.formats.consolidated import open_file
 from tensordict_consolidate.formats.safetensors import open_safetensors, to_safetensors
 from tensordict_consolidate.formats.trailer import verify_data, write_trailer
-from tensordict_consolidate.formats.writing import with_checksums, write_file
+from tensordict_consolidate.formats.writing import write_file
 from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
 from tensordict_consolidate.memmap import open_memmap, write_memmap
-
-Progress: TypeAlias = Callable[[int], None]
 
 FORMATS = CONSOLIDATED, MEMMAP, HDF5, SAFETENSORS = ("consolidated", "memmap", "h5", "safetensors")
 SUFFIXES = {
@@ -118,7 +117,7 @@ def _write_consolidated(
 ) -> None:
     description, members = capture(td, streaming=True)
     check_sources(description, members)
-    trailer = write_trailer(with_checksums(description, members) if checksum else description)
+    trailer = write_trailer(description, members, checksum)
     write_file(path, description, members, trailer, atomic=atomic, progress=progress)
 
 

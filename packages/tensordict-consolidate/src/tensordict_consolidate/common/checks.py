@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +16,12 @@ from torch import Size
 
 from tensordict_consolidate.common.dtypes import DTYPES
 from tensordict_consolidate.common.errors import (
+    KeyPath,
     LimitError,
     MetadataError,
     TooDeepError,
+    UnstorableError,
+    VersionError,
     brief,
     show_key,
 )
@@ -31,7 +34,6 @@ MAX_DIMS = 64
 _MAX_JSON_DEPTH = 6 * MAX_DEPTH + 20
 _MAX_ELEMENTS = 2**58
 
-KeyPath: TypeAlias = Sequence[str | int]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = np.zeros(256, np.int8)
@@ -48,6 +50,25 @@ def check_metadata_size(size: int, source: object) -> None:
     if size > MAX_METADATA_BYTES:
         raise LimitError(
             source, f"its metadata takes {size} bytes, and the limit is {MAX_METADATA_BYTES}"
+        )
+
+
+def check_write_size(size: int, path: KeyPath) -> None:
+    """Refuse to write more metadata than a reader would accept."""
+    if size > MAX_METADATA_BYTES:
+        raise UnstorableError(
+            f"Cannot store {show_key(path)}: its keys and non-tensor values take {size} bytes, and "
+            f"readers accept {MAX_METADATA_BYTES}. Keep bulk data in tensors."
+        )
+
+
+def check_version(found: object, known: int, source: object) -> None:
+    """Refuse a version of a format that this release does not read."""
+    if found != known:
+        raise VersionError(
+            source,
+            f"it has format version {brief(found)}, and this release reads version {known}. It is "
+            "damaged, or needs a later tensordict-consolidate",
         )
 
 

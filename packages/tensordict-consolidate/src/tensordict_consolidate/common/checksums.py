@@ -1,9 +1,25 @@
-"""CRC-32 of leaves. It finds accidents; it does not prove who wrote the data."""
+"""CRC-32 of data and metadata. It finds accidents; it does not prove who wrote the data."""
 
 from __future__ import annotations
 
-from tensordict_consolidate.common.checks import KeyPath
-from tensordict_consolidate.common.errors import ChecksumError, show_key
+import json
+import zlib
+from collections.abc import Iterable
+
+from tensordict_consolidate.common.errors import ChecksumError, KeyPath, show_key
+
+
+def checksum_of(chunks: Iterable[bytes | memoryview]) -> int:
+    """Return the checksum of some bytes that come in pieces."""
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def json_checksum(value: object) -> int:
+    """Return the checksum of a value as JSON without spaces."""
+    return zlib.crc32(json.dumps(value, separators=(",", ":")).encode())
 
 
 def damaged_leaf(source: object, path: KeyPath) -> ChecksumError:
@@ -20,3 +36,13 @@ def no_checksum(source: object) -> ChecksumError:
     return ChecksumError(
         source, "it holds no checksum of its data to verify: write it with checksum=True"
     )
+
+
+def missing_checksum(source: object, path: KeyPath) -> ChecksumError:
+    """Return the error for one entry that cannot be verified, among others that can."""
+    return ChecksumError(source, f"{show_key(path)} was added without a checksum")
+
+
+def altered_metadata(source: object, path: KeyPath) -> ChecksumError:
+    """Return the error for metadata that differs from its checksum."""
+    return ChecksumError(source, f"the metadata of {show_key(path)} does not match its checksum")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
 
-CHUNK_BYTES = 16 << 20
+CPU = torch.device("cpu")
+# Tensors that share memory start at multiples of this, as those of torch's allocator do.
+ALIGNMENT = 64
 
 # A quantized tensor keeps its scale outside its bytes, and torch cannot copy int1 to uint7.
 DTYPES: dict[str, torch.dtype] = {
@@ -20,7 +22,12 @@ DTYPES: dict[str, torch.dtype] = {
 }
 
 
-def check_storable(tensor: Tensor, path: Sequence[str | int]) -> None:
+def aligned(size: int) -> int:
+    """Round a size up to the next place where a tensor may start."""
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def check_storable(tensor: Tensor, path: KeyPath) -> None:
     """Refuse a tensor whose values are not a plain array of bytes.
 
     Raises:
@@ -55,17 +62,6 @@ def byte_view(tensor: Tensor) -> memoryview:
         except (TypeError, RuntimeError, ValueError):  # NumPy cannot show it as it is.
             pass
     return as_bytes(tensor).cpu().numpy().data
-
-
-def byte_chunks(tensor: Tensor, limit: int = CHUNK_BYTES) -> Iterator[memoryview]:
-    """Yield the row-major bytes of any tensor in pieces, never copying more than ``limit``."""
-    size = tensor.numel() * tensor.element_size()
-    if size <= limit or not tensor.ndim:
-        yield byte_view(tensor)
-        return
-    rows = limit // (size // len(tensor))
-    for start in range(0, len(tensor), max(rows, 1)):
-        yield from byte_chunks(tensor[start : start + rows] if rows else tensor[start], limit)
 
 
 def from_buffer(data: bytes | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

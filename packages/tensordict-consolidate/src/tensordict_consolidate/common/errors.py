@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
+
+# The way to an entry. An integer is a position in a lazy stack, or among the parts of a tensor.
+KeyPath: TypeAlias = tuple[str | int, ...]
 
 
 class FormatError(ValueError, RuntimeError):
@@ -69,7 +73,7 @@ def brief(value: object, width: int = 80) -> str:
 
 
 def show_key(path: Sequence[str | int]) -> str:
-    """Return a path as a message shows it. An integer is a position in a lazy stack."""
+    """Return a path as a message shows it."""
     if not path:
         return "the root"
     return brief(path[0] if len(path) == 1 else tuple(path), 200)

@@ -11,6 +11,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+# A device and an inode.
+Identity: TypeAlias = tuple[int, int]
+
+
+def identity_of(file: str | int) -> Identity | None:
+    """Return what tells a file from one that later takes its name, or ``None`` if it is gone."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 @contextlib.contextmanager
@@ -69,10 +80,3 @@ def sync_directory(path: PathLike) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def write_all(descriptor: int, data: bytes | memoryview) -> None:
-    """Write every byte at the current position. One system call may take only a part."""
-    rest = memoryview(data)
-    while len(rest):
-        rest = rest[os.write(descriptor, rest) :]

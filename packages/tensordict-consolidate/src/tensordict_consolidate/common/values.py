@@ -11,29 +11,23 @@ import collections
 import datetime
 import math
 import pathlib
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensordict_consolidate.common.checks import (
-    MAX_DEPTH,
-    MAX_DIMS,
-    KeyPath,
-    malformed,
-    read_shape,
-)
+from tensordict_consolidate.common.checks import MAX_DEPTH, MAX_DIMS, malformed, read_shape
 from tensordict_consolidate.common.dtypes import DTYPES, byte_view, check_storable, from_buffer
 from tensordict_consolidate.common.errors import (
     FormatError,
+    KeyPath,
     LimitError,
-    PickleRefusedError,
     UnstorableError,
     brief,
     show_key,
 )
+from tensordict_consolidate.common.pickles import pickled, unpickled
 
 _ATOMS = frozenset({str, bool, type(None)})
 # Past this, Python refuses to convert between an integer and its decimal digits.
@@ -177,18 +171,13 @@ def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
         tag = "scalar" if isinstance(value, np.generic) else _TAG_OF[kind]
         payload = _TAGGED[tag][1](value)
     except (LookupError, UnstorableError):
-        return {"$": "pickle", "v": _text(_pickled(value, path, allow_pickle))}
+        if not allow_pickle:
+            raise UnstorableError(
+                f"Cannot store {show_key(path)}: a value of type {kind.__qualname__} has no "
+                "encoding without pickle."
+            ) from None
+        return {"$": "pickle", "v": _text(pickled(value, path, 5))}
     return {"$": tag, "v": _encode(payload, path, allow_pickle, depth)}
-
-
-def _pickled(value: Any, path: KeyPath, allow_pickle: bool) -> bytes:
-    what = f"Cannot store {show_key(path)}: a value of type {type(value).__qualname__}"
-    if not allow_pickle:
-        raise UnstorableError(f"{what} has no encoding without pickle.")
-    try:
-        return pickle.dumps(value, 5)
-    except Exception as error:
-        raise UnstorableError(f"{what} cannot be pickled ({error}).") from error
 
 
 def decode_value(
@@ -224,15 +213,11 @@ def _decode(encoded: Any, source: object, path: KeyPath, allow_pickle: bool, dep
     tag, payload = encoded["$"], encoded.get("v")
     if type(tag) is not str or type(payload) not in (str, list):
         raise malformed(source, path, f"{brief(encoded)} is not an encoded value")
-    if tag == "pickle" and not allow_pickle:
-        raise PickleRefusedError(
-            source,
-            f"{show_key(path)} holds a pickle, and loading one can run any code. "
-            "Only a reader that is given allow_pickle=True does that",
-        )
+    if tag == "pickle":
+        return unpickled(lambda: _data(payload), source, path, allow_pickle)
     payload = _decode(payload, source, path, allow_pickle, depth)
     try:
-        return pickle.loads(_data(payload)) if tag == "pickle" else _TAGGED[tag][2](payload)
+        return _TAGGED[tag][2](payload)
     except Exception as error:  # Each constructor has errors of its own for a bad payload.
         cause = error.cause if isinstance(error, FormatError) else brief(error)
         raise malformed(source, path, f"bad {brief(tag)} value: {cause}") from error

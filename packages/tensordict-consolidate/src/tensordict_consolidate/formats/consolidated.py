@@ -12,19 +12,13 @@ from torch import Tensor
 
 from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.description import Description
-from tensordict_consolidate.block.memory import (
-    CPU,
-    Access,
-    BackingFile,
-    Identity,
-    block_over,
-    map_file,
-)
+from tensordict_consolidate.block.memory import Access, BackingFile, block_over, map_file
 from tensordict_consolidate.block.packed import attach, packed_block
 from tensordict_consolidate.block.rebuild import check_offsets, rebuild, with_classes
 from tensordict_consolidate.block.views import leaf_views
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError
-from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.files import Identity, PathLike
 from tensordict_consolidate.formats.trailer import (
     Read,
     Trailer,
@@ -32,7 +26,7 @@ from tensordict_consolidate.formats.trailer import (
     verify_data,
     write_trailer,
 )
-from tensordict_consolidate.formats.writing import pieces_of, with_checksums
+from tensordict_consolidate.formats.writing import pieces_of
 from tensordict_core import TensorCollection
 
 _TAIL_BYTES = 8 << 10
@@ -130,7 +124,7 @@ def to_bytes(td: TensorCollection, *, checksum: bool = False) -> bytes:
     """
     description, members = capture(td)
     check_sources(description, members)
-    trailer = write_trailer(with_checksums(description, members) if checksum else description)
+    trailer = write_trailer(description, members, checksum)
     packed = packed_block(td)
     if packed is not None and packed.is_laid_out_as(description, members):
         return b"".join([packed.block.cpu().numpy().data, trailer])

@@ -10,21 +10,18 @@ from typing import Any
 import numpy as np
 
 from tensordict_consolidate.block.description import (
-    COLUMN,
     JAGGED,
     LAZY,
     LEVEL,
-    METADATA,
-    OBJECT,
     Description,
     Frame,
-    Path,
     Slab,
     Tree,
-    class_name,
 )
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.errors import ForeignDataError, LimitError, brief
+from tensordict_consolidate.common.classes import class_in, tensorclass_text
+from tensordict_consolidate.common.errors import ForeignDataError, KeyPath, LimitError, brief
+from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT
 
 MAX_STACKED_OBJECTS = 10_000_000
 
@@ -59,16 +56,6 @@ def read_index(index: Any, nbytes: int, source: object) -> dict[str, Any]:
     return {"nbytes": nbytes, "tree": tree, **tables}
 
 
-def class_in(text: str) -> str | None:
-    """Return ``module.Name`` from the ``repr`` of a class, or ``None`` if it is no such thing."""
-    return text[8:-2] if text.startswith("<class '") and text.endswith("'>") else None
-
-
-def class_text(cls: Any) -> str | None:
-    """Return how the PyPI release names a tensorclass. It stores no other class."""
-    return f"<class '{class_name(cls)}'>" if getattr(cls, "_is_tensorclass", False) else None
-
-
 def _records(slab: Slab) -> list[str]:
     head, step = f'["{slab.dtype}",{list(slab.shape)},', slab.step
     tail = f",{step - slab.leaf_bytes}]"
@@ -99,7 +86,9 @@ class _Writer:
         self.frames, self.objects = description.frames, description.objects
         self.take = [iter(_records(slab)).__next__ for slab in description.slabs]
         self.attributes = [_attributes(frame) for frame in self.frames]
-        self.classes = [quoted(class_text(frame.cls) or "TensorDict") for frame in self.frames]
+        self.classes = [
+            quoted(tensorclass_text(frame.cls) or "TensorDict") for frame in self.frames
+        ]
 
     def container(self, entry: Tree, is_root: bool = False) -> str:
         kind = entry[0]
@@ -159,10 +148,10 @@ class _Reader:
         self.objects: list[list[Any]] = []
         self.stacked = 0
 
-    def bad(self, path: Path, cause: str) -> Exception:
+    def bad(self, path: KeyPath, cause: str) -> Exception:
         return checks.malformed(self.source, path, cause)
 
-    def fields(self, node: Any, path: Path) -> tuple[str, Any, Any, Any, dict[str, Any]]:
+    def fields(self, node: Any, path: KeyPath) -> tuple[str, Any, Any, Any, dict[str, Any]]:
         """Return the class, objects, leaves, attributes and children of a node."""
         checks.check_depth(path, self.source)
         if type(node) is not dict or [type(node.get(f)) for f in _FIELDS] != [str, *[dict] * 3]:
@@ -176,7 +165,7 @@ class _Reader:
             self.frames.append(list(record))
         return len(self.frames) - 1
 
-    def container(self, node: Any, path: Path) -> Tree:
+    def container(self, node: Any, path: KeyPath) -> Tree:
         cls, objects, leaves, attributes, nested = self.fields(node, path)
         locked = attributes.get("is_locked") or False
         if cls == "NonTensorStack":
@@ -201,12 +190,12 @@ class _Reader:
         entries += [(key, self.container(child, (*path, key))) for key, child in nested.items()]
         return [LEVEL, frame, [key for key, _ in entries], [entry for _, entry in entries]]
 
-    def numbered(self, members: dict[str, Any], path: Path) -> list[tuple[int, Any]]:
+    def numbered(self, members: dict[str, Any], path: KeyPath) -> list[tuple[int, Any]]:
         if not members or any(str(at) not in members for at in range(len(members))):
             raise self.bad(path, f"its members {brief(list(members))} are not numbered from 0")
         return [(at, members[str(at)]) for at in range(len(members))]
 
-    def object_record(self, record: Any, path: Path) -> tuple[list[Any], Any]:
+    def object_record(self, record: Any, path: KeyPath) -> tuple[list[Any], Any]:
         if type(record) is not list or len(record) not in (2, 3):
             raise self.bad(path, f"{brief(record)} is not a value and a batch size")
         return [record[0]], record[1]
@@ -215,7 +204,7 @@ class _Reader:
         self.objects.append(values)
         return [kind, self.frame(size, None, None, False, None), len(self.objects) - 1]
 
-    def stacked_objects(self, node: Any, path: Path) -> Any:
+    def stacked_objects(self, node: Any, path: KeyPath) -> Any:
         """Return a stack of objects, or of such stacks, as an array."""
         cls, objects, leaves, attributes, nested = self.fields(node, path)
         if cls != "NonTensorStack" or leaves or not objects.keys().isdisjoint(nested):
@@ -237,7 +226,7 @@ class _Reader:
             raise self.bad(path, f"its members do not stack along {brief(dim)}")
         return np.stack(rows, dim)
 
-    def leaves(self, records: dict[str, Any], path: Path) -> list[tuple[str, Tree]]:
+    def leaves(self, records: dict[str, Any], path: KeyPath) -> list[tuple[str, Tree]]:
         entries: list[tuple[str, Tree]] = []
         for name, record in records.items():
             if not name.startswith(_RAGGED):
@@ -252,7 +241,7 @@ class _Reader:
                 entries.append((key, [JAGGED, parts[1][5] if len(parts[1]) > 5 else 1, slabs]))
         return entries
 
-    def slab(self, record: Any, path: Path) -> int:
+    def slab(self, record: Any, path: KeyPath) -> int:
         if type(record) is not list or [type(item) for item in record[2:5]] != [int] * 3:
             raise self.bad(path, f"{brief(record)} is not the record of a tensor")
         dtype, shape, start, stop, pad = record[:5]

@@ -14,33 +14,31 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.description import OBJECT_KINDS
 from tensordict_consolidate.block.document import validate
 from tensordict_consolidate.block.filling import copying
-from tensordict_consolidate.block.memory import CPU
 from tensordict_consolidate.block.rebuild import check_offsets, rebuild, with_classes
-from tensordict_consolidate.common.checks import parse_json
-from tensordict_consolidate.common.dtypes import CHUNK_BYTES, as_bytes
+from tensordict_consolidate.common.checks import check_version, parse_json
+from tensordict_consolidate.common.dtypes import CPU, as_bytes
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
     UnstorableError,
-    VersionError,
-    brief,
     show_key,
 )
+from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.common.files import PathLike, replacing
+from tensordict_consolidate.common.objects import OBJECT_KINDS
+from tensordict_consolidate.common.streaming import CHUNK_BYTES
 from tensordict_consolidate.formats.safetensors_structure import (
     StructureReader,
     StructureWriter,
     structure_of_names,
 )
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike, optional_import
+from tensordict_core.backend import DeviceLike
 
 VERSION = 1
 _KEY = "tensordict"
-_HINT = "it with: pip install safetensors"
 
 
 def to_safetensors(data: TensorCollection, path: PathLike) -> None:
@@ -64,7 +62,7 @@ def to_safetensors(data: TensorCollection, path: PathLike) -> None:
         >>> from_safetensors("head.safetensors")["head", "bias"]
         tensor([0., 0.])
     """
-    library = optional_import("safetensors.torch", _HINT)
+    library = extra("safetensors.torch")
     description, members = capture(data)
     check_sources(description, members)
     with replacing(path) as draft, contextlib.ExitStack() as cleanup, copying(False):
@@ -78,7 +76,7 @@ def to_safetensors(data: TensorCollection, path: PathLike) -> None:
         metadata = {_KEY: json.dumps({"version": VERSION, "root": root}), "format": "pt"}
         try:
             library.save_file(scratch.apart(writer.tensors), draft, metadata)
-        except optional_import("safetensors", _HINT).SafetensorError as error:
+        except extra("safetensors").SafetensorError as error:
             raise OSError(f"Cannot write {os.fspath(path)}: {error}") from error
 
 
@@ -104,7 +102,7 @@ def from_safetensors(path: PathLike, *, device: DeviceLike | None = None) -> Any
 
 def open_safetensors(path: PathLike, *, needs_classes: bool = False) -> tuple[Any, int | None]:
     """Return the tensordict, and the version of its structure if the file has one."""
-    library, source = optional_import("safetensors", _HINT), os.fspath(path)
+    library, source = extra("safetensors"), os.fspath(path)
     with open(source, "rb"):  # Unlike the library's, these errors have the usual classes.
         pass
     try:
@@ -126,9 +124,7 @@ def _root_in(text: str, source: str) -> Any:
     structure = parse_json(text.encode(), source)
     if type(structure) is not dict or "root" not in structure:
         raise MetadataError(source, "its metadata does not describe a tensordict")
-    if structure.get("version") != VERSION:
-        version = brief(structure.get("version"))
-        raise VersionError(source, f"its structure has version {version}, not {VERSION}")
+    check_version(structure.get("version"), VERSION, source)
     return structure["root"]
 
 

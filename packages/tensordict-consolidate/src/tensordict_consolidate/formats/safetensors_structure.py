@@ -13,26 +13,21 @@ from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members
 from tensordict_consolidate.block.description import (
-    COLUMN,
     JAGGED,
     LAZY,
     LEVEL,
-    METADATA,
     NESTED,
-    OBJECT,
-    OBJECT_KINDS,
     UNBATCHED,
     Description,
-    Path,
     Tree,
-    aligned,
     walk,
 )
-from tensordict_consolidate.block.document import stored_name
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.errors import MetadataError, brief, show_key
+from tensordict_consolidate.common.classes import class_in, stored_name, tensorclass_text
+from tensordict_consolidate.common.dtypes import aligned
+from tensordict_consolidate.common.errors import KeyPath, MetadataError, brief, show_key
+from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT, OBJECT_KINDS
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
-from tensordict_consolidate.formats.pypi_index import class_in, class_text
 
 _MOST_MEMBERS = 1_000_000
 
@@ -47,9 +42,9 @@ class StructureWriter:
         self.frames, self.objects, self.stack = description.frames, description.objects, stack
         self.take = [iter(slab).__next__ for slab in members]
         self.tensors: dict[str, Tensor] = {}
-        self.paths: dict[str, Path] = {}
+        self.paths: dict[str, KeyPath] = {}
 
-    def add(self, path: Path, tensor: Tensor) -> str:
+    def add(self, path: KeyPath, tensor: Tensor) -> str:
         """Name a tensor as a state dict would."""
         name = ".".join(map(str, path))
         if name in self.paths or name == "__metadata__":
@@ -58,7 +53,7 @@ class StructureWriter:
         self.tensors[name], self.paths[name] = tensor, path
         return name
 
-    def entry(self, entry: Tree, path: Path) -> dict[str, Any]:
+    def entry(self, entry: Tree, path: KeyPath) -> dict[str, Any]:
         """Return the record of any entry."""
         if type(entry) is int:
             return {"tensor": self.add(path, self.take[entry]())}
@@ -79,7 +74,7 @@ class StructureWriter:
             return {"non_tensor": values[0], **extra}
         return {"objects": encode_values(values, path), **extra}
 
-    def container(self, entry: Tree, path: Path) -> dict[str, Any]:
+    def container(self, entry: Tree, path: KeyPath) -> dict[str, Any]:
         """Return the record of a tensordict or a lazy stack."""
         size, names, _, _, cls = self.frames[entry[1]]
         record: dict[str, Any] = {"batch_size": size, "names": names}
@@ -91,8 +86,8 @@ class StructureWriter:
         else:
             members = [self.container(m, (*path, at)) for at, m in enumerate(entry[4])]
             record |= {"stack_dim": entry[2], "stack_dim_name": entry[3], "members": members}
-        if class_text(cls):
-            record["class"] = class_text(cls)
+        if tensorclass_text(cls):
+            record["class"] = tensorclass_text(cls)
         elif stored_name(cls):
             record["typed"] = stored_name(cls)
         return record
@@ -108,7 +103,7 @@ class StructureWriter:
             )
         )
 
-    def columns(self, members: Sequence[Tree]) -> dict[Path, tuple[Tensor, ...]]:
+    def columns(self, members: Sequence[Tree]) -> dict[KeyPath, tuple[Tensor, ...]]:
         """Return, for each key of uniform members, the tensor of each."""
         leaves = {path: entry for path, entry in walk(members[0]) if type(entry) is int}
         rows = [[self.take[slab]() for slab in leaves.values()] for _ in members]
@@ -118,9 +113,9 @@ class StructureWriter:
         self,
         level: Tree,
         lazy: Tree,
-        columns: dict[Path, tuple[Tensor, ...]],
-        path: Path,
-        inner: Path = (),
+        columns: dict[KeyPath, tuple[Tensor, ...]],
+        path: KeyPath,
+        inner: KeyPath = (),
     ) -> dict[str, Any]:
         """Return the record of one level of a uniform lazy stack, whose tensors are stacked."""
         _, _, dim, name, members = lazy
@@ -184,13 +179,13 @@ class StructureReader:
         self.tensors.append([tensor])
         return at
 
-    def named(self, name: Any, path: Path) -> Tensor:
+    def named(self, name: Any, path: KeyPath) -> Tensor:
         """Take a tensor of the file, which no other entry may have taken."""
         if type(name) is not str or name not in self.unused:
             raise checks.malformed(self.source, path, f"it has no tensor {brief(name)} of its own")
         return self.unused.pop(name)
 
-    def container(self, record: Any, path: Path) -> Tree:
+    def container(self, record: Any, path: KeyPath) -> Tree:
         """Return the tree of a tensordict or a lazy stack."""
         checks.check_depth(path, self.source)
         if type(record) is not dict or not (
@@ -211,13 +206,13 @@ class StructureReader:
         entries = [self.entry(child, size, (*path, key)) for key, child in record["keys"].items()]
         return [LEVEL, frame, list(record["keys"]), entries]
 
-    def unstacked(self, record: Any, dim: Any, path: Path) -> tuple[Any, list[Tree]]:
+    def unstacked(self, record: Any, dim: Any, path: KeyPath) -> tuple[Any, list[Tree]]:
         """Return the name of the stack dimension, and the members of a stack saved as one."""
         size = checks.read_shape(record.get("batch_size"), self.source, path)
         if type(dim) is not int or not 0 <= dim < len(size) or not 0 < size[dim] <= _MOST_MEMBERS:
             raise checks.malformed(self.source, path, f"{list(size)} has no stack at {brief(dim)}")
         names = checks.read_names(record.get("names"), len(size), self.source, path)
-        rows: dict[Path, Sequence[Tensor]] = {}
+        rows: dict[KeyPath, Sequence[Tensor]] = {}
         members = [
             self.member(record, dim, at, size[: dim + 1], rows, path) for at in range(size[dim])
         ]
@@ -229,8 +224,8 @@ class StructureReader:
         dim: int,
         at: int,
         outer: Sequence[int],
-        rows: dict[Path, Any],
-        path: Path,
+        rows: dict[KeyPath, Any],
+        path: KeyPath,
     ) -> Tree:
         """Return the tree of member ``at``. ``rows`` keeps the tensors that are already cut."""
         checks.check_depth(path, self.source)
@@ -260,7 +255,7 @@ class StructureReader:
                 entries.append(self.slab(rows[below].select(dim, at)))
         return [LEVEL, frame, list(record["keys"]), entries]
 
-    def entry(self, record: Any, outer: Any, path: Path) -> Tree:
+    def entry(self, record: Any, outer: Any, path: KeyPath) -> Tree:
         """Return the tree of any entry of a container whose batch size is ``outer``."""
         match record:
             case {"td": child}:

@@ -15,16 +15,21 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from tensordict_consolidate.block import document
+from tensordict_consolidate.block.capture import Members
 from tensordict_consolidate.block.description import Description, tensor_paths
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.checksums import damaged_leaf, no_checksum
+from tensordict_consolidate.common.checksums import (
+    altered_metadata,
+    checksum_of,
+    damaged_leaf,
+    no_checksum,
+)
 from tensordict_consolidate.common.errors import (
-    ChecksumError,
     ForeignDataError,
     MetadataError,
     TruncatedError,
-    VersionError,
 )
+from tensordict_consolidate.common.streaming import Progress, chunks_of
 from tensordict_consolidate.formats.pypi_index import read_index, write_index
 
 VERSION = 1
@@ -47,12 +52,15 @@ class Trailer(NamedTuple):
     version: int | None
 
 
-def write_trailer(description: Description) -> bytes:
-    """Return all that follows the data.
+def write_trailer(description: Description, members: Members, checksum: bool) -> bytes:
+    """Return all that follows the data. With ``checksum``, that takes reading each tensor.
 
     Raises:
         UnstorableError: If a non-tensor value has no encoding.
     """
+    if checksum:
+        sums = [[checksum_of(chunks_of(tensor)) for tensor in tensors] for tensors in members]
+        description = description._replace(checksums=sums)
     own = document.encode(description)
     index = write_index(description, checks.MAX_METADATA_BYTES - len(_MARK)) + _MARK
     footer = _FOOTER.pack(zlib.crc32(index, zlib.crc32(own)), VERSION, len(own), MAGIC)
@@ -92,7 +100,7 @@ def read_trailer(read: Read, size: int, source: object) -> Trailer:
     parsed = read_index(checks.parse_json(index, source), start, source)
     description = document.validate(parsed, source)
     if has_footer and all(slab.start + slab.leaf_bytes < start for slab in description.slabs):
-        raise _altered(source)
+        raise altered_metadata(source, ())
     return Trailer(description, None)
 
 
@@ -100,7 +108,7 @@ def verify_data(
     description: Description,
     read: Read,
     source: object,
-    progress: Callable[[int], object] | None = None,
+    progress: Progress = None,
 ) -> None:
     """Compare each tensor with its checksum, in bounded memory.
 
@@ -124,23 +132,14 @@ def verify_data(
 
 def _read_own(read: Read, end: int, footer: bytes, index: bytes, source: object) -> Description:
     crc, version, length, _ = _FOOTER.unpack(footer)
-    if version != VERSION:
-        raise VersionError(
-            source,
-            f"it has format version {version}, and this release reads version {VERSION}. It is "
-            "damaged, or needs a later tensordict-consolidate",
-        )
+    checks.check_version(version, VERSION, source)
     if length > end:
         raise TruncatedError(source, f"its description of {length} bytes starts before it does")
     checks.check_metadata_size(length, source)
     text = read(end - length, length)
     if zlib.crc32(index, zlib.crc32(text)) != crc:
-        raise _altered(source)
+        raise altered_metadata(source, ())
     description = document.decode(text, source)
     if description.nbytes > end - length:
         raise TruncatedError(source, f"it has {end - length} bytes of {description.nbytes} of data")
     return description
-
-
-def _altered(source: object) -> ChecksumError:
-    return ChecksumError(source, "its metadata does not match its checksum: it was altered")

@@ -12,12 +12,11 @@ import contextlib
 import functools
 import os
 import stat
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
-from tensordict_consolidate.block.capture import Members, RemoteLeaf
+from tensordict_consolidate.block.capture import Members
 from tensordict_consolidate.block.description import Description, Slab
 from tensordict_consolidate.block.filling import (
     copying,
@@ -26,20 +25,13 @@ from tensordict_consolidate.block.filling import (
     split_evenly,
     wait_for,
 )
-from tensordict_consolidate.block.memory import (
-    Identity,
-    allocate,
-    any_maps,
-    identity_of,
-)
+from tensordict_consolidate.block.memory import allocate, any_maps
 from tensordict_consolidate.block.views import slab_view, typed
-from tensordict_consolidate.common.dtypes import byte_chunks
-from tensordict_consolidate.common.files import replacing
+from tensordict_consolidate.common.files import Identity, identity_of, replacing
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import inodes_under
+from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
 from tensordict_consolidate.formats.trailer import LENGTH, ends_as_ours
-
-Progress: TypeAlias = Callable[[int], object]
 
 _BUFFER_BYTES = 64 << 10
 
@@ -54,7 +46,7 @@ class Piece(NamedTuple):
         """Yield the bytes, padding included, in bounded memory."""
         slab = self.slab
         if slab.rows == 1:
-            yield from _leaf_chunks(self.tensors[0])
+            yield from chunks_of(self.tensors[0])
             yield bytes(slab.step - slab.leaf_bytes)
             return
         with copying(False):
@@ -72,17 +64,11 @@ def pieces_of(description: Description, members: Members) -> list[Piece]:
         if count == 1 and step:
             pieces.append(Piece(slab, tensors))
             continue
-        rows = 1 if RemoteLeaf in map(type, tensors) else rows_per_gather(slab)
+        rows = 1 if Source in map(type, tensors) else rows_per_gather(slab)
         for at in range(0, count if step else 0, rows):
             some = tensors[at : at + rows]
             pieces.append(Piece(Slab(dtype, shape, len(some), start + at * step), some))
     return sorted(pieces, key=lambda piece: piece.slab.start)
-
-
-def with_checksums(description: Description, members: Members) -> Description:
-    """Return the description with the CRC-32 of each tensor."""
-    sums = [[_checksum(tensor) for tensor in tensors] for tensors in members]
-    return description._replace(checksums=sums)
 
 
 def write_file(
@@ -94,7 +80,7 @@ def write_file(
     atomic: bool = False,
     keep_larger: bool = False,
     num_threads: int = 0,
-    progress: Progress | None = None,
+    progress: Progress = None,
 ) -> Identity | None:
     """Write the file, and return its identity.
 
@@ -154,7 +140,7 @@ def _write(
     nbytes: int,
     trailer: bytes,
     num_threads: int,
-    progress: Progress | None,
+    progress: Progress,
     path: str,
 ) -> Identity | None:
     with _open(path) as file:
@@ -185,7 +171,7 @@ def _open(path: str) -> BinaryIO:
     return open(path, "r+b", buffering=_BUFFER_BYTES, opener=create)
 
 
-def _write_pieces(file: BinaryIO, pieces: list[Piece], progress: Progress | None) -> None:
+def _write_pieces(file: BinaryIO, pieces: list[Piece], progress: Progress) -> None:
     file.seek(pieces[0].slab.start if pieces else 0)
     for piece in pieces:
         for chunk in piece.chunks():
@@ -202,11 +188,3 @@ def _write_on_threads(path: str, pieces: list[Piece], num_threads: int) -> None:
     wait_for({tensor.device for piece in pieces for tensor in piece.tensors})
     shares = split_evenly(pieces, [p.slab.rows * p.slab.step for p in pieces], num_threads)
     run_jobs([functools.partial(write, share) for share in shares], num_threads)
-
-
-def _leaf_chunks(tensor: Any) -> Iterator[memoryview]:
-    return tensor.chunks() if type(tensor) is RemoteLeaf else byte_chunks(tensor)
-
-
-def _checksum(tensor: Any) -> int:
-    return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), _leaf_chunks(tensor), 0)

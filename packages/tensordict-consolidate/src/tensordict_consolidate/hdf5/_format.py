@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -14,16 +12,23 @@ import numpy as np
 import torch
 from torch import Size
 
-from tensordict_consolidate.common.checks import malformed, parse_json, read_names, read_shape
+from tensordict_consolidate.common.checks import (
+    check_version,
+    malformed,
+    parse_json,
+    read_names,
+    read_shape,
+)
+from tensordict_consolidate.common.checksums import altered_metadata, json_checksum
 from tensordict_consolidate.common.errors import (
-    ChecksumError,
     ForeignDataError,
     FormatError,
-    VersionError,
+    KeyPath,
     brief,
     show_key,
 )
-from tensordict_core.backend import Names, optional_import
+from tensordict_consolidate.common.extras import extra
+from tensordict_core.backend import Names
 
 VERSION = 1
 GROUP_ATTRIBUTE = "__tensordict__"
@@ -36,7 +41,6 @@ PENDING = "%key:%pending"
 # Keys keep their order. From version 1.8 on, HDF5 checksums the dtypes and shapes that it stores.
 FILE_OPTIONS = {"track_order": True, "libver": ("v108", "latest")}
 
-KeyPath = tuple[str, ...]
 
 _ESCAPED = "%key:"
 _NUMPY_NAMES = (
@@ -47,10 +51,9 @@ TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NUMPY_NAMES.sp
 NUMPY_DTYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
-@functools.cache
 def h5py() -> Any:
     """Return the h5py module, which is imported on first use."""
-    return optional_import("h5py", "it with `pip install h5py`")
+    return extra("h5py")
 
 
 def is_plain_text(text: str) -> bool:
@@ -100,7 +103,7 @@ class GroupFacts(NamedTuple):
 
     def crc32(self) -> int:
         """Return the checksum of the batch size and the names."""
-        return zlib.crc32(json.dumps([self.batch_size, self.names], separators=(",", ":")).encode())
+        return json_checksum([self.batch_size, self.names])
 
 
 def store_entry_facts(dataset: Any, facts: dict[str, Any]) -> None:
@@ -124,14 +127,10 @@ def read_group_facts(group: Any, source: str, path: KeyPath) -> GroupFacts | Non
     extension = facts.get("extension")
     if type(extension) is not dict:
         return GroupFacts(size, names, None)
-    version = extension.get("version")
-    if version != VERSION:
-        raise VersionError(
-            source, f"it has format version {brief(version)}, and this release reads {VERSION}"
-        )
+    check_version(extension.get("version"), VERSION, source)
     found = GroupFacts(size, names, VERSION, extension.get("checksum") is True)
     if extension.get("crc32") != found.crc32():
-        raise ChecksumError(source, f"the metadata of {show_key(path)} does not match its checksum")
+        raise altered_metadata(source, path)
     return found
 
 

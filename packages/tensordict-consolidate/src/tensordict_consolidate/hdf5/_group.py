@@ -11,12 +11,13 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import check_depth, malformed
-from tensordict_consolidate.common.slabs import Source
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.streaming import Source
 from tensordict_consolidate.hdf5._file import OpenFile
 from tensordict_consolidate.hdf5._format import (
     PENDING,
     GroupFacts,
-    KeyPath,
     h5py,
     key_of,
     name_of,
@@ -32,7 +33,6 @@ T = TypeVar("T")
 # The name of a link, and the address that it leads to.
 Link = tuple[bytes, int]
 
-_CPU = torch.device("cpu")
 _PENDING = PENDING.encode()
 
 
@@ -170,7 +170,7 @@ class Group(TensorDictBase):
             return item
         kind, shape = self._role(item)
         if kind is Tensor:
-            return Stub(kind, shape, item.dtype, self._device or _CPU)
+            return Stub(kind, shape, item.dtype, self._device or CPU)
         return Stub(kind, shape, None, self._device)
 
     def _get_at(self, key: str, index: Index) -> Entry:

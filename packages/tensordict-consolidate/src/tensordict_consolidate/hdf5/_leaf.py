@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,16 +12,15 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import malformed, read_dtype, read_shape
-from tensordict_consolidate.common.checksums import damaged_leaf
+from tensordict_consolidate.common.checksums import checksum_of, damaged_leaf, missing_checksum
 from tensordict_consolidate.common.dtypes import byte_view, from_buffer
-from tensordict_consolidate.common.errors import ChecksumError, brief, show_key
-from tensordict_consolidate.common.slabs import slabs
+from tensordict_consolidate.common.errors import KeyPath, brief
+from tensordict_consolidate.common.streaming import windows
 from tensordict_consolidate.hdf5._format import (
     ENTRY_ATTRIBUTE,
     LIBRARY_ERRORS,
     STACK_ATTRIBUTE,
     TORCH_DTYPES,
-    KeyPath,
     h5py,
     read_attribute,
     reading,
@@ -139,12 +137,11 @@ class Leaf:
     def verify(self) -> None:
         """Compare the data with its checksum, in bounded memory."""
         if "crc32" not in self._facts:
-            raise ChecksumError(self._source, f"{show_key(self.path)} was added without a checksum")
-        crc = 0
+            raise missing_checksum(self._source, self.path)
         if self.dtype is not None:
+            parts = (self.dataset[(*at, ...)] for at in windows(self.shape, self.dtype.itemsize))
             with reading(self._source, self.path):
-                for slab in slabs(self.shape, self.dtype.itemsize):
-                    crc = zlib.crc32(_native(self.dataset[(*slab, ...)]).tobytes(), crc)
+                crc = checksum_of(_native(part).tobytes() for part in parts)
         elif self.stack_size is not None:
             crc = values_checksum(self.column(whole(self.stack_size), self.stack_size)._flat())
         else:

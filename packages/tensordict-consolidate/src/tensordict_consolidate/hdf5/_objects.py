@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensordict_consolidate.common.checks import malformed, parse_json
+from tensordict_consolidate.common.checksums import json_checksum
+from tensordict_consolidate.common.errors import KeyPath
 from tensordict_consolidate.common.values import decode_values, encode_values
-from tensordict_consolidate.hdf5._format import KeyPath, h5py, is_plain_text
+from tensordict_consolidate.hdf5._format import h5py, is_plain_text
 from tensordict_consolidate.hdf5._rows import Array
 
 JSON = "json"
@@ -70,7 +71,7 @@ def decode(array: Array, ndim: int, encoding: str | None, source: str, path: Key
 
 def values_checksum(values: list[Any]) -> int:
     """Return the CRC-32 of the values in their JSON encoding."""
-    return zlib.crc32(json.dumps(encode_values(values), separators=(",", ":")).encode())
+    return json_checksum(encode_values(values))
 
 
 def _native(values: list[Any]) -> Array | None:

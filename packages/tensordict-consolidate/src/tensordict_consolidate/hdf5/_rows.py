@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_core.backend import Index, parse_index
 
 Array = NDArray[Any]
@@ -95,7 +96,7 @@ def _is_gridded(index: Index) -> bool:
 
 
 def _block_of(index: Index, chunks: Chunks) -> _Block:
-    leading = parse_index(index.items_on(torch.device("cpu")), index.source[: _dims_taken(index)])
+    leading = parse_index(index.items_on(CPU), index.source[: _dims_taken(index)])
     leading.check_bounds()
     return (_grid if _is_gridded(index) else _points)(leading, chunks)
 

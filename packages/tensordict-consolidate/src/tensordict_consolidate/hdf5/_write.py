@@ -13,23 +13,23 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import check_storable
-from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
 from tensordict_consolidate.common.files import PathLike, replacing
-from tensordict_consolidate.common.slabs import Progress, Source, fetch, source_of
+from tensordict_consolidate.common.objects import COLUMN, METADATA, split_objects
+from tensordict_consolidate.common.streaming import Progress, Source, source_of, unread_entries
 from tensordict_consolidate.hdf5._format import (
     FILE_OPTIONS,
     NUMPY_DTYPES,
     STACK_ATTRIBUTE,
     STRING_ATTRIBUTE,
     GroupFacts,
-    KeyPath,
     h5py,
     name_of,
     store_entry_facts,
     stored_dtype,
 )
 from tensordict_consolidate.hdf5._objects import Encoded, encode, encode_shared, values_checksum
-from tensordict_core import MetaData, UnbatchedTensor
+from tensordict_core import UnbatchedTensor
 from tensordict_core.backend import Node
 
 _FILTER_OPTIONS = frozenset({"compression", "compression_opts", "shuffle"})
@@ -111,17 +111,15 @@ def _check_shape(shape: Size, path: KeyPath) -> None:
 
 
 def _plan_group(node: Any, path: KeyPath) -> _Group:
-    if node._stack_dim is None:
-        entries = {key: fetch(node, key, entry) for key, entry in node._layout().items()}
-    else:
-        entries = _stacked_entries(node, path)
+    if node._stack_dim is not None:
+        _check_members_alike(node, path)
+    entries = unread_entries(node)
     ndim = len(node._batch_size)
     planned = {key: plan(entry, (*path, key), ndim) for key, entry in entries.items()}
     return _Group(GroupFacts(node._batch_size, node._names), planned)
 
 
-def _stacked_entries(stack: Any, path: KeyPath) -> dict[str, Any]:
-    """Return the entries of a lazy stack, which HDF5 holds only if its members are alike."""
+def _check_members_alike(stack: Any, path: KeyPath) -> None:
     outline = stack._outline()
     for key in stack._all_keys():
         if key not in outline or -1 in getattr(outline[key], "shape", ()):
@@ -129,19 +127,18 @@ def _stacked_entries(stack: Any, path: KeyPath) -> dict[str, Any]:
                 f"Cannot store {show_key((*path, key))} in HDF5: the members of the lazy stack "
                 "do not all have it in one shape."
             )
-    return {key: fetch(stack, key, entry) for key, entry in outline.items()}
 
 
 def _plan_objects(column: Any, path: KeyPath, parent_ndim: int) -> _Objects:
     size, facts = column._batch_size, dict[str, Any]()
-    if not column._is_shared_object:
-        values = list(column._flat())
+    kind, values = split_objects(column)
+    if kind == COLUMN:
         return _Objects(encode(values, size, path), values, size, facts)
-    if isinstance(column, MetaData):
+    if kind == METADATA:
         facts["meta_data"] = True
     if size[parent_ndim:]:
         facts["extra_dims"] = list(size[parent_ndim:])
-    return _Objects(encode_shared(column.data, path), [column.data], None, facts)
+    return _Objects(encode_shared(values[0], path), values, None, facts)
 
 
 @dataclass(frozen=True)
@@ -187,9 +184,9 @@ class Writer:
         facts: dict[str, Any] = {} if source.dtype in NUMPY_DTYPES else {"dtype": str(source.dtype)}
         if isinstance(source, Source):
             crc = 0
-            for slab, data in source.pieces():
-                rest = (-1, *shape[len(slab) :]) if slab else shape
-                dataset[(*slab, ...)] = np.frombuffer(data, dtype).reshape(rest)
+            for window, data in source.pieces():
+                rest = (-1, *shape[len(window) :]) if window else shape
+                dataset[(*window, ...)] = np.frombuffer(data, dtype).reshape(rest)
                 crc = zlib.crc32(data, crc) if self.checksum else 0
                 if self.progress is not None:
                     self.progress(len(data))

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.common.errors import LimitError, UnknownClassError, show_key
+from tensordict_consolidate.common.classes import unknown_class
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.errors import LimitError
+from tensordict_consolidate.common.objects import join_objects
+from tensordict_consolidate.common.streaming import chunks_of
 from tensordict_consolidate.memmap._mapping import (
     FileOrigin,
     Mode,
@@ -25,19 +29,23 @@ from tensordict_consolidate.memmap._mirror import FolderMirror
 from tensordict_consolidate.memmap._names import FIELDS, META, final_root
 from tensordict_consolidate.memmap._read import read_copy
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, fill, lives_at, mapped
-from tensordict_consolidate.memmap._tree import Folder, Kind, Leaf, Level, Objects, leaves_of
+from tensordict_consolidate.memmap._tree import (
+    OBJECT_FOLDERS,
+    Folder,
+    Kind,
+    Leaf,
+    Level,
+    Objects,
+    leaves_of,
+)
 from tensordict_consolidate.memmap._views import view
 from tensordict_core import (
     LazyStackedTensorDict,
-    MetaData,
-    NonTensorData,
-    NonTensorStack,
     TensorDict,
     UnbatchedTensor,
 )
 from tensordict_core.backend import find_class, jagged_from_parts
 
-CPU = torch.device("cpu")
 Tensors = dict[Leaf, Tensor]
 
 # Counting the mappings of the process costs more than making a few.
@@ -94,7 +102,7 @@ def share_leaves(tree: Folder, keep_files: bool) -> Tensors:
     storages = map_anonymous([leaf.nbytes for leaf in moving]) if moving else []
     for leaf, storage in zip(moving, storages, strict=True):
         if leaf.source is not None:
-            fill(storage, (data for _, data in leaf.source.pieces()))
+            fill(storage, chunks_of(leaf.source))
         tensors[leaf] = mapped(view(storage, leaf.dtype, _shape(leaf)))
     return tensors
 
@@ -169,17 +177,13 @@ class Builder:
         if cls is not None:
             return cls._from_tensordict(td)
         if level.kind is Kind.TENSORCLASS and self.needs_classes:
-            raise UnknownClassError(
-                os.path.join(self.root or "", level.folder, META),
-                f"{show_key(level.path)} has the class {level.class_name}, which is not defined. "
-                "Import the module that defines it first",
-            )
+            source = os.path.join(self.root or "", level.folder, META)
+            raise unknown_class(source, level.path, level.class_name)
         return td
 
     def _column(self, entry: Objects) -> Any:
-        kinds: dict[Kind, Any] = {Kind.SHARED: NonTensorData, Kind.META_DATA: MetaData}
         cells = list(entry.values)
-        column = kinds.get(entry.kind, NonTensorStack)._of(cells, entry.batch_size)
+        column = join_objects(OBJECT_FOLDERS[entry.kind], cells, entry.batch_size)
         if self.root is not None and self.writes_through and entry.stamp:
             where = os.path.join(final_root(self.root), entry.folder)
             witness = self._witness()

@@ -9,13 +9,16 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import MAX_DIMS, check_write_depth
+from tensordict_consolidate.common.classes import class_name, is_typed
 from tensordict_consolidate.common.dtypes import check_storable
-from tensordict_consolidate.common.errors import UnstorableError, show_key
-from tensordict_consolidate.common.slabs import Source, fetch, source_of
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
+from tensordict_consolidate.common.objects import split_objects
+from tensordict_consolidate.common.ragged import nested_values
+from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.memmap._names import FIELDS, TABLE_SUFFIX, TENSOR_SUFFIX, Namer, escape
-from tensordict_consolidate.memmap._tree import Folder, KeyPath, Kind, Leaf, Level, Objects
+from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Folder, Kind, Leaf, Level, Objects
 from tensordict_consolidate.memmap._views import Shape, element_count
-from tensordict_core import MetaData, UnbatchedTensor
+from tensordict_core import UnbatchedTensor
 from tensordict_core.backend import Node, jagged_parts, nested_sizes
 
 
@@ -41,7 +44,7 @@ def tensor_leaf(stem: str, path: KeyPath, tensor: Tensor, with_data: bool) -> Le
     shape = nested_sizes(tensor) if tensor.is_nested else tensor.shape
     leaf = blank_leaf(stem, path, tensor.dtype, shape)
     if with_data:
-        flat = tensor.contiguous().values()[: leaf.shape[0]] if tensor.is_nested else tensor
+        flat = nested_values(tensor) if tensor.is_nested else tensor
         leaf.source, leaf.original = source_of(flat), tensor
     return leaf
 
@@ -72,11 +75,10 @@ class _Planner:
         else:
             _check_shape(node._batch_size, path)
             level = Level(folder, path, Kind.DENSE, node._batch_size, node._names)
-            entries = {key: fetch(node, key, entry) for key, entry in node._layout().items()}
-            self._fill(level, entries)
+            self._fill(level, unread_entries(node))
         cls = type(node)
-        if hasattr(cls, "_around") and not isinstance(node, torch.nn.Module):
-            level.class_name, level.wrap = f"{cls.__module__}.{cls.__qualname__}", cls._around
+        if is_typed(cls) and not isinstance(node, torch.nn.Module):
+            level.class_name, level.wrap = class_name(cls), cls._around
         return level
 
     def _lazy(self, node: Any, folder: str, path: KeyPath) -> Level:
@@ -128,11 +130,6 @@ def _is_jagged(value: Any) -> bool:
 
 def _objects(column: Any, folder: str, path: KeyPath, parent_ndim: int) -> Objects:
     _check_shape(column._batch_size, path)
-    if column._is_shared_object:
-        kind, values = (
-            Kind.META_DATA if isinstance(column, MetaData) else Kind.SHARED,
-            [column.data],
-        )
-    else:
-        kind, values = Kind.COLUMN, list(column._flat())
+    held, values = split_objects(column)
+    kind = next(kind for kind, holds in OBJECT_FOLDERS.items() if holds == held)
     return Objects(folder, path, kind, values, column._batch_size, parent_ndim)

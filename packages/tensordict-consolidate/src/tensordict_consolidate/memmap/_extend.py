@@ -11,8 +11,10 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import check_write_depth
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.files import replacing
-from tensordict_consolidate.memmap._assemble import CPU, map_leaves, share_leaves
+from tensordict_consolidate.common.ragged import common_shape
+from tensordict_consolidate.memmap._assemble import map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import blank_leaf, suffixes, tensor_leaf
 from tensordict_consolidate.memmap._graft import unpack
 from tensordict_consolidate.memmap._meta import (
@@ -121,12 +123,8 @@ def _leading(shape: Shape) -> list[int]:
     """Return the dimensions of a tensor that a batch size can cover."""
     if not isinstance(shape, Tensor):
         return list(shape)
-    sizes = [len(shape)]
-    for column in shape.t().tolist():
-        if len(set(column)) != 1:
-            break
-        sizes.append(column[0])
-    return sizes
+    sizes = [len(shape), *common_shape(shape.tolist()), -1]
+    return sizes[: sizes.index(-1)]
 
 
 def _as_meta(node: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tensordict_consolidate.common.checks import MAX_DEPTH, MAX_METADATA_BYTES, parse_json
+from tensordict_consolidate.common.classes import class_in
 from tensordict_consolidate.common.errors import FormatError
 from tensordict_consolidate.memmap._meta import Json, extension_of, kind_of, records_of
 from tensordict_consolidate.memmap._names import (
@@ -18,10 +19,10 @@ from tensordict_consolidate.memmap._names import (
     SHARED_PICKLE,
     TABLE_SUFFIX,
     TENSOR_SUFFIX,
-    stored_name,
+    existing_name,
 )
 from tensordict_consolidate.memmap._raw import regular_size
-from tensordict_consolidate.memmap._tree import OBJECT_KINDS, Kind
+from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Kind
 
 
 class Inventory:
@@ -85,7 +86,7 @@ class Inventory:
             return
         self.folders[folder] = None
         kind = kind_of(meta) if meta else None
-        if kind in OBJECT_KINDS:
+        if kind in OBJECT_FOLDERS:
             if meta.get("data", COLUMN_PICKLE) == COLUMN_PICKLE:
                 name = COLUMN_PICKLE if kind is Kind.COLUMN else SHARED_PICKLE
                 self.files[os.path.join(folder, name)] = {}
@@ -106,7 +107,7 @@ class Inventory:
 
     def _note(self, folder: str, key: str, record: Json) -> None:
         suffix = "" if "type" in record else TENSOR_SUFFIX
-        stem = os.path.join(folder, stored_name(self._at(folder), key, suffix))
+        stem = os.path.join(folder, existing_name(self._at(folder), key, suffix))
         if not suffix:
             self._search(stem)
             return
@@ -128,7 +129,7 @@ class Inventory:
                 if text[:1] in (b"", b"{", b"\0"):
                     return {}
                 meta = None
-            if type(meta) is dict and str(meta.get("_type")).startswith("<class '"):
+            if type(meta) is dict and class_in(str(meta.get("_type"))):
                 return meta
             self.foreign.append(file)
             break

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Size
 
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
 from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.memmap._assemble import CPU, Builder, map_leaves, meta_leaves
+from tensordict_consolidate.memmap._assemble import Builder, map_leaves, meta_leaves
 from tensordict_consolidate.memmap._graft import can_graft, graft
 from tensordict_consolidate.memmap._mapping import Mode, check_mode
 from tensordict_consolidate.memmap._names import FIELDS, INCOMPLETE, META, NEXT

@@ -19,14 +19,14 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import torch
 from torch import Tensor, UntypedStorage
 
+from tensordict_consolidate.common.dtypes import aligned
 from tensordict_consolidate.common.errors import TruncatedError
+from tensordict_consolidate.common.files import Identity, identity_of
 from tensordict_core.backend import write_count
 
 Mode = Literal["r", "r+"] | None
-FileId = tuple[int, int]
 Recipe = tuple[Callable[..., UntypedStorage], tuple[Any, ...]]
 
-_ALIGNMENT = 64
 _LINUX_MAP_NORESERVE = 0x4000
 _DESCRIPTORS = "/proc/self/fd"
 _HAS_DESCRIPTORS = sys.platform == "linux" and os.path.isdir(_DESCRIPTORS)
@@ -38,7 +38,7 @@ class FileOrigin(NamedTuple):
     path: str
     shared: bool
     # None where there is nothing to map, because the tensor is empty.
-    identity: FileId | None
+    identity: Identity | None
 
     def is_current(self) -> bool:
         """Tell whether the path still names the file that was mapped."""
@@ -46,7 +46,7 @@ class FileOrigin(NamedTuple):
 
     def is_at(self, path: str) -> bool:
         """Tell whether ``path`` is a name of the file that was mapped."""
-        return self.identity is not None and file_id(path) == self.identity
+        return self.identity is not None and identity_of(path) == self.identity
 
 
 class ArenaOrigin(NamedTuple):
@@ -57,15 +57,6 @@ class ArenaOrigin(NamedTuple):
 
 
 Origin = FileOrigin | ArenaOrigin
-
-
-def file_id(path: str) -> FileId | None:
-    """Return what tells the file at ``path`` from every other, or ``None`` if there is none."""
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino
 
 
 class MappedStorage(UntypedStorage):
@@ -199,7 +190,7 @@ def map_anonymous(sizes: Sequence[int]) -> list[UntypedStorage]:
     starts, total = [], 0
     for nbytes in sizes:
         starts.append(total)
-        total += -(nbytes // -_ALIGNMENT) * _ALIGNMENT
+        total += aligned(nbytes)
     arena = Arena(max(total, 1))
     return [map_arena(arena, start, nbytes) for start, nbytes in zip(starts, sizes, strict=True)]
 

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import json
 import os
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 from tensordict_consolidate.common.checks import (
-    MAX_METADATA_BYTES,
     check_metadata_size,
+    check_version,
+    check_write_size,
     malformed,
     parse_json,
 )
+from tensordict_consolidate.common.checksums import json_checksum
+from tensordict_consolidate.common.classes import class_in, class_text
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
+    KeyPath,
     TruncatedError,
-    UnstorableError,
-    VersionError,
     brief,
     show_key,
 )
 from tensordict_consolidate.memmap._names import EXTENSION, INCOMPLETE, META
 from tensordict_consolidate.memmap._raw import regular_size
-from tensordict_consolidate.memmap._tree import KeyPath, Kind, Leaf, Level, Objects
+from tensordict_consolidate.memmap._tree import Kind, Leaf, Level, Objects
 
 VERSION = 1
 Json = dict[str, Any]
@@ -36,7 +37,7 @@ def type_items(kind: Kind) -> Json:
     """Return the items by which the PyPI release knows one of its own classes."""
     name = kind.value.rpartition(".")[2]
     return {
-        "_type": f"<class '{kind.value}'>",
+        "_type": class_text(kind.value),
         "_format_version": 1,
         "_class": f"tensordict:{name}",
     }
@@ -45,18 +46,14 @@ def type_items(kind: Kind) -> Json:
 def encoded(meta: Json, path: KeyPath) -> bytes:
     """Return the text of a ``meta.json``, unless a reader would refuse its size."""
     text = json.dumps(meta).encode()
-    if len(text) > MAX_METADATA_BYTES:
-        raise UnstorableError(
-            f"Cannot store {show_key(path)}: its metadata takes {len(text)} bytes, "
-            f"and the limit is {MAX_METADATA_BYTES}."
-        )
+    check_write_size(len(text), path)
     return text
 
 
 def level_text(level: Level) -> bytes:
     """Return the ``meta.json`` of a level."""
     if level.kind is Kind.TENSORCLASS:
-        return encoded({"_type": f"<class '{level.class_name}'>"}, level.path)
+        return encoded({"_type": class_text(str(level.class_name))}, level.path)
     extension: Json = {"version": VERSION, "count": len(level.entries)}
     if level.class_name is not None:
         extension["class"] = level.class_name
@@ -97,7 +94,7 @@ def structure_checksum(meta: Json, records: Iterable[tuple[str, Json]], extensio
             for key, record in sorted(records, key=lambda pair: pair[0])
         ],
     ]
-    return zlib.crc32(json.dumps(facts, separators=(",", ":")).encode())
+    return json_checksum(facts)
 
 
 def record_of(entry: Leaf | Objects | Level) -> Json:
@@ -140,9 +137,7 @@ def parse_meta(text: bytes, source: str, path: KeyPath) -> Json:
         raise ForeignDataError(source, "it does not describe a tensordict")
     for version in (meta.get("_format_version", 1), extension_of(meta).get("version", VERSION)):
         if type(version) is int and version > VERSION:
-            raise VersionError(
-                source, f"it has format version {brief(version)}, and this release reads {VERSION}"
-            )
+            check_version(version, VERSION, source)
         # An entry named "_format_version" takes the place of that item.
         if version != VERSION and type(version) is not dict:
             raise malformed(source, path, f"{brief(version)} is not a format version")
@@ -162,7 +157,7 @@ def extension_of(meta: Json) -> Json:
 
 def class_name_of(meta: Json) -> str:
     """Return the ``module.Name`` in ``_type``."""
-    return str(meta["_type"]).removeprefix("<class '").removesuffix("'>")
+    return class_in(meta["_type"]) or str(meta["_type"])
 
 
 def kind_of(meta: Json) -> Kind:

@@ -15,7 +15,7 @@ from tensordict_consolidate.memmap._meta import parse_meta, read_text
 from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, NEXT, SHARED_PICKLE
 from tensordict_consolidate.memmap._objects import object_files, read_objects
 from tensordict_consolidate.memmap._raw import one_writer
-from tensordict_consolidate.memmap._tree import OBJECT_KINDS, Kind, Objects
+from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Kind, Objects
 from tensordict_core.backend import same_object
 
 
@@ -90,7 +90,7 @@ class FolderMirror:
         found = read_objects(
             meta, self._where, stored.folder, stored.path, parent, self._allow_pickle, False
         )
-        if found.kind not in OBJECT_KINDS or found.batch_size != stored.batch_size:
+        if found.kind not in OBJECT_FOLDERS or found.batch_size != stored.batch_size:
             raise self._refusal("because it has changed on disk. Call memmap_refresh_() first")
         return found
 

@@ -35,7 +35,7 @@ def escape(key: str) -> str:
     return key.translate(_ESCAPES)
 
 
-def stored_name(folder: str, key: str, suffix: str) -> str:
+def existing_name(folder: str, key: str, suffix: str) -> str:
     """Return the name of an existing entry. Early PyPI releases did not escape keys."""
     name = escape(key)
     may_be_raw = name != key and key not in ("", ".", "..") and not set(key) & set("/\\:\0")

@@ -6,23 +6,22 @@ encoding, if it has one, so that we need no pickle to read it.
 
 from __future__ import annotations
 
-import json
 import os
-import pickle
 import zlib
+from pathlib import Path
 from typing import Any
 
 from torch import Size
 
 from tensordict_consolidate.common.checks import malformed, read_shape
-from tensordict_consolidate.common.checksums import damaged_leaf
+from tensordict_consolidate.common.checksums import damaged_leaf, json_checksum
 from tensordict_consolidate.common.errors import (
-    PickleRefusedError,
+    KeyPath,
     TruncatedError,
     UnstorableError,
-    brief,
     show_key,
 )
+from tensordict_consolidate.common.pickles import pickled, unpickled
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
 from tensordict_consolidate.memmap._meta import (
     VERSION,
@@ -34,7 +33,7 @@ from tensordict_consolidate.memmap._meta import (
 )
 from tensordict_consolidate.memmap._names import COLUMN_PICKLE, EXTENSION, META, SHARED_PICKLE
 from tensordict_consolidate.memmap._raw import file_checksum, regular_size
-from tensordict_consolidate.memmap._tree import KeyPath, Kind, Objects
+from tensordict_consolidate.memmap._tree import Kind, Objects
 from tensordict_core import NonTensorStack
 
 
@@ -58,9 +57,9 @@ def object_files(entry: Objects) -> dict[str, bytes]:
     if set(map(type, values)) <= {str} or all(map(is_plain_json, values)):
         meta["data"] = data
     else:
-        pickled = _pickled(data if is_column else {"data": data}, entry.path)
-        files[COLUMN_PICKLE if is_column else SHARED_PICKLE] = pickled
-        extension["pickle_crc32"] = zlib.crc32(pickled)
+        dump = pickled(data if is_column else {"data": data}, entry.path, 4)
+        files[COLUMN_PICKLE if is_column else SHARED_PICKLE] = dump
+        extension["pickle_crc32"] = zlib.crc32(dump)
         if is_column:
             meta["data"] = COLUMN_PICKLE
         if (portable := _without_pickle(values)) is not None:
@@ -103,7 +102,7 @@ def read_objects(
         if is_ours and type(extension.get("values")) is list:
             values = decode_values(extension["values"], source, path)
         else:
-            data = unpickled(file, path, allow_pickle, list if is_column else dict)
+            data = load_pickle(file, path, allow_pickle, list if is_column else dict)
             if not is_column:
                 if "data" not in data:
                     raise malformed(file, path, "the pickle holds no value")
@@ -121,20 +120,10 @@ def read_objects(
     return Objects(folder, path, kind, values, size, len(parent), "crc32" in extension)
 
 
-def unpickled(file: str, path: KeyPath, allow_pickle: bool, expected: type) -> Any:
+def load_pickle(file: str, path: KeyPath, allow_pickle: bool, expected: type) -> Any:
     """Load a pickle of the expected type, if the caller has allowed that."""
     _size(file, path)
-    if not allow_pickle:
-        raise PickleRefusedError(
-            file,
-            f"{show_key(path)} is stored as a pickle, and loading one can run any code. "
-            "If you trust the data, pass allow_pickle=True",
-        )
-    with open(file, "rb") as opened:
-        try:
-            value = pickle.load(opened)
-        except Exception as error:  # A pickle can fail in any way.
-            raise malformed(file, path, f"its pickle does not load: {brief(error, 200)}") from error
+    value = unpickled(Path(file).read_bytes, file, path, allow_pickle)
     if not isinstance(value, expected):
         raise malformed(file, path, f"its pickle does not hold a {expected.__name__}")
     return value
@@ -147,15 +136,6 @@ def _size(file: str, path: KeyPath) -> int:
     return size
 
 
-def _pickled(value: Any, path: KeyPath) -> bytes:
-    try:
-        return pickle.dumps(value, 4)
-    except Exception as error:  # Each class has an error of its own.
-        raise UnstorableError(
-            f"Cannot store {show_key(path)}: its value cannot be pickled ({error})."
-        ) from error
-
-
 def _without_pickle(values: list[Any]) -> list[Any] | None:
     try:
         return encode_values(values)
@@ -166,7 +146,7 @@ def _without_pickle(values: list[Any]) -> list[Any] | None:
 def _checksum(meta: Json, extension: Json) -> int:
     items = ("values", "pickle_crc32", "batch_size", "extra_dims")
     facts = [meta.get("data"), *map(extension.get, items)]
-    return zlib.crc32(json.dumps(facts, separators=(",", ":")).encode())
+    return json_checksum(facts)
 
 
 def _nesting(data: Any) -> Size:

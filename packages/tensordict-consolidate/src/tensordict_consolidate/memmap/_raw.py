@@ -9,9 +9,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from tensordict_consolidate.common.dtypes import CHUNK_BYTES
-from tensordict_consolidate.common.files import write_all
-from tensordict_consolidate.common.slabs import Progress
+from tensordict_consolidate.common.checksums import checksum_of
+from tensordict_consolidate.common.streaming import CHUNK_BYTES, Progress
 
 
 @contextlib.contextmanager
@@ -38,7 +37,7 @@ def write_pieces(
     """Write the pieces one after the other, and return their CRC-32 if it is wanted."""
     crc = 0
     for piece in pieces:
-        write_all(file.fileno(), piece)
+        _write_all(file.fileno(), piece)
         if checksum:
             crc = zlib.crc32(piece, crc)
         if progress is not None:
@@ -49,17 +48,16 @@ def write_pieces(
 def write_bytes(path: str, data: bytes, *, sync: bool = False) -> None:
     """Make a new file that holds ``data``."""
     with writing(path, sync=sync) as file:
-        write_all(file.fileno(), data)
+        _write_all(file.fileno(), data)
 
 
 def file_checksum(path: str, nbytes: int) -> int:
     """Return the CRC-32 of the first ``nbytes`` of a file, in bounded memory."""
-    crc = 0
-    if nbytes:
-        with open(path, "rb") as file:
-            for start in range(0, nbytes, CHUNK_BYTES):
-                crc = zlib.crc32(file.read(min(CHUNK_BYTES, nbytes - start)), crc)
-    return crc
+    if not nbytes:
+        return 0
+    with open(path, "rb") as file:
+        starts = range(0, nbytes, CHUNK_BYTES)
+        return checksum_of(file.read(min(CHUNK_BYTES, nbytes - start)) for start in starts)
 
 
 def entry_at(path: str) -> os.stat_result | None:
@@ -99,3 +97,10 @@ def one_writer(folder: str) -> Iterator[None]:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _write_all(descriptor: int, data: bytes | memoryview) -> None:
+    """Write every byte at the current position. One system call may take only a part."""
+    rest = memoryview(data)
+    while len(rest):
+        rest = rest[os.write(descriptor, rest) :]

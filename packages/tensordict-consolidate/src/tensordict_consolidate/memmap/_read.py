@@ -19,10 +19,21 @@ from tensordict_consolidate.common.checks import (
     read_names,
     read_shape,
 )
-from tensordict_consolidate.common.checksums import damaged_leaf, no_checksum
+from tensordict_consolidate.common.checksums import (
+    altered_metadata,
+    damaged_leaf,
+    missing_checksum,
+    no_checksum,
+)
 from tensordict_consolidate.common.dtypes import from_buffer
-from tensordict_consolidate.common.errors import ChecksumError, TruncatedError, brief, show_key
-from tensordict_consolidate.memmap._mapping import file_id
+from tensordict_consolidate.common.errors import (
+    KeyPath,
+    TruncatedError,
+    brief,
+    show_key,
+)
+from tensordict_consolidate.common.files import identity_of
+from tensordict_consolidate.common.ragged import check_jagged_rows, common_shape, jagged_shape
 from tensordict_consolidate.memmap._meta import (
     Json,
     class_name_of,
@@ -39,15 +50,14 @@ from tensordict_consolidate.memmap._names import (
     SHARED_PICKLE,
     TABLE_SUFFIX,
     TENSOR_SUFFIX,
+    existing_name,
     folded,
-    stored_name,
 )
-from tensordict_consolidate.memmap._objects import read_objects, unpickled
+from tensordict_consolidate.memmap._objects import load_pickle, read_objects
 from tensordict_consolidate.memmap._raw import file_checksum, regular_size
 from tensordict_consolidate.memmap._tree import (
-    OBJECT_KINDS,
+    OBJECT_FOLDERS,
     Folder,
-    KeyPath,
     Kind,
     Leaf,
     Level,
@@ -80,12 +90,12 @@ class Reader:
         where = os.path.join(self._root, folder)
         # A tensorclass adds a folder but no key, so only the folders bound the recursion.
         check_depth(path, self._root)
-        check_depth(folder.split(os.sep)[2::2], self._root)
+        check_depth(tuple(folder.split(os.sep)[2::2]), self._root)
         text, source = read_text(where, path), os.path.join(where, META)
-        self._claim(file_id(where), source, path)
+        self._claim(identity_of(where), source, path)
         meta = parse_meta(text, source, path)
         kind = kind_of(meta)
-        if kind in OBJECT_KINDS:
+        if kind in OBJECT_FOLDERS:
             objects = read_objects(
                 meta, where, folder, path, parent, self._allow_pickle, self._verify
             )
@@ -128,7 +138,7 @@ class Reader:
             if len(path) < len(self._only) and key != self._only[len(path)]:
                 continue
             is_leaf = "type" not in record
-            name = stored_name(where, stored, TENSOR_SUFFIX if is_leaf else "")
+            name = existing_name(where, stored, TENSOR_SUFFIX if is_leaf else "")
             stem = os.path.join(level.folder, name)
             if is_leaf:
                 level.entries[key] = self._leaf(record, stem, (*path, key), size, source)
@@ -154,7 +164,7 @@ class Reader:
             leaf.rows = self._integers(leaf.table)
             rows = [read_shape(row, source, path) for row in leaf.rows.tolist()]
             leaf.shape = read_shape([sum(row.numel() for row in rows)], source, path)
-            shape = Size([len(rows), *_agreed(rows)])
+            shape = Size([len(rows), *common_shape(rows)])
         check_batch(shape, batch, source, path)
         self._check_file(leaf, source)
         return leaf
@@ -204,7 +214,7 @@ class Reader:
                 raise TruncatedError(source, f"the members of {show_key(path)} are missing")
             level.batch_size = read_shape(extension["batch_size"], source, path)
         elif len(set(map(len, sizes))) == 1:
-            inner = _agreed(sizes)
+            inner = common_shape(sizes)
             level.batch_size = Size((*inner[:dim], count, *inner[dim:]))
         if not 0 <= dim < len(level.batch_size) or level.batch_size[dim] != count:
             raise malformed(source, path, f"its members do not stack along dimension {brief(dim)}")
@@ -228,7 +238,7 @@ class Reader:
         values = {key: value for key, value in meta.items() if key != "_type"}
         pickled = os.path.join(self._root, level.folder, SHARED_PICKLE)
         if fields.version is None and os.path.exists(pickled):
-            values.update(unpickled(pickled, level.path, self._allow_pickle, dict))
+            values.update(load_pickle(pickled, level.path, self._allow_pickle, dict))
         for key, value in values.items():
             if value is not None and key not in fields.entries:
                 if fields.kind is not Kind.DENSE:
@@ -239,26 +249,13 @@ class Reader:
                 )
 
     def _check_jagged(self, level: Level, dim: Any, source: str, parent: Size) -> None:
-        """Refuse rows that leave the values: torch's kernels trust them."""
-        parts = _parts(level, [{"values", "offsets"}, {"values", "offsets", "lengths"}], source)
-        values = parts.pop("values").shape
-        is_sound = type(dim) is int and 0 < dim <= len(values)
-        if not is_sound or any(
-            len(part.shape) != 1 or part.dtype not in (torch.int32, torch.int64)
-            for part in parts.values()
-        ):
-            raise malformed(source, level.path, "it does not describe a jagged tensor")
-        offsets = self._integers(parts["offsets"]).long()
-        lengths = self._integers(parts["lengths"]) if "lengths" in parts else offsets.diff()
-        end = values[dim - 1]
-        if len(lengths) != len(offsets) - 1 or not (
-            ((offsets >= 0) & (offsets <= end)).all()
-            and ((lengths >= 0) & (lengths <= end - offsets[:-1])).all()
-        ):
-            raise malformed(source, level.path, "its rows lie outside its values")
-        level.dim = dim
-        shape = [len(lengths), *values[: dim - 1], -1, *values[dim:]]
+        found = _parts(level, [{"values", "offsets"}, {"values", "offsets", "lengths"}], source)
+        parts = [found[name] for name in ("values", "offsets", "lengths") if name in found]
+        shape = jagged_shape([(part.dtype, part.shape) for part in parts], dim, source, level.path)
         check_batch(shape, parent, source, level.path)
+        bounds = [self._integers(part) for part in parts[1:]]
+        check_jagged_rows(parts[0].shape[dim - 1], bounds, source, level.path)
+        level.dim = dim
 
 
 def real_keys(meta: Json, records: dict[str, Json], source: str, path: KeyPath) -> dict[str, str]:
@@ -271,7 +268,7 @@ def real_keys(meta: Json, records: dict[str, Json], source: str, path: KeyPath) 
     if type(count) is not int or extension.get("crc32") != structure_checksum(
         meta, list(records.items())[:count], extension
     ):
-        raise ChecksumError(source, f"the metadata of {show_key(path)} does not match its checksum")
+        raise altered_metadata(source, path)
     if type(aliases) is dict and all(type(key) is str for key in aliases.values()):
         keys = {stored: aliases.get(stored, stored) for stored in records}
         if len(set(keys.values())) == len(keys):
@@ -304,16 +301,12 @@ def verify_leaves(tree: Folder, root: str) -> None:
     for leaf in leaves_of(tree):
         file = os.path.join(root, leaf.file)
         if leaf.checksum is None:
-            raise ChecksumError(file, f"{show_key(leaf.path)} was added without a checksum")
+            raise missing_checksum(file, leaf.path)
         if leaf.checksum != file_checksum(file, leaf.nbytes):
             raise damaged_leaf(file, leaf.path)
     for entry in folders_of(tree):
         if isinstance(entry, Objects) and not entry.checksummed:
-            raise ChecksumError(root, f"{show_key(entry.path)} has no checksum")
-
-
-def _agreed(shapes: list[Size]) -> list[int]:
-    return [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)]
+            raise missing_checksum(root, entry.path)
 
 
 def _parts(level: Level, allowed: list[set[str]], source: str) -> dict[str, Leaf]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.future import in_background
-from tensordict_consolidate.common.slabs import Progress
+from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.memmap._assemble import Builder, map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import describe
 from tensordict_consolidate.memmap._graft import graft

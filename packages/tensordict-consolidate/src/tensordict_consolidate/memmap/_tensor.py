@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from tensordict_consolidate.common.dtypes import byte_view, check_storable
 from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.common.slabs import source_of
+from tensordict_consolidate.common.streaming import chunks_of
 from tensordict_consolidate.memmap._mapping import (
     ArenaOrigin,
     FileOrigin,
@@ -122,7 +122,7 @@ class MemoryMappedTensor(Tensor):
             return input
         size = shape_of(input) if shape is None else as_shape((shape,))
         if not copy_data:
-            return _create(size, input.dtype, path, existsok, None)
+            return _create(size, input.dtype, path, existsok)
         check_storable(input, ("input",))
         if path is not None:
             refuse_second_copy(input, path, copy_existing)
@@ -219,7 +219,7 @@ class MemoryMappedTensor(Tensor):
             raise TypeError("Pass the shape either by position or by keyword, not both.")
         path = None if filename is None else os.path.abspath(filename)
         wanted = as_shape(size if shape is None else (shape,))
-        return _create(wanted, dtype or torch.get_default_dtype(), path, existsok, None)
+        return _create(wanted, dtype or torch.get_default_dtype(), path, existsok)
 
     empty = zeros
 
@@ -372,12 +372,7 @@ def exists_error(path: str) -> RuntimeError:
     return RuntimeError(f"The file {path} already exists. To replace it, pass existsok=True.")
 
 
-def bytes_of(parts: list[Tensor]) -> Iterator[memoryview]:
-    """Yield the row-major bytes of each tensor in turn, in bounded memory."""
-    return (data for part in parts for _, data in source_of(part).pieces())
-
-
-def fill(storage: UntypedStorage, pieces: Iterator[memoryview]) -> None:
+def fill(storage: UntypedStorage, pieces: Iterable[memoryview]) -> None:
     """Copy the pieces to the start of a storage."""
     target, start = byte_view(view(storage, torch.uint8, Size([storage.nbytes()]))), 0
     for piece in pieces:
@@ -391,17 +386,18 @@ def _check_cpu(device: DeviceLike | None) -> None:
 
 
 def _create(
-    shape: Shape, dtype: torch.dtype, path: str | None, existsok: bool, parts: list[Tensor] | None
+    shape: Shape, dtype: torch.dtype, path: str | None, existsok: bool, parts: Sequence[Tensor] = ()
 ) -> MemoryMappedTensor:
     nbytes = element_count(shape) * dtype.itemsize
+    pieces = (chunk for part in parts for chunk in chunks_of(part))
     if path is None:
         (storage,) = map_anonymous([nbytes])
-        fill(storage, bytes_of(parts or []))
+        fill(storage, pieces)
         return mapped(view(storage, dtype, shape))
     if not existsok and os.path.lexists(path):
         raise exists_error(path)
     with writing(os.path.realpath(path)) as file:
-        write_pieces(file, bytes_of(parts or []), checksum=False)
+        write_pieces(file, pieces, checksum=False)
         file.truncate(nbytes)
     return mapped(view(map_file(path, nbytes, None), dtype, shape))
 

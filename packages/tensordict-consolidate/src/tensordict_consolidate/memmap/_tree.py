@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.common.slabs import Source
+from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT
+from tensordict_consolidate.common.streaming import Source
 from tensordict_core.backend import Names
-
-KeyPath = tuple[str | int, ...]
 
 
 class Kind(enum.Enum):
@@ -33,7 +33,8 @@ class Kind(enum.Enum):
     TENSORCLASS = "tensorclass"
 
 
-OBJECT_KINDS = (Kind.SHARED, Kind.META_DATA, Kind.COLUMN)
+# The kinds of folder that hold a non-tensor entry, each with the kind of that entry.
+OBJECT_FOLDERS = {Kind.SHARED: OBJECT, Kind.META_DATA: METADATA, Kind.COLUMN: COLUMN}
 
 
 @dataclass(slots=True, eq=False)

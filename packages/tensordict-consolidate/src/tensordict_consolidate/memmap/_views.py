@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor, UntypedStorage
 
+from tensordict_consolidate.common.ragged import nested_over
 from tensordict_consolidate.memmap._mapping import MappedStorage
-from tensordict_core.backend import nested_from_buffer
 
 # The shape of a dense tensor, or a table with the shape of each row of a nested tensor.
 Shape = Size | Tensor
@@ -26,11 +26,7 @@ def view(storage: UntypedStorage, dtype: torch.dtype, shape: Shape) -> Tensor:
     """Return the start of a storage as a row-major tensor, or as rows that lie end to end."""
     if not isinstance(shape, Tensor):
         return strided_view(storage, dtype, 0, shape, ())
-    counts = shape.prod(1)
-    strides = torch.ones_like(shape)
-    strides[:, :-1] = shape[:, 1:].flip(1).cumprod(1).flip(1)
-    flat = strided_view(storage, dtype, 0, (int(counts.sum()),), ())
-    return nested_from_buffer(flat, shape, strides, counts.cumsum(0) - counts)
+    return nested_over(strided_view(storage, dtype, 0, (element_count(shape),), ()), shape)
 
 
 def strided_view(

@@ -20,7 +20,7 @@ from functools import partial
 from tensordict_consolidate.common.files import sync_directory, sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import inodes_under
-from tensordict_consolidate.common.slabs import Progress
+from tensordict_consolidate.common.streaming import Progress, chunks_of
 from tensordict_consolidate.memmap._assemble import Tensors
 from tensordict_consolidate.memmap._inventory import Inventory
 from tensordict_consolidate.memmap._mapping import FileOrigin, is_writable, origin_of
@@ -213,7 +213,7 @@ def write_leaf(leaf: Leaf, file: str, options: Options, in_place: bool = False) 
         return
     with writing(file, in_place=in_place, sync=options.atomic) as opened:
         if leaf.source is not None:
-            pieces = (data for _, data in leaf.source.pieces())
+            pieces = chunks_of(leaf.source)
             leaf.checksum = write_pieces(opened, pieces, options.checksum, options.progress)
         elif os.fstat(opened.fileno()).st_size < leaf.nbytes:
             opened.truncate(leaf.nbytes)

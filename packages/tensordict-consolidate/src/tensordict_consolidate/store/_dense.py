@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from tensordict_consolidate.common.classes import as_typed, is_typed
 from tensordict_consolidate.store._handle import StoreHandle
 from tensordict_consolidate.store._lazy import LazyStackedTensorDictStore, stack_dim_of
 from tensordict_consolidate.store._opening import (
@@ -17,7 +18,6 @@ from tensordict_consolidate.store._opening import (
     upload,
 )
 from tensordict_consolidate.store._records import Branch
-from tensordict_consolidate.store._trees import as_typed
 from tensordict_core import TensorDict
 from tensordict_core.backend import DeviceLike, SizeLike, as_size, find_class, is_branch
 
@@ -194,7 +194,7 @@ class TensorDictStore(StoreHandle):
         """
         typed: Any = tensorclass_cls
         typed = find_class(typed) if isinstance(typed, str) else typed
-        if tensorclass_cls is not None and not hasattr(typed, "_around"):
+        if tensorclass_cls is not None and not is_typed(typed):
             raise ValueError(f"{tensorclass_cls!r} is not a typed class that has been imported.")
         session = connect(td_id=td_id, **options)
         open_existing(session, device)

@@ -9,11 +9,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Size, Tensor
 
+from tensordict_consolidate.common.classes import as_typed
+from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import show_key
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_consolidate.store._trees import TreeReading, as_typed, put_entry
+from tensordict_consolidate.store._trees import TreeReading, put_entry
 from tensordict_core import NonTensorData, NonTensorStack, TensorDictBase, UnbatchedTensor
 from tensordict_core.backend import Entry, Index, Names, Stub, parse_index, whole
 from tensordict_keys import NestedKey
@@ -172,7 +174,7 @@ class StoreHandle(TensorDictBase):
         if isinstance(entry, ObjectLeaf):
             shape = parent.batch_size if entry.shape is None else entry.shape
             return Stub(NonTensorData if entry.is_shared else NonTensorStack, shape, None, device)
-        device = device or torch.device("cpu")
+        device = device or CPU
         if isinstance(entry, TensorLeaf):
             kind = UnbatchedTensor if entry.unbatched else Tensor
             return Stub(kind, entry.shape, entry.dtype, device)

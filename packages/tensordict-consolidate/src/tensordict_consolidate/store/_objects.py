@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
 from tensordict_consolidate.common.checks import parse_json
-from tensordict_consolidate.common.errors import PickleRefusedError, TruncatedError, show_key
+from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.common.pickles import unpickled
 from tensordict_consolidate.common.values import (
     decode_value,
     decode_values,
@@ -38,13 +38,7 @@ def decode_base(data: bytes | None, leaf: ObjectLeaf, source: str, allow_pickle:
     if data is None:
         raise TruncatedError(source, f"the value of {show_key(leaf.path)} is missing")
     if leaf.encoding == "pickle":
-        if not allow_pickle:
-            raise PickleRefusedError(
-                source,
-                f"{show_key(leaf.path)} holds a pickle, and loading one can run any code. "
-                "Only a store that is opened with allow_pickle=True does that",
-            )
-        return pickle.loads(data)
+        return unpickled(lambda: data, source, leaf.path, allow_pickle)
     value = parse_json(data, source)
     if leaf.encoding == "tagged_json":
         return decode_value(value, source, leaf.path, allow_pickle=allow_pickle)

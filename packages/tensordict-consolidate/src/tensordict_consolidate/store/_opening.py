@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Size
 
-from tensordict_consolidate.common.dtypes import DTYPES
+from tensordict_consolidate.common.classes import typed_name
+from tensordict_consolidate.common.dtypes import CPU, DTYPES
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._handle import StoreHandle
 from tensordict_consolidate.store._records import Branch, Leaf
 from tensordict_consolidate.store._server import Server
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_consolidate.store._trees import put_entries, typed_name
+from tensordict_consolidate.store._trees import put_entries
 from tensordict_core.backend import DeviceLike, as_device, as_size
 from tensordict_keys import key_path
 
@@ -139,7 +140,7 @@ def preallocate(
                 if found is None or isinstance(found, Leaf):
                     transaction.put_branch(path[:depth], Branch(batch_size))
             parent = handle._branch(path[:-1])
-            parent._put_zeros(path[-1], batch_size + shape, dtype, torch.device("cpu"))
+            parent._put_zeros(path[-1], batch_size + shape, dtype, CPU)
 
     replaced = [path[0] for path in leaves]
     create(handle._session, Branch(batch_size), stack_dim, device, replaced, fill)

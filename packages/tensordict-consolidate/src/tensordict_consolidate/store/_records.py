@@ -21,6 +21,7 @@ from tensordict_consolidate.common.checks import (
     read_shape,
 )
 from tensordict_consolidate.common.errors import FormatError, brief
+from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.store._scripts import GUARDED_FIELDS
 from tensordict_consolidate.store._server import MEBIBYTE
 from tensordict_core.backend import Names
@@ -207,7 +208,7 @@ def _tensor_leaf(
         first_dim, count, inner = stack_dim, shape[0], list(shape[1:])
         if fields.get("homogeneous") == "0":
             shapes = _member_shapes(parse_field(fields.get("shapes"), source), count, source, path)
-            inner = _common_shape(shapes)
+            inner = _member_shape(shapes)
         shape = Size([*inner[:stack_dim], count, *inner[stack_dim:]])
     page = parse_field(fields.get("page", "0"), source)
     if type(page) is not int or page < 0 or page % MEBIBYTE:
@@ -224,9 +225,9 @@ def _member_shapes(listed: Any, count: int, source: str, path: Path) -> list[Siz
     return [read_shape(shape, source, path) for shape in listed]
 
 
-def _common_shape(shapes: list[Size]) -> list[int]:
+def _member_shape(shapes: list[Size]) -> list[int]:
     distinct = set(shapes)
-    common = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*distinct)]
+    common = common_shape(distinct)
     return common if len({len(shape) for shape in distinct}) == 1 else [*common, -1]
 
 

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from tensordict_core.backend import optional_import
+from tensordict_consolidate.common.extras import extra
 
 Command: TypeAlias = tuple[Any, ...]
 
@@ -44,7 +44,7 @@ class Server:
     """
 
     def __init__(self, options: dict[str, Any], client: Any = None) -> None:
-        self._redis = optional_import("redis", "it with `pip install redis`")
+        self._redis = extra("redis")
         if client is not None:
             options = _options_of(client)
         _check(options)

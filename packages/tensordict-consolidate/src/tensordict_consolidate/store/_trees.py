@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from tensordict_consolidate.common.classes import as_typed, typed_name
 from tensordict_consolidate.common.dtypes import as_bytes, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
 from tensordict_consolidate.store._catalog import Catalog
@@ -25,19 +26,7 @@ from tensordict_consolidate.store._rows import Selection
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
 from tensordict_core import LazyStackedTensorDict, TensorDict, UnbatchedTensor
-from tensordict_core.backend import Entry, Index, find_class, is_branch, whole
-
-
-def typed_name(node: Any) -> str | None:
-    """Return the name under which the class of a typed container can be found again."""
-    name = f"{type(node).__module__}.{type(node).__qualname__}"
-    return name if hasattr(find_class(name), "_around") else None
-
-
-def as_typed(node: Any, name: str | None) -> Any:
-    """Put a typed class around a container, if this process has defined that class."""
-    around = getattr(find_class(name or ""), "_around", None)
-    return node if around is None else around(node)
+from tensordict_core.backend import Entry, Index, is_branch, whole
 
 
 def put_entry(transaction: Transaction, path: Path, value: Entry) -> None:

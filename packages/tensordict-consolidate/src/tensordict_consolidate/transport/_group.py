@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CPU = torch.device("cpu")
+from tensordict_consolidate.common.dtypes import CPU
 
 
 class Group:

@@ -8,7 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from tensordict_consolidate.transport._group import CPU, Group, blank, tensor_text, text_tensor
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.transport._group import Group, blank, tensor_text, text_tensor
 from tensordict_consolidate.transport._parcels import Header
 from tensordict_consolidate.transport._work import wait_for
 

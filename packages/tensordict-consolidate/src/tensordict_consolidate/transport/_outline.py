@@ -8,13 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from tensordict_consolidate.common.errors import show_key
+from tensordict_consolidate.common.errors import KeyPath, show_key
 from tensordict_core.backend import Node, jagged_parts
 
-# An integer is the position of a member in a lazy stack, or of a part of a nested tensor.
-Path: TypeAlias = tuple[str | int, ...]
 # By path, the kind of an entry (a dtype, for a tensor) and its shape.
-Signature: TypeAlias = dict[Path, tuple[str, list[int]]]
+Signature: TypeAlias = dict[KeyPath, tuple[str, list[int]]]
 
 OBJECTS = "Python objects"
 
@@ -32,13 +30,13 @@ class Outline:
     """
 
     def __init__(self, td: Any, with_offsets: bool = True) -> None:
-        self.tensors: dict[Path, Tensor] = {}
-        self.objects: dict[Path, Any] = {}
+        self.tensors: dict[KeyPath, Tensor] = {}
+        self.objects: dict[KeyPath, Any] = {}
         self._with_offsets = with_offsets
         self._copies: list[tuple[Any, Any]] = []
         self._add(td, ())
 
-    def _add(self, node: Any, prefix: Path) -> None:
+    def _add(self, node: Any, prefix: KeyPath) -> None:
         if node._remote:
             self._copies.append((node, node._snapshot()))
             node = self._copies[-1][1]
@@ -54,7 +52,7 @@ class Outline:
             else:
                 self._add(value, path)
 
-    def _add_unusual(self, leaf: Tensor, path: Path) -> None:
+    def _add_unusual(self, leaf: Tensor, path: KeyPath) -> None:
         leaf = leaf.detach()
         if not leaf.is_nested:
             self.tensors[path] = _plain(leaf)
@@ -67,7 +65,7 @@ class Outline:
             parts = leaf.unbind(0)
         self.tensors |= {(*path, n): part for n, part in enumerate(parts) if part is not None}
 
-    def column(self, path: Path) -> Any:
+    def column(self, path: KeyPath) -> Any:
         return self.objects[path]._get(path[-1])
 
     def signature(self) -> Signature:

@@ -17,15 +17,16 @@ import torch.distributed as dist
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import parse_json
-from tensordict_consolidate.common.dtypes import check_storable
+from tensordict_consolidate.common.dtypes import CPU, check_storable
+from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.objects import COLUMN, OBJECT, join_objects, split_objects
 from tensordict_consolidate.common.values import decode_values, encode_values
 from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut, lies_flat
 from tensordict_consolidate.transport._collectives import broadcast, receive_broadcast
-from tensordict_consolidate.transport._group import CPU, Group, blank, tensor_text
+from tensordict_consolidate.transport._group import Group, blank, tensor_text
 from tensordict_consolidate.transport._link import Link
 from tensordict_consolidate.transport._outline import (
     Outline,
-    Path,
     RankMismatchError,
     difference,
     from_rows,
@@ -41,7 +42,6 @@ from tensordict_consolidate.transport._parcels import (
     reason,
 )
 from tensordict_consolidate.transport._work import Background, Followed, wait_for
-from tensordict_core import NonTensorData, NonTensorStack
 from tensordict_core.backend import DeviceLike
 
 # The latest receive in the background on each link. The next one has to wait for it.
@@ -210,9 +210,9 @@ def _packed(td: Any, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
     return text.encode(), buffers
 
 
-def _encoded(path: Path, column: Any) -> tuple[Path, bool, list[Any]]:
-    shared = column._is_shared_object
-    return path, shared, encode_values([column.data] if shared else column._flat(), path)
+def _encoded(path: KeyPath, column: Any) -> tuple[KeyPath, bool, list[Any]]:
+    kind, values = split_objects(column)
+    return path, kind != COLUMN, encode_values(values, path)
 
 
 def _block_of(td: Any, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None:
@@ -259,11 +259,7 @@ def _receive(td: Any, link: Link, consolidated: bool) -> None:
     link.answer(b"")
     for path, shared, encoded in objects:
         values, size = decode_values(encoded, source, path), Size(signature[tuple(path)][1])
-        column = (
-            NonTensorData(values[0], batch_size=size)
-            if shared
-            else NonTensorStack._of(values, size)
-        )
+        column = join_objects(OBJECT if shared else COLUMN, values, size)
         outline.objects[tuple(path)].set_(path[-1], column)
     outline.write_back()
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.message import from_message, read_message, to_message
-from tensordict_consolidate.transport._group import CPU, Group, blank
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.transport._group import Group, blank
 from tensordict_core.backend import DeviceLike, as_device, is_branch
 
 # What a header starts with: for a whole tensordict, and for values to be written in place.

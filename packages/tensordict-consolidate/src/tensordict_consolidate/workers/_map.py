@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.workers._pool import PoolOptions, results
 from tensordict_consolidate.workers._worker import Function
 from tensordict_core import TensorCollection, maybe_dense_stack
-from tensordict_core.backend import Node, is_branch, optional_import
+from tensordict_core.backend import Node, is_branch
 
 Rows = tuple[Any, ...]
 
@@ -131,7 +132,7 @@ def _is_common_memory(leaf: Any) -> bool:
 
 
 def _progress(outputs: Any, total: int, shown: bool) -> Any:
-    return _with_bar(outputs, total, optional_import("tqdm", "tqdm").tqdm) if shown else outputs
+    return _with_bar(outputs, total, extra("tqdm").tqdm) if shown else outputs
 
 
 def _with_bar(outputs: Any, total: int, tqdm: Any) -> Iterator[Any]:

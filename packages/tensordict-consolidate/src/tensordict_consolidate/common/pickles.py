@@ -1,0 +1,48 @@
+"""The only place where stored data is pickled or unpickled. Loading needs the caller's leave."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from tensordict_consolidate.common.checks import malformed
+from tensordict_consolidate.common.errors import (
+    KeyPath,
+    PickleRefusedError,
+    UnstorableError,
+    brief,
+    show_key,
+)
+
+
+def pickled(value: object, path: KeyPath, protocol: int) -> bytes:
+    """Return the pickle of what an entry holds.
+
+    Raises:
+        UnstorableError: If it has none.
+    """
+    try:
+        return pickle.dumps(value, protocol)
+    except Exception as error:  # Each class has an error of its own.
+        raise UnstorableError(
+            f"Cannot store {show_key(path)}: its value cannot be pickled ({error})."
+        ) from error
+
+
+def unpickled(read: Callable[[], bytes], source: object, path: KeyPath, allowed: bool) -> Any:
+    """Load the pickle that ``read`` gives. One that is not allowed is not even read.
+
+    Raises:
+        FormatError: If it is not allowed, or does not load.
+    """
+    if not allowed:
+        raise PickleRefusedError(
+            source,
+            f"{show_key(path)} holds a pickle, and loading one can run any code. "
+            "Only a reader that is given allow_pickle=True does that",
+        )
+    try:
+        return pickle.loads(read())
+    except Exception as error:  # A pickle can fail in any way.
+        raise malformed(source, path, f"its pickle does not load: {brief(error, 200)}") from error
