@@ -103,6 +103,9 @@ def test_pickles_are_written_and_read_on_request_only(redis_address):
         assert trusting[key] == third
         with pytest.raises(PickleRefusedError, match=key):
             store[key]
+    client.set(prefix + "d:theirs", pickle.dumps(third)[:-5])
+    with pytest.raises(FormatError, match="'theirs'.*pickle does not load"):
+        trusting["theirs"]
 
 
 def test_a_class_that_the_server_names_is_not_imported(redis_address, tmp_path, monkeypatch):

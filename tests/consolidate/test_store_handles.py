@@ -10,7 +10,7 @@ import torch
 
 from support.stores import grid, plain, ragged, raw_client, sample, traffic
 from tensordict_consolidate.store import LazyStackedTensorDictStore, StoreError, TensorDictStore
-from tensordict_core import NonTensorData, NonTensorStack, TensorDict
+from tensordict_core import MetaData, NonTensorData, NonTensorStack, TensorDict
 from tensordict_typed import TensorClass, TypedTensorDict
 
 
@@ -287,3 +287,27 @@ def test_a_client_of_the_caller(redis_address):
         TensorDictStore(client=client, socket_timeout=1)
     with pytest.raises(TypeError, match="redis.Redis"):
         TensorDictStore(client="client", **redis_address)
+
+
+def test_metadata_keeps_its_class_as_it_does_in_memory(redis_address, reopen):
+    td = TensorDict(about=MetaData({"run": 1}), label="a", batch_size=[3])
+    store = td.to_store(**redis_address)
+
+    def assert_alike():
+        other = reopen(store)
+        for ours, theirs in [(other, td), (other[1:], td[1:]), (other.to_local(), td)]:
+            for key in td.keys():
+                assert type(ours.get(key)) is type(theirs.get(key))
+                assert ours.get(key).tolist() == theirs.get(key).tolist()
+        assert other.entry_class("about") is td.entry_class("about")
+
+    assert type(store.get("about")) is MetaData
+    for change in (
+        lambda both: both.update_(TensorDict(about="other", batch_size=[3])),
+        lambda both: both.set("label", MetaData("a")),
+        lambda both: both.set("label", NonTensorData("a")),
+        lambda both: both.__setitem__(0, TensorDict(about="first")),
+    ):
+        change(td)
+        change(store)
+        assert_alike()

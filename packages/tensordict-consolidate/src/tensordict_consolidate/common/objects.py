@@ -14,6 +14,11 @@ OBJECT: Final = "object"
 METADATA: Final = "metadata"
 COLUMN: Final = "column"
 OBJECT_KINDS: Final = (OBJECT, METADATA, COLUMN)
+OBJECT_CLASSES: Final[dict[str, type[NonTensorData | MetaData | NonTensorStack]]] = {
+    OBJECT: NonTensorData,
+    METADATA: MetaData,
+    COLUMN: NonTensorStack,
+}
 
 
 def split_objects(entry: Any) -> tuple[str, list[Any]]:
@@ -25,6 +30,4 @@ def split_objects(entry: Any) -> tuple[str, list[Any]]:
 
 def join_objects(kind: str, values: list[Any], batch_size: Size) -> ObjectColumn:
     """Undo ``split_objects``. The entry keeps the list."""
-    if kind == COLUMN:
-        return NonTensorStack._of(values, batch_size)
-    return (MetaData if kind == METADATA else NonTensorData)._of(values, batch_size)
+    return OBJECT_CLASSES[kind]._of(values, batch_size)

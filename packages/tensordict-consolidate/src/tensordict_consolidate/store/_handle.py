@@ -12,11 +12,12 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.classes import as_typed
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import show_key
+from tensordict_consolidate.common.objects import OBJECT_CLASSES
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
 from tensordict_consolidate.store._trees import TreeReading, put_entry
-from tensordict_core import NonTensorData, NonTensorStack, TensorDictBase, UnbatchedTensor
+from tensordict_core import TensorDictBase, UnbatchedTensor
 from tensordict_core.backend import Entry, Index, Names, Stub, parse_index, whole
 from tensordict_keys import NestedKey
 
@@ -173,7 +174,7 @@ class StoreHandle(TensorDictBase):
             return as_typed(self._over(self._session, (*self._path, key), entry), entry.typed)
         if isinstance(entry, ObjectLeaf):
             shape = parent.batch_size if entry.shape is None else entry.shape
-            return Stub(NonTensorData if entry.is_shared else NonTensorStack, shape, None, device)
+            return Stub(OBJECT_CLASSES[entry.kind], shape, None, device)
         device = device or CPU
         if isinstance(entry, TensorLeaf):
             kind = UnbatchedTensor if entry.unbatched else Tensor

@@ -11,6 +11,7 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import malformed
 from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.common.objects import COLUMN, OBJECT, join_objects
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._objects import decode_base, decode_rows
 from tensordict_consolidate.store._plan import Plan, StalePlanError, server_key
@@ -18,7 +19,6 @@ from tensordict_consolidate.store._records import Integers, ObjectLeaf, TensorLe
 from tensordict_consolidate.store._rows import Rows, Selection
 from tensordict_consolidate.store._scripts import READ
 from tensordict_consolidate.store._server import Command, Server
-from tensordict_core import NonTensorData, NonTensorStack
 
 # Ranges this long get a command of their own, since a script would copy them three times.
 _LONG_RUN_BYTES = 1 << 15
@@ -94,14 +94,14 @@ class Reading:
         def column() -> Any:
             base = decode_base(self._replies[base_at], leaf, self._source, self._allow_pickle)
             if leaf.is_shared:
-                return NonTensorData(base, batch_size=size)
+                return join_objects(leaf.kind, [base], size)
             values = self._base_rows(base, leaf, shape, numbers)
             if own_at is not None:
                 own = {n: text for n, text in enumerate(self._replies[own_at]) if text is not None}
                 decoded = decode_rows([*own.values()], leaf.path, self._source, self._allow_pickle)
                 for place, value in zip(own, decoded):
                     values[place] = value
-            return NonTensorStack._of(values, size) if size else NonTensorData(values[0])
+            return join_objects(COLUMN if size else OBJECT, values, size)
 
         return column
 

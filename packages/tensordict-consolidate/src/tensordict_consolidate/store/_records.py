@@ -21,6 +21,7 @@ from tensordict_consolidate.common.checks import (
     read_shape,
 )
 from tensordict_consolidate.common.errors import FormatError, brief
+from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT
 from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.store._scripts import GUARDED_FIELDS
 from tensordict_consolidate.store._server import MEBIBYTE
@@ -127,6 +128,12 @@ class ObjectLeaf(Leaf):
     @property
     def is_shared(self) -> bool:
         return not self.per_row and self.encoding != "json_array"
+
+    @property
+    def kind(self) -> str:
+        if not self.is_shared:
+            return COLUMN
+        return METADATA if "meta_data" in self.fields else OBJECT
 
 
 @dataclass

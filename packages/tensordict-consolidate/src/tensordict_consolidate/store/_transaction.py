@@ -18,6 +18,7 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.objects import COLUMN, METADATA
 from tensordict_consolidate.store._catalog import Catalog, walk
 from tensordict_consolidate.store._objects import encode_base, encode_row
 from tensordict_consolidate.store._plan import Plan, StalePlanError, server_key
@@ -159,23 +160,25 @@ class Transaction:
             self._set(f"d:{leaf.name}:idx", len(offsets), memoryview(offsets), path)
         return leaf
 
-    def put_objects(self, path: Path, column: Any) -> None:
-        """Put a column of objects."""
+    def put_objects(self, path: Path, kind: str, values: list[Any], batch_size: Size) -> None:
+        """Put a non-tensor entry."""
         parent = self.catalog.find(path[:-1])
-        fits_parent = isinstance(parent, Branch) and column.batch_size == parent.batch_size
-        shared = column._is_shared_object
-        encoding, base = encode_base(column.data if shared else None, path, self._allow_pickle)
+        fits_parent = isinstance(parent, Branch) and batch_size == parent.batch_size
+        shared = kind != COLUMN
+        encoding, base = encode_base(values[0] if shared else None, path, self._allow_pickle)
         self._check_length(base, path)
         fields = {"is_non_tensor": "1", "encoding": encoding, "digest": _digest(base)}
+        if kind == METADATA:
+            fields["meta_data"] = "1"
         if not shared:
             fields |= {"encoding": "rows", "base": encoding}
         if not shared or not fits_parent:
-            fields["shape"] = json.dumps(column.batch_size)
+            fields["shape"] = json.dumps(batch_size)
         leaf = self._put_leaf(path, fields)
         self._call("SET", f"d:{leaf.name}", base)
         self._call("DEL", f"o:{leaf.name}")
         if not shared:
-            rows = {n: value for n, value in enumerate(column._flat()) if value is not None}
+            rows = {n: value for n, value in enumerate(values) if value is not None}
             self._put_object_rows(leaf, rows)
 
     def put_at(self, path: Path, index: Index, value: Any) -> None:
@@ -242,7 +245,7 @@ class Transaction:
         shape = batch_size if leaf.shape is None else leaf.shape
         if column._is_shared_object and leaf.is_shared:
             if selection.index.items == ():
-                self.put_objects(leaf.path, column)
+                self.put_objects(leaf.path, leaf.kind, [column.data], shape)
                 return
             _, text = encode_base(column.data, leaf.path, self._allow_pickle)
             if _digest(text) == leaf.fields.get("digest"):

@@ -12,6 +12,7 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.classes import as_typed, typed_name
 from tensordict_consolidate.common.dtypes import as_bytes, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.objects import split_objects
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._reading import RaggedRows
 from tensordict_consolidate.store._records import (
@@ -38,7 +39,7 @@ def put_entry(transaction: Transaction, path: Path, value: Entry) -> None:
         transaction.put_branch(path, Branch(node._batch_size, node._names, typed_name(value)))
         put_entries(transaction, path, node)
     else:
-        transaction.put_objects(path, value)
+        transaction.put_objects(path, *split_objects(value), value._batch_size)
 
 
 def put_entries(transaction: Transaction, path: Path, node: Any) -> None:
