@@ -74,3 +74,10 @@ def test_a_key_that_is_not_utf8_is_refused_by_name(tmp_path):
     with pytest.raises(UnstorableError, match=r"ud800.*UTF-8"):
         to_safetensors(TensorDict({"\ud800": grid(2)}), tmp_path / "data")
     assert not os.listdir(tmp_path)
+
+
+def test_a_float4_scalar_is_refused_by_its_key(tmp_path):
+    scalar = torch.zeros((), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    with pytest.raises(UnstorableError, match=r"\('n', 'packed'\).*one dimension"):
+        to_safetensors(TensorDict(n={"packed": scalar}), tmp_path / "data")
+    assert os.listdir(tmp_path) == []

@@ -137,6 +137,13 @@ def _check_dtypes(library: Any, writer: StructureWriter) -> None:
             raise UnstorableError(
                 f"Cannot store {show_key(writer.paths[name])}: safetensors has no {dtype}."
             ) from error
+    for name, tensor in writer.tensors.items():
+        # The library counts the two halves of each byte along the last dimension.
+        if not tensor.ndim and tensor.dtype is torch.float4_e2m1fn_x2:
+            raise UnstorableError(
+                f"Cannot store {show_key(writer.paths[name])}: safetensors holds {tensor.dtype} "
+                "only with at least one dimension."
+            )
 
 
 def _check_names(writer: StructureWriter) -> None:
