@@ -26,7 +26,12 @@ from tensordict import (
     lazy_stack,
     load_memmap,
 )
-from tensordict_consolidate import LimitError, PickleRefusedError, UnknownClassError
+from tensordict_consolidate import (
+    LimitError,
+    PickleRefusedError,
+    UnknownClassError,
+    UnstorableError,
+)
 from tensordict_consolidate.common import streaming
 from tensordict_consolidate.memmap import _assemble, open_memmap, write_memmap
 
@@ -335,3 +340,12 @@ def test_cuda_tensors_are_saved_and_loaded(tmp_path):
     assert content(rows().cuda().memmap(tmp_path)) == content(rows())
     loaded = load_memmap(tmp_path, "cuda")
     assert loaded["n", "b"].is_cuda and content(loaded.cpu()) == content(rows())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_of_scalars_opens_and_one_without_rows_is_refused(tmp_path):
+    scalars = torch.nested.nested_tensor([torch.tensor(1.0), torch.tensor(2.0)])
+    TensorDict(x=scalars, batch_size=[2]).memmap(tmp_path)
+    with pytest.raises(UnstorableError, match="'x'.*no rows"):
+        TensorDict(x=torch.nested.nested_tensor([])).memmap(tmp_path)
+    assert [row.tolist() for row in load_memmap(tmp_path)["x"].unbind()] == [1.0, 2.0]

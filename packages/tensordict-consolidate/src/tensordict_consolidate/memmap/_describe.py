@@ -41,6 +41,8 @@ def tensor_leaf(stem: str, path: KeyPath, tensor: Tensor, with_data: bool) -> Le
     """Return the plan for a dense or strided nested tensor."""
     if with_data or not tensor.is_meta:
         check_storable(tensor, path)
+    if tensor.is_nested and not tensor.size(0):
+        raise UnstorableError(f"Cannot store {show_key(path)}: it is a nested tensor with no rows.")
     shape = nested_sizes(tensor) if tensor.is_nested else tensor.shape
     leaf = blank_leaf(stem, path, tensor.dtype, shape)
     if with_data:

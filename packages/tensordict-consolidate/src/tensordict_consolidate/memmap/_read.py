@@ -153,7 +153,7 @@ class Reader:
         if type(is_nested) is not bool:
             raise malformed(source, path, f"is_nested is {brief(is_nested)}")
         if is_nested:
-            if len(shape) != 2 or not shape[0] or not 0 < shape[1] < MAX_DIMS:
+            if len(shape) != 2 or not shape[0] or shape[1] >= MAX_DIMS:
                 raise malformed(
                     source, path, f"{list(shape)} is not the shape of a table of shapes"
                 )
