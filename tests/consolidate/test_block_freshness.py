@@ -278,3 +278,9 @@ def test_moving_a_block_is_one_copy_and_can_be_asynchronous():
     assert sum(name in ("_to_copy", "copy_") for name in kernels.names) == 1
     assert plain(there.lerp_(there, 0.5).add_(1)) == plain(weights() + 1)
     assert plain(pinned.update_(there)) == plain(weights() + 1)
+
+
+def test_a_block_is_dropped_when_another_parent_takes_over_its_child():
+    first = weights().consolidate().add_(1)
+    TensorDict(borrowed=first["l0"]).consolidate(inplace=True)
+    assert plain(first.add_(1).to_tensordict()) == plain(weights() + 2)

@@ -17,10 +17,11 @@ from tensordict import (
     NonTensorStack,
     PersistentTensorDict,
     TensorDict,
+    UnbatchedTensor,
     from_h5,
     lazy_stack,
 )
-from tensordict_consolidate import ChecksumError, FormatError, UnstorableError
+from tensordict_consolidate import ChecksumError, FormatError, UnstorableError, allocate_h5
 from tensordict_consolidate.hdf5 import h5_format
 
 h5py = pytest.importorskip("h5py")
@@ -325,3 +326,36 @@ def test_cuda_tensors(file):
         picks = torch.tensor([3, 0], device="cuda")
         stored[picks] = rows(2).cuda()
         assert stored[picks]["a"].is_cuda and stored["a"].tolist() == [1, 1, 2, 0]
+
+
+@pytest.mark.parametrize("use_buffer", [False, True])
+def test_consolidating_over_a_file_that_is_open_for_writing_is_refused(use_buffer, file):
+    with rows().to_h5(file) as stored:
+        for source in (stored, TensorDict(large=torch.ones(100_000))):
+            with pytest.raises(BlockingIOError, match=f"open for writing.*{file.name}"):
+                source.consolidate(file, use_buffer=use_buffer)
+        stored["later"] = torch.ones(stored.batch_size)
+    with from_h5(file) as stored:
+        assert content(stored.exclude("later")) == content(rows()) and stored["later"].all()
+
+
+def test_a_reader_keeps_its_data_when_the_file_is_consolidated_over(file):
+    TensorDict(x=torch.arange(5000)).to_h5(file).close()
+    with from_h5(file) as stored:
+        TensorDict(large=torch.ones(100_000)).consolidate(file)
+        assert stored["x"].equal(torch.arange(5000))
+    assert TensorDict.from_consolidated(file)["large"].equal(torch.ones(100_000))
+
+
+def test_an_allocated_file_keeps_the_objects_of_its_model(file):
+    model = TensorDict(x=torch.ones(2, device="meta"), y=torch.ones(2), s="text", batch_size=[2])
+    with allocate_h5(model, file) as stored:
+        assert (stored["x"].tolist(), stored["y"].tolist(), stored["s"]) == ([0, 0], [0, 0], "text")
+
+
+def test_a_model_that_cannot_be_allocated_leaves_the_old_file(file):
+    rows().to_h5(file).close()
+    with pytest.raises(UnstorableError, match="'u'"):
+        allocate_h5(TensorDict(u=UnbatchedTensor(torch.ones(3)), batch_size=[2]), file)
+    with from_h5(file) as stored:
+        assert content(stored) == content(rows())

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members, capture, check_sources
 from tensordict_consolidate.block.description import Description
-from tensordict_consolidate.block.filling import fill, wait_for
-from tensordict_consolidate.block.memory import BackingFile, allocate, map_file
+from tensordict_consolidate.block.filling import new_block, wait_for
+from tensordict_consolidate.block.inplace import check_inplace, take_leaves
+from tensordict_consolidate.block.memory import BackingFile, map_file
 from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
 from tensordict_consolidate.block.rebuild import rebuild
 from tensordict_consolidate.block.views import leaf_views
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import KeyPath, show_key
 from tensordict_consolidate.common.files import PathLike, identity_of
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.formats.trailer import write_trailer
 from tensordict_consolidate.formats.writing import rewrite_trailer, write_file
-from tensordict_core import LazyStackedTensorDict, TensorCollection, TensorDict
-from tensordict_core.backend import DeviceLike, Node, as_device, is_branch
+from tensordict_core import TensorCollection
+from tensordict_core.backend import DeviceLike, as_device
 
 # From a helper here, through ``consolidate`` and the method in core, to the caller.
 _CALLER = 4
@@ -43,6 +43,11 @@ class _Request(NamedTuple):
     pin_memory: bool
     atomic: bool
     checksum: bool
+
+    @property
+    def writes_through(self) -> bool:
+        """Whether the file itself is the block."""
+        return self.path is not None and not self.use_buffer
 
 
 def consolidate(
@@ -82,20 +87,14 @@ def consolidate(
     if packed is not None and _still_holds(packed, description, members):
         return _already_consolidated(td, packed, description, members, request)
     _check(td, request)
-    target = CPU if request.path or pin_memory else td._device or CPU
-    target = request.device or target
+    target = request.device or (CPU if request.path or pin_memory else td._device or CPU)
     check_sources(description, members, allow_meta=target.type == "meta")
     trailer = write_trailer(description, members, checksum) if request.path else b""
-    inference = torch.is_inference_mode_enabled()
-
-    def job() -> Any:
-        with torch.inference_mode(inference):
-            return _pack(td, description, members, target, trailer, request)
-
+    job = partial(_pack, td, description, members, target, trailer, request)
     if not request.in_background:
-        return _pack(td, description, members, target, trailer, request)
+        return job()
     wait_for({tensor.device for tensors in members for tensor in tensors})
-    return in_background(job)
+    return in_background(torch.inference_mode(torch.is_inference_mode_enabled())(job))
 
 
 def is_consolidated(td: TensorCollection) -> bool:
@@ -108,7 +107,7 @@ def _still_holds(packed: PackedBlock, description: Description, members: Members
     return packed.is_laid_out_as(description, members) or packed.holds(members)
 
 
-def _check(td: Any, request: _Request) -> None:
+def _check(td: TensorCollection, request: _Request) -> None:
     """Refuse arguments that contradict each other."""
     off_cpu = request.device is not None and request.device.type != "cpu"
     if request.num_threads < 0:
@@ -124,39 +123,8 @@ def _check(td: Any, request: _Request) -> None:
         raise ValueError("A pinned block cannot also be a file, shared memory or on a device.")
     if request.pin_memory and not torch.accelerator.is_available():
         raise RuntimeError("pin_memory=True requires an accelerator, and there is none.")
-    if request.inplace and is_branch(td):
-        _check_replaceable(td)
-        if request.path and not request.use_buffer:
-            _check_untied(td, (), {}, False)
-
-
-def _check_replaceable(node: Any) -> None:
-    if not isinstance(node._unwrapped(), (TensorDict, LazyStackedTensorDict)):
-        raise RuntimeError(
-            f"A {type(node._unwrapped()).__name__} does not hold its own leaves, so inplace=True "
-            "cannot replace them. Call consolidate() without it."
-        )
-    for child in node._parts().values():
-        if type(child) is not Tensor and is_branch(child):
-            _check_replaceable(child)
-
-
-def _check_untied(node: Any, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:
-    """One object cannot write through to two places in a file, so one of them would go stale."""
-    in_module = in_module or isinstance(node, torch.nn.Module)
-    for key, child in node._parts().items():
-        branch = is_branch(child)
-        if branch or (in_module and isinstance(child, Tensor)):
-            here = (*path, key)
-            first = seen.setdefault(id(child._unwrapped() if branch else child), here)
-            if first is not here and (not branch or child._leaves()):
-                raise RuntimeError(
-                    f"{show_key(first)} and {show_key(here)} are one object, so with inplace=True "
-                    "its writes would reach only one of their places in the file. Leave out "
-                    "inplace=True, or pass use_buffer=True."
-                )
-            if branch:
-                _check_untied(child, here, seen, in_module)
+    if request.inplace:
+        check_inplace(td, writes_through=request.writes_through)
 
 
 def _pack(
@@ -167,25 +135,26 @@ def _pack(
     trailer: bytes,
     request: _Request,
 ) -> Any:
-    path, slabs, file = request.path, description.slabs, None
-    buffered = path is not None and request.use_buffer
-    if path is None or buffered:
-        shared = request.share_memory or buffered
-        block = allocate(description.nbytes, device, shared=shared, pinned=request.pin_memory)
-        views = leaf_views(block, slabs)
-        # The file is written from the buffer at once, so copies into that must have finished.
-        lazily = request.non_blocking and not buffered
-        fill(block, slabs, members, views, num_threads=request.num_threads, non_blocking=lazily)
-        members = views
+    path, file = request.path, None
+    if not request.writes_through:
+        block, members = new_block(
+            description,
+            members,
+            device,
+            shared=request.share_memory or path is not None,
+            pinned=request.pin_memory,
+            num_threads=request.num_threads,
+            # A file is written from the block at once, so the copies must have finished.
+            non_blocking=request.non_blocking and path is None,
+        )
     if path is not None:
         file = _write(path, description, members, trailer, request)
-        if not buffered:
+        if request.writes_through:
             block = map_file(path, file.identity, description.nbytes, "shared")
-            views = leaf_views(block, slabs)
-    result = rebuild(description, views, block.device, set_device=path is not None)
+            members = leaf_views(block, description.slabs)
+    result = rebuild(description, members, block.device, set_device=path is not None)
     if request.inplace:
-        _forget_blocks_above(td._unwrapped())
-        _take_leaves(td, result, False)
+        take_leaves(td, result)
         result = td
     result._lock()
     return attach(result, block, description, file)
@@ -206,33 +175,9 @@ def _write(
         keep_larger=request.use_buffer,
         num_threads=request.num_threads if threaded else 0,
     )
-    was_locked = description.frames[description.tree[1]].locked
-    return BackingFile(path, identity, not request.use_buffer, request.checksum, was_locked)
-
-
-def _take_leaves(node: Any, packed: Any, in_module: bool) -> None:
-    """Give ``node`` the tensors of its packed twin, whether or not it is locked."""
-    in_module = in_module or isinstance(node, torch.nn.Module)
-    for (key, old), new in zip(list(node._parts().items()), packed._parts().values(), strict=True):
-        if isinstance(old, Node):
-            if not old._is_objects:
-                _take_leaves(old, new, in_module)
-        elif in_module and not old.is_nested:
-            old.data = new  # The module, and any optimizer, hold this very tensor.
-        else:
-            node._put(key, new)
-    store = node._unwrapped()
-    store._packed = store._directory = None
-    store._device = store._device and packed._device
-
-
-def _forget_blocks_above(node: Any) -> None:
-    """A locked parent's leaves are about to change, which its lock has so far ruled out."""
-    for holder in node._holders:
-        parent = holder()
-        if parent is not None:
-            parent._packed = None
-            _forget_blocks_above(parent)
+    return BackingFile(
+        path, identity, request.writes_through, request.checksum, description.root.locked
+    )
 
 
 def _already_consolidated(
@@ -242,7 +187,8 @@ def _already_consolidated(
     if request.path is not None:
         file = packed.file
         if file and (request.path == file.path or identity_of(request.path) == file.identity):
-            packed.file = _write_again(packed, file._replace(path=request.path), td, request)
+            file = file._replace(path=request.path)
+            packed.file = _write_again(packed, file, description, members, request)
         else:
             warnings.warn(
                 f"The tensordict is already consolidated, so {request.path} was not written. "
@@ -273,9 +219,14 @@ def _already_consolidated(
     return td
 
 
-def _write_again(packed: PackedBlock, file: BackingFile, td: Any, request: _Request) -> BackingFile:
+def _write_again(
+    packed: PackedBlock,
+    file: BackingFile,
+    description: Description,
+    members: Members,
+    request: _Request,
+) -> BackingFile:
     """Bring the tensordict's own file up to date."""
-    description, members = capture(td)
     if not file.was_locked:  # The lock that consolidating put on it is not the user's.
         description = description._replace(
             frames=[frame._replace(locked=False) for frame in description.frames]

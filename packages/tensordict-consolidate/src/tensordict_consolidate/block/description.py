@@ -90,6 +90,12 @@ class Description(NamedTuple):
     # Whether an entry is jagged or nested. It saves a walk, and a pickle does not keep it.
     has_ragged: bool = False
 
+    @property
+    def root(self) -> Frame:
+        """The frame of the outermost container."""
+        frame: Frame = self.frames[self.tree[1]]
+        return frame
+
 
 def plan(forms: Sequence[tuple[torch.dtype, Size]], rows: Sequence[int]) -> tuple[list[Slab], int]:
     """Place slabs in a block, grouped by dtype. Return them in the order given, and its size."""

@@ -48,7 +48,7 @@ def slab_record(slab: Slab) -> list[Any]:
     return [str(slab.dtype), list(slab.shape), slab.rows, slab.start]
 
 
-def encode(description: Description, *, allow_pickle: bool = False) -> bytes:
+def encode(description: Description) -> bytes:
     """Return a description as JSON text.
 
     Raises:
@@ -61,7 +61,7 @@ def encode(description: Description, *, allow_pickle: bool = False) -> bytes:
         "frames": [[*frame_record(f), stored_name(f.cls)] for f in description.frames],
         "slabs": [slab_record(slab) for slab in description.slabs],
         "tree": description.tree,
-        "objects": _encoded_objects(description, allow_pickle),
+        "objects": _encoded_objects(description),
         "checksums": description.checksums,
     }
     text = json.dumps(document, separators=(",", ":"), check_circular=False).encode()
@@ -69,7 +69,7 @@ def encode(description: Description, *, allow_pickle: bool = False) -> bytes:
     return text
 
 
-def decode(text: bytes, source: object, *, allow_pickle: bool = False) -> Description:
+def decode(text: bytes, source: object) -> Description:
     """Undo ``encode``. Classes are left as names.
 
     Raises:
@@ -78,7 +78,7 @@ def decode(text: bytes, source: object, *, allow_pickle: bool = False) -> Descri
     return validate(
         checks.parse_json(text, source),
         source,
-        lambda values, path: decode_values(values, source, path, allow_pickle=allow_pickle),
+        lambda values, path: decode_values(values, source, path),
     )
 
 
@@ -110,15 +110,15 @@ def validate(document: Any, source: object, decode_objects: Decode | None = None
     return Description(tree, frames, slabs, reader.objects, nbytes, checksums, reader.has_ragged)
 
 
-def _encoded_objects(description: Description, allow_pickle: bool) -> list[list[Any]]:
+def _encoded_objects(description: Description) -> list[list[Any]]:
     try:
-        return [encode_values(rows, allow_pickle=allow_pickle) for rows in description.objects]
+        return [encode_values(rows) for rows in description.objects]
     except UnstorableError:
         # Paths cost a walk, so only the second attempt has them.
         for path, entry in walk(description.tree):
             if type(entry) is not int and entry[0] in OBJECT_KINDS:
                 try:
-                    encode_values(description.objects[entry[2]], path, allow_pickle=allow_pickle)
+                    encode_values(description.objects[entry[2]], path)
                 except UnstorableError as error:
                     raise error from None
         raise

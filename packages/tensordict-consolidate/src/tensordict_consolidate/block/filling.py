@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import Slab
-from tensordict_consolidate.block.views import slab_view, typed
+from tensordict_consolidate.block.description import Description, Slab
+from tensordict_consolidate.block.memory import allocate
+from tensordict_consolidate.block.views import leaf_views, slab_view, typed
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_core.backend import no_subclass_dispatch
 
 T = TypeVar("T")
+# A function that copies, its target and its source.
+Copy: TypeAlias = tuple[Callable[..., object], Tensor, object]
 
 # Small tensors are gathered this many bytes at a time: one call then serves many of them.
 _GATHER_BYTES = 256 << 10
@@ -57,22 +60,30 @@ def split_evenly(items: Sequence[T], sizes: Sequence[int], parts: int) -> list[l
     return [run for run in runs if run]
 
 
-def fill(
-    block: Tensor,
-    slabs: Sequence[Slab],
+def new_block(
+    description: Description,
     members: Members,
-    views: Members,
+    device: torch.device,
     *,
+    shared: bool = False,
+    pinned: bool = False,
     num_threads: int = 0,
     non_blocking: bool = False,
-) -> None:
-    """Copy ``members`` into ``block``, of which ``views`` are the same tensors' places."""
-    if block.is_meta:
-        return
-    threads = max(num_threads, 1)
-    copies = list(_copies(block, slabs, members, views, threads))
+) -> tuple[Tensor, Members]:
+    """Return a block that holds a copy of ``members``, and the views of those copies."""
+    block = allocate(description.nbytes, device, shared=shared, pinned=pinned)
+    views = leaf_views(block, description.slabs)
+    if not block.is_meta:
+        threads = max(num_threads, 1)
+        copies = list(_copies(block, description.slabs, members, views, threads))
+        _run(copies, block, members, threads, non_blocking)
+    return block, views
 
-    def run(share: list[tuple[Callable[..., object], Tensor, object]]) -> None:
+
+def _run(
+    copies: list[Copy], block: Tensor, members: Members, threads: int, non_blocking: bool
+) -> None:
+    def run(share: list[Copy]) -> None:
         with copying(block.is_inference()):
             for copy, target, source in share:
                 copy(target, source, non_blocking)
@@ -97,7 +108,7 @@ def wait_for(devices: set[torch.device]) -> None:
 
 def _copies(
     block: Tensor, slabs: Sequence[Slab], members: Members, views: Members, threads: int
-) -> Iterator[tuple[Callable[..., object], Tensor, object]]:
+) -> Iterator[Copy]:
     share = max(len(block) // threads, _GATHER_BYTES)
     for slab, sources, targets in zip(slabs, members, views, strict=True):
         rows = rows_per_gather(slab) if slab.rows > 1 else 1

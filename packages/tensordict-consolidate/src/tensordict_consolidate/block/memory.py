@@ -138,24 +138,24 @@ def map_file(path: str, identity: Identity | None, nbytes: int, access: Access) 
     Raises:
         FormatError: If another file has taken the place of the one with that identity.
     """
-    replaced = FormatError(path, "it was replaced or removed while it was being opened")
-    if identity is None or identity_of(path) != identity:
-        raise replaced
+    # torch would create or grow a file that it is to share, so that one is checked first.
+    if access == "shared":
+        _check_identity(path, identity)
     if not nbytes:
         return allocate(0)
-    if access == "read":
-        block = _map_read_only(path, nbytes)
-    else:
-        shared = access == "shared"
-        block = torch.from_file(path, shared, nbytes, dtype=torch.uint8, device=CPU)
-        if shared:
-            storage: Any = block.untyped_storage()
-            storage.__class__, storage.path, storage.identity = FileStorage, path, identity
+    try:
+        if access == "read":
+            block = _map_read_only(path, nbytes)
         else:
-            # torch would take this storage for shared memory, and send it to no other process.
-            block = torch.from_numpy(block.numpy())
-    if identity_of(path) != identity:
-        raise replaced
+            block = torch.from_file(path, access == "shared", nbytes, dtype=torch.uint8, device=CPU)
+    finally:
+        identity = _check_identity(path, identity)
+    if access == "shared":
+        storage: Any = block.untyped_storage()
+        storage.__class__, storage.path, storage.identity = FileStorage, path, identity
+    elif access == "private":
+        # torch would take this storage for shared memory, and send it to no other process.
+        block = torch.from_numpy(block.numpy())
     _mapped_files[block.untyped_storage()] = identity
     return block
 
@@ -169,6 +169,12 @@ def any_maps(tensors: Iterable[object], identity: Identity | None) -> bool:
     ]
     addresses = (tensor.data_ptr() for tensor in tensors if isinstance(tensor, Tensor))
     return bool(spans) and any(address in span for address in addresses for span in spans)
+
+
+def _check_identity(path: str, identity: Identity | None) -> Identity:
+    if identity is None or identity_of(path) != identity:
+        raise FormatError(path, "it was replaced or removed while it was being opened")
+    return identity
 
 
 def _map_read_only(path: str, nbytes: int) -> Tensor:

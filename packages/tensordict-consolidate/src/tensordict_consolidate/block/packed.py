@@ -16,10 +16,10 @@ from torch import Tensor
 from tensordict_consolidate.block import pickling
 from tensordict_consolidate.block.capture import Members, capture
 from tensordict_consolidate.block.description import Description
-from tensordict_consolidate.block.filling import fill
+from tensordict_consolidate.block.filling import new_block
 from tensordict_consolidate.block.fusion import Fusion
-from tensordict_consolidate.block.memory import BackingFile, allocate
-from tensordict_consolidate.block.rebuild import rebuild
+from tensordict_consolidate.block.memory import BackingFile
+from tensordict_consolidate.block.rebuild import check_offsets, rebuild
 from tensordict_consolidate.block.views import leaf_views
 from tensordict_consolidate.common.errors import TooDeepError, UnstorableError
 from tensordict_core.backend import any_requires_grad
@@ -102,9 +102,7 @@ class PackedBlock:
             return description, self.block
         if not self.holds(members):
             return None
-        block = allocate(description.nbytes, self.block.device)
-        fill(block, description.slabs, members, leaf_views(block, description.slabs))
-        return description, block
+        return description, new_block(description, members, self.block.device)[0]
 
     def reduce(self, root: Any, protocol: int) -> tuple[Any, ...] | None:
         """Return the pickle recipe of ``root``, or ``None`` to pickle it leaf by leaf."""
@@ -205,12 +203,30 @@ def over_block(
     return attach(root, block, description, file)
 
 
+def over_stored(
+    description: Description,
+    block: Tensor,
+    source: object,
+    file: BackingFile | None = None,
+    *,
+    locks: bool = False,
+) -> Any:
+    """Act as ``over_block``, for bytes that come from ``source`` and are not trusted."""
+    views = leaf_views(block, description.slabs)
+    check_offsets(description, views, source)
+    root = rebuild(description, views, block.device, keep_locks=locks)
+    return attach(root, block, description, file)
+
+
 def from_pickle(state: tuple[Any, ...], data: Any) -> Any:
     """Return the tensordict that ``PackedBlock.reduce`` described. It is not locked.
 
     Args:
         state: The description, in the plain types of a pickle.
         data: The block, or the block and the file that it maps.
+
+    Raises:
+        pickle.UnpicklingError: If a later release made the pickle.
     """
     block, file = data if isinstance(data, tuple) else (data, None)
     return over_block(pickling.from_state(state), block.view(torch.uint8), file)

@@ -13,8 +13,9 @@ from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
 from tensordict_consolidate.common.streaming import Progress
-from tensordict_consolidate.formats.consolidated import open_file
+from tensordict_consolidate.formats.consolidated import ConsolidatedFile
 from tensordict_consolidate.formats.safetensors import open_safetensors, to_safetensors
+from tensordict_consolidate.formats.targets import is_hdf5
 from tensordict_consolidate.formats.trailer import verify_data, write_trailer
 from tensordict_consolidate.formats.writing import write_file
 from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
@@ -30,8 +31,6 @@ SUFFIXES = {
     ".hdf5": HDF5,
     ".safetensors": SAFETENSORS,
 }
-
-_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
 class Stored(NamedTuple):
@@ -81,8 +80,8 @@ def verify_checksums(stored: Stored, progress: Progress, *, allow_pickle: bool =
     elif stored.format == HDF5:
         from_h5(stored.path, mode="r", verify=True).close()
     else:
-        with open_file(stored.path) as file:
-            verify_data(file.trailer.description, file.read, file.path, progress)
+        with ConsolidatedFile(stored.path) as file:
+            verify_data(file.description, file.read, file.path, progress)
 
 
 def write(stored: Stored, path: str, kind: str, checksum: bool, progress: Progress) -> None:
@@ -106,8 +105,8 @@ def write(stored: Stored, path: str, kind: str, checksum: bool, progress: Progre
 
 
 def _open_consolidated(path: str) -> Stored:
-    with open_file(path) as file:
-        description, version = file.trailer
+    with ConsolidatedFile(path) as file:
+        description, version = file.description, file.version
         td = file.load(with_classes(description, path, strict=False), "read")
     return Stored(path, CONSOLIDATED, version, description.checksums is not None, td)
 
@@ -127,9 +126,4 @@ def _format_by_start(path: str) -> str | None:
     with open(path, "rb") as file:
         if file.read(9)[8:] == b"{":
             return SAFETENSORS
-        # HDF5 allows a block of the user's before its signature, of 512 bytes or a power of 2 more.
-        for start in (0, *(512 << doubling for doubling in range(20))):
-            file.seek(start)
-            if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
-                return HDF5
-    return None
+    return HDF5 if is_hdf5(path) else None

@@ -7,6 +7,7 @@ or raises a ``FormatError``. ``source`` names the file, and ``path`` the entry.
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -101,7 +102,7 @@ def parse_json(text: bytes, source: object) -> Any:
 
 def _is_too_deep(text: bytes) -> bool:
     """Count brackets outside strings. The parser recurses in C, where overflow is a crash."""
-    if text.count(b"[") + text.count(b"{") <= _MAX_JSON_DEPTH:
+    if len(text) <= _MAX_JSON_DEPTH or text.count(b"[") + text.count(b"{") <= _MAX_JSON_DEPTH:
         return False
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -182,7 +183,7 @@ def check_extents(
     """Refuse byte ranges ``(start, stop, path)`` that overlap or leave the data area."""
     end = 0
     previous: KeyPath = ()
-    for start, stop, path in sorted(extents, key=lambda extent: extent[:2]):
+    for start, stop, path in sorted(extents, key=operator.itemgetter(0, 1)):
         if not 0 <= start <= stop <= data_size:
             cause = f"its bytes {brief(start)} to {brief(stop)} lie outside the {data_size} of data"
             raise malformed(source, path, cause)

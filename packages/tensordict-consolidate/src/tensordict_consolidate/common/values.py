@@ -141,13 +141,11 @@ def encode_value(value: Any, path: KeyPath = (), *, allow_pickle: bool = False) 
     return _encode(value, path, allow_pickle, 0)
 
 
-def encode_values(
-    values: Sequence[Any], path: KeyPath = (), *, allow_pickle: bool = False
-) -> list[Any]:
+def encode_values(values: Sequence[Any], path: KeyPath = ()) -> list[Any]:
     """Encode each value of a column. A column of strings costs one pass."""
     if _ATOMS.issuperset(map(type, values)):
         return list(values)
-    return [_encode(value, path, allow_pickle, 0) for value in values]
+    return [_encode(value, path, False, 0) for value in values]
 
 
 def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:

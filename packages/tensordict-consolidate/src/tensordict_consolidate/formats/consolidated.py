@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any, Self
 
 from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.memory import Access, BackingFile, block_over, map_file
-from tensordict_consolidate.block.packed import attach, packed_block
-from tensordict_consolidate.block.rebuild import check_offsets, rebuild, with_classes
-from tensordict_consolidate.block.views import leaf_views
-from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.block.packed import over_stored, packed_block
+from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.errors import ForeignDataError
-from tensordict_consolidate.common.files import Identity, PathLike
+from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.formats.trailer import (
-    Read,
-    Trailer,
     read_trailer,
     verify_data,
     write_trailer,
@@ -30,49 +22,60 @@ from tensordict_consolidate.formats.writing import pieces_of
 from tensordict_core import TensorCollection
 
 _TAIL_BYTES = 8 << 10
+# Opening a pipe would wait for its other end.
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-class OpenFile(NamedTuple):
-    """A consolidated file whose trailer is valid."""
+class ConsolidatedFile:
+    """A consolidated file, open until the end of a ``with`` block. Its trailer is valid.
 
-    path: str
-    identity: Identity
-    read: Read
-    trailer: Trailer
+    Attributes:
+        description: Its classes are still names.
+        version: That of the format, or ``None`` if the PyPI release wrote the file.
+    """
+
+    def __init__(self, filename: PathLike) -> None:
+        self.path = path = os.fspath(filename)
+        self._descriptor = os.open(path, _READ_FLAGS)
+        try:
+            status = os.fstat(self._descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                hint = ": load_memmap opens a directory" if stat.S_ISDIR(status.st_mode) else ""
+                raise ForeignDataError(path, f"it is not a regular file{hint}")
+            self._identity = status.st_dev, status.st_ino
+            # A trailer is read backwards, in pieces. For a small one, this is the only read.
+            self._tail_start = max(status.st_size - _TAIL_BYTES, 0)
+            self._tail = self._fetch(self._tail_start, status.st_size - self._tail_start)
+            self.description, self.version = read_trailer(self.read, status.st_size, path)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._descriptor)
+
+    def read(self, start: int, count: int) -> bytes:
+        """Return ``count`` bytes from ``start``, or fewer at the end."""
+        at = start - self._tail_start
+        return self._tail[at : at + count] if at >= 0 else self._fetch(start, count)
 
     def load(self, description: Description, access: Access) -> Any:
         """Return the tensordict over a mapping of the file, given its description with classes."""
         path = self.path if os.path.isabs(self.path) else os.path.realpath(self.path)
-        block = map_file(path, self.identity, description.nbytes, access)
-        was_locked = description.frames[description.tree[1]].locked
-        file = BackingFile(path, self.identity, False, bool(description.checksums), was_locked)
-        return _over_stored(description, block, self.path, file)
+        block = map_file(path, self._identity, description.nbytes, access)
+        has_checksums = bool(description.checksums)
+        file = BackingFile(path, self._identity, False, has_checksums, description.root.locked)
+        return over_stored(description, block, self.path, file, locks=True)
 
-
-@contextlib.contextmanager
-def open_file(filename: PathLike) -> Iterator[OpenFile]:
-    """Open a consolidated file, and read its trailer."""
-    path = os.fspath(filename)
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        hint = ": load_memmap opens a directory" if os.path.isdir(path) else ""
-        raise ForeignDataError(path, f"it is not a regular file{hint}")
-    with open(path, "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        # A trailer is read backwards, in pieces. For a small one, this is the only system call.
-        tail_start = file.seek(max(status.st_size - _TAIL_BYTES, 0))
-        tail = file.read(_TAIL_BYTES)
-
-        def read(start: int, count: int) -> bytes:
-            if tail_start <= start <= tail_start + len(tail) - count:
-                return tail[start - tail_start : start - tail_start + count]
-            file.seek(start)
-            data = file.read(count)
-            while len(data) < count and (more := file.read(count - len(data))):
-                data += more
-            return data
-
-        trailer = read_trailer(read, status.st_size, path)
-        yield OpenFile(path, (status.st_dev, status.st_ino), read, trailer)
+    def _fetch(self, start: int, count: int) -> bytes:
+        os.lseek(self._descriptor, start, os.SEEK_SET)
+        data = os.read(self._descriptor, count)
+        while len(data) < count and (more := os.read(self._descriptor, count - len(data))):
+            data += more
+        return data
 
 
 def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
@@ -98,11 +101,10 @@ def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
         >>> from_consolidated("gains.td")["gain"]
         tensor([1., 1.])
     """
-    with open_file(filename) as file:
-        description = file.trailer.description
+    with ConsolidatedFile(filename) as file:
         if verify:
-            verify_data(description, file.read, file.path)
-        return file.load(with_classes(_with_plain_root(description), file.path), "private")
+            verify_data(file.description, file.read, file.path)
+        return file.load(with_classes(_with_plain_root(file.description), file.path), "private")
 
 
 def to_bytes(td: TensorCollection, *, checksum: bool = False) -> bytes:
@@ -156,21 +158,12 @@ def from_bytes(data: bytes | bytearray | memoryview, *, verify: bool = False) ->
     if verify:
         verify_data(description, read, source)
     description = with_classes(description, source)
-    return _over_stored(description, block_over(view[: description.nbytes]), source, None)
+    return over_stored(description, block_over(view[: description.nbytes]), source, locks=True)
 
 
 def _with_plain_root(description: Description) -> Description:
-    kind, frame, *rest = description.tree
-    frames = description.frames
-    if frames[frame].cls is None:
+    if description.root.cls is None:
         return description
-    plain = frames[frame]._replace(cls=None)
+    kind, _, *rest = description.tree
+    frames, plain = description.frames, description.root._replace(cls=None)
     return description._replace(tree=[kind, len(frames), *rest], frames=[*frames, plain])
-
-
-def _over_stored(
-    description: Description, block: Tensor, source: object, file: BackingFile | None
-) -> Any:
-    views = leaf_views(block, description.slabs)
-    check_offsets(description, views, source)
-    return attach(rebuild(description, views, CPU, keep_locks=True), block, description, file)

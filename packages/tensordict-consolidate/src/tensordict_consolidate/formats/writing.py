@@ -11,9 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import stat
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 from tensordict_consolidate.block.capture import Members
@@ -25,13 +23,13 @@ from tensordict_consolidate.block.filling import (
     split_evenly,
     wait_for,
 )
-from tensordict_consolidate.block.memory import allocate, any_maps
+from tensordict_consolidate.block.memory import allocate
 from tensordict_consolidate.block.views import slab_view, typed
 from tensordict_consolidate.common.files import Identity, identity_of, replacing
 from tensordict_consolidate.common.future import run_jobs
-from tensordict_consolidate.common.mapped import inodes_under
 from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
-from tensordict_consolidate.formats.trailer import LENGTH, ends_as_ours
+from tensordict_consolidate.formats.targets import must_replace
+from tensordict_consolidate.formats.trailer import LENGTH
 
 _BUFFER_BYTES = 64 << 10
 
@@ -85,8 +83,8 @@ def write_file(
     """Write the file, and return its identity.
 
     Args:
-        path: Where to write. An existing file is written in place if it is not larger than the
-            new one and cannot hold any of ``members``. Otherwise a new file takes its name.
+        path: Where to write. An existing file is written in place, unless it is larger than the
+            new one or ``must_replace`` says so. A new file then takes its name.
         description: Where each tensor goes.
         members: The tensors.
         trailer: What follows them.
@@ -101,13 +99,10 @@ def write_file(
         old = os.stat(path)
     except FileNotFoundError:
         old = None
+    size = description.nbytes + len(trailer)
     if atomic or (
         old is not None
-        and (
-            not stat.S_ISREG(old.st_mode)
-            or (old.st_size > description.nbytes + len(trailer) and not keep_larger)
-            or _may_hold(path, old, members)
-        )
+        and (must_replace(path, old, members) or (old.st_size > size and not keep_larger))
     ):
         with replacing(path, sync=atomic) as draft:
             return write(str(draft))
@@ -123,16 +118,6 @@ def write_file(
 def rewrite_trailer(path: str, nbytes: int, trailer: bytes) -> None:
     """Replace what follows the data of a file."""
     _write([], nbytes, trailer, 0, None, path)
-
-
-def _may_hold(path: str, status: os.stat_result, members: Members) -> bool:
-    """Tell whether writing into the file could change tensors that are still to be read."""
-    if any_maps(chain.from_iterable(members), (status.st_dev, status.st_ino)):
-        return True
-    if not status.st_size or ends_as_ours(path):
-        return False  # No other library opens our files, and asking the system takes time.
-    inodes = inodes_under(chain.from_iterable(members))
-    return inodes is None or status.st_ino in inodes
 
 
 def _write(

@@ -13,7 +13,7 @@ from tensordict_consolidate.hdf5._file import OpenFile, open_file
 from tensordict_consolidate.hdf5._format import reading
 from tensordict_consolidate.hdf5._group import Group
 from tensordict_consolidate.hdf5._survey import Survey
-from tensordict_consolidate.hdf5._write import Writer, blank_plan, write_h5, write_plan
+from tensordict_consolidate.hdf5._write import Writer, plan, write_h5, write_plan
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import DeviceLike, Names, SizeLike, as_device, as_size
 
@@ -193,7 +193,7 @@ def allocate_h5(
         device: Where entries go when they are read.
         **options: Those of the datasets, as for ``to_h5``.
     """
-    write_plan(blank_plan(model), filename, Writer(options), sync=False)
+    write_plan(plan(model, (), 0, with_data=False), filename, Writer(options), sync=False)
     return PersistentTensorDict(
         filename=filename, mode="r+", batch_size=model._batch_size, device=device, **options
     )

@@ -72,8 +72,8 @@ class _Group(NamedTuple):
 Plan = Source | Zeros | _Objects | _Group
 
 
-def plan(value: Any, path: KeyPath, parent_ndim: int) -> Plan:
-    """Return how to write an entry.
+def plan(value: Any, path: KeyPath, parent_ndim: int, with_data: bool = True) -> Plan:
+    """Return how to write an entry. Without data, its tensors become zeros.
 
     Raises:
         UnstorableError: If HDF5 cannot hold it, or some entry below it.
@@ -84,25 +84,18 @@ def plan(value: Any, path: KeyPath, parent_ndim: int) -> Plan:
         return (
             _plan_objects(value, path, parent_ndim)
             if value._is_objects
-            else _plan_group(value, path)
+            else _plan_group(value, path, with_data)
         )
     if isinstance(value, Tensor):
         if value.is_nested or isinstance(value, UnbatchedTensor):
             kind = "a nested" if value.is_nested else "an unbatched"
             raise UnstorableError(f"Cannot store {show_key(path)}: HDF5 cannot hold {kind} tensor.")
-        check_storable(value, path)
+        if with_data or not value.is_meta:
+            check_storable(value, path)
         value = source_of(value)
     assert isinstance(value, (Source, Zeros))
     _check_shape(value.shape, path)
-    return value
-
-
-def blank_plan(model: Any) -> Plan:
-    """Return how to write zeros in the shape of a tensor, or of a tree of them."""
-    if isinstance(model, Tensor):
-        return Zeros(model.dtype, model.shape)
-    entries = {key: blank_plan(entry) for key, entry in model._entries().items()}
-    return _Group(GroupFacts(model._batch_size, model._names), entries)
+    return value if with_data else Zeros(value.dtype, value.shape)
 
 
 def _check_shape(shape: Size, path: KeyPath) -> None:
@@ -110,12 +103,12 @@ def _check_shape(shape: Size, path: KeyPath) -> None:
         raise UnstorableError(f"Cannot store {show_key(path)}, of shape {list(shape)}, in HDF5.")
 
 
-def _plan_group(node: Any, path: KeyPath) -> _Group:
+def _plan_group(node: Any, path: KeyPath, with_data: bool) -> _Group:
     if node._stack_dim is not None:
         _check_members_alike(node, path)
     entries = unread_entries(node)
     ndim = len(node._batch_size)
-    planned = {key: plan(entry, (*path, key), ndim) for key, entry in entries.items()}
+    planned = {key: plan(entry, (*path, key), ndim, with_data) for key, entry in entries.items()}
     return _Group(GroupFacts(node._batch_size, node._names), planned)
 
 

@@ -13,10 +13,10 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.files import replacing
+from tensordict_consolidate.common.holders import forget_blocks
 from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.memmap._assemble import map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import blank_leaf, suffixes, tensor_leaf
-from tensordict_consolidate.memmap._graft import unpack
 from tensordict_consolidate.memmap._meta import (
     VERSION,
     encoded,
@@ -106,7 +106,7 @@ def _add(td: Any, path: Sequence[str], shape: Shape, plan: Planner, existsok: bo
             top, leaf = _append(node, where, missing, plan, existsok)
         tensor = map_leaves(Level("", (), Kind.DENSE, Size(), None, {"": leaf}), where, None)[leaf]
     node._put(missing[0], _built(top, tensor, where))
-    unpack(node)
+    forget_blocks(node)
     if node._locked:
         node._lock()
     return tensor

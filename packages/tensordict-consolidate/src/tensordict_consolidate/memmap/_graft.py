@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensordict_consolidate.common.holders import forget_blocks
 from tensordict_core.backend import is_branch
 
 
@@ -18,21 +19,12 @@ def can_graft(target: Any, new: Any) -> bool:
     )
 
 
-def unpack(node: Any) -> None:
-    """Make a level, and each that locks it, forget its block, because its leaves change."""
-    node = node._unwrapped()
-    node._packed = None
-    for reference in node._holders:
-        if (holder := reference()) is not None:
-            unpack(holder)
-
-
 def graft(target: Any, new: Any) -> None:
     """Give ``target`` the leaves of ``new``, whatever its lock. Nested containers are kept."""
     if not is_branch(target):
         target._cells, target._mirror, target._rows, target._at = new._cells, new._mirror, None, 0
         return
-    unpack(target)
+    forget_blocks(target)
     target._directory, target._device = new._directory, new._device
     if target._stack_dim is not None:
         for member, new_member in zip(target._members(), new._members(), strict=True):

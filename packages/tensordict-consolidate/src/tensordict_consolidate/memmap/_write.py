@@ -157,9 +157,10 @@ class Writer:
     def _reusable(self, old: Inventory) -> set[Leaf]:
         """Return the leaves that go into their old files, where open handles will see them."""
         sources = [leaf.source for leaf in self._leaves if leaf.source is not None]
-        origins = [origin_of(source.tensor) for source in sources if source.tensor is not None]
+        tensors = [source.tensor for source in sources if source.tensor is not None]
+        origins = [origin_of(tensor) for tensor in tensors]
         in_use = {origin.identity for origin in origins if isinstance(origin, FileOrigin)}
-        others = (s.tensor for s, origin in zip(sources, origins, strict=False) if origin is None)
+        others = (tensor for tensor, origin in zip(tensors, origins, strict=True) if origin is None)
         mapped_by_others = (inodes_under(others) if old.files else None) or ()
         reused = set()
         for leaf in self._leaves:
@@ -172,7 +173,7 @@ class Writer:
                     reused.add(leaf)
             elif (
                 # A source that is read on demand may be a view of any of these files.
-                len(origins) == len(sources)
+                len(tensors) == len(sources)
                 and (found.st_dev, found.st_ino) not in in_use
                 and found.st_ino not in mapped_by_others
                 and (found.st_nlink, found.st_size) == (1, leaf.nbytes)

@@ -1,0 +1,67 @@
+"""``consolidate(inplace=True)``: gives a tensordict the tensors of its packed twin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict_consolidate.common.errors import KeyPath, show_key
+from tensordict_consolidate.common.holders import forget_blocks
+from tensordict_core import LazyStackedTensorDict, TensorDict
+from tensordict_core.backend import Node, is_branch
+
+
+def check_inplace(td: Any, writes_through: bool) -> None:
+    """Refuse a tensordict that cannot take new leaves, or whose writes would miss the file."""
+    if is_branch(td):
+        _check_replaceable(td)
+        if writes_through:
+            _check_untied(td, (), {}, False)
+
+
+def take_leaves(node: Any, packed: Any, in_module: bool = False) -> None:
+    """Give ``node`` the tensors of its packed twin, whether or not it is locked."""
+    in_module = in_module or isinstance(node, torch.nn.Module)
+    for (key, old), new in zip(list(node._parts().items()), packed._parts().values(), strict=True):
+        if isinstance(old, Node):
+            if not old._is_objects:
+                take_leaves(old, new, in_module)
+        elif in_module and not old.is_nested:
+            old.data = new  # The module, and any optimizer, hold this very tensor.
+        else:
+            node._put(key, new)
+    store = node._unwrapped()
+    forget_blocks(store)
+    store._directory = None
+    store._device = store._device and packed._device
+
+
+def _check_replaceable(node: Any) -> None:
+    if not isinstance(node._unwrapped(), (TensorDict, LazyStackedTensorDict)):
+        raise RuntimeError(
+            f"A {type(node._unwrapped()).__name__} does not hold its own leaves, so inplace=True "
+            "cannot replace them. Call consolidate() without it."
+        )
+    for child in node._parts().values():
+        if type(child) is not Tensor and is_branch(child):
+            _check_replaceable(child)
+
+
+def _check_untied(node: Any, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:
+    """One object cannot write through to two places in a file, so one of them would go stale."""
+    in_module = in_module or isinstance(node, torch.nn.Module)
+    for key, child in node._parts().items():
+        branch = is_branch(child)
+        if branch or (in_module and isinstance(child, Tensor)):
+            here = (*path, key)
+            first = seen.setdefault(id(child._unwrapped() if branch else child), here)
+            if first is not here and (not branch or child._leaves()):
+                raise RuntimeError(
+                    f"{show_key(first)} and {show_key(here)} are one object, so with inplace=True "
+                    "its writes would reach only one of their places in the file. Leave out "
+                    "inplace=True, or pass use_buffer=True."
+                )
+            if branch:
+                _check_untied(child, here, seen, in_module)
