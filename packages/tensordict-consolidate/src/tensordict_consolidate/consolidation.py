@@ -66,8 +66,38 @@ def consolidate(
     atomic: bool = False,
     checksum: bool = False,
 ) -> Any:
-    """Act as :meth:`TensorDictBase.consolidate`, which describes the arguments and errors."""
-    del metadata  # Both values get what ``True`` asks for: the structure always travels along.
+    """Return a locked copy of ``td`` whose tensors are all views of one block.
+
+    This is :meth:`tensordict.TensorDictBase.consolidate`, which says more.
+
+    Args:
+        td: Any tensordict or tensorclass. One that is consolidated already is returned as it is.
+        filename: Make this file the block.
+        num_threads: How many threads copy.
+        device: Where the block goes.
+        non_blocking: Do not wait for copies between devices.
+        inplace: Replace the tensors of ``td``, and return it.
+        return_early: With more than one thread, return a ``TensorDictFuture``.
+        use_buffer: Keep the block in shared memory, and write the file from it.
+        share_memory: Put the block in shared memory.
+        pin_memory: Put the block in pinned memory.
+        metadata: Both values give the same result: the structure always travels with the block.
+        atomic: Keep an existing file until the new one is complete and synced.
+        checksum: Store a checksum of each tensor in the file.
+
+    Raises:
+        UnstorableError: If an entry cannot be stored. An existing file is left as it was.
+        BlockingIOError: If ``filename`` is an HDF5 file that is open for writing.
+        ValueError: If options contradict each other. Some pairs raise ``RuntimeError``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict_consolidate import consolidate, is_consolidated
+        >>> from tensordict_core import TensorDict
+        >>> is_consolidated(consolidate(TensorDict(gain=torch.ones(2)), "gains.td", atomic=True))
+        True
+    """
+    del metadata
     threads = num_threads or 0
     request = _Request(
         path=None if filename is None else os.path.realpath(filename),
@@ -98,7 +128,7 @@ def consolidate(
 
 
 def is_consolidated(td: TensorCollection) -> bool:
-    """Act as :meth:`TensorDictBase.is_consolidated`."""
+    """Tell whether ``td`` has a block, and all its tensors still lie in it."""
     packed = packed_block(td)
     return packed is not None and _still_holds(packed, *capture(td))
 

@@ -1,4 +1,4 @@
-"""The optional libraries. Each is imported on first use."""
+"""The optional libraries of the formats and stores. Each is imported on first use."""
 
 from __future__ import annotations
 
@@ -10,5 +10,5 @@ from tensordict_core.backend import optional_import
 
 @functools.cache
 def extra(module: str) -> Any:
-    """Return a module of h5py, redis, safetensors or tqdm, or say how to install it."""
+    """Return a module of h5py, redis or safetensors, or say how to install it."""
     return optional_import(module, f"it with `pip install {module.partition('.')[0]}`")

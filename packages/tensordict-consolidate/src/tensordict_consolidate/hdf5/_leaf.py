@@ -60,14 +60,14 @@ class Leaf:
         self._has_unchecked_heaps = is_variable and os.name == "posix"
         self._extra_dims = read_shape(facts.get("extra_dims", []), source, path)
         self.stack_size = self._read_stack_size()
+        holds_objects = self.stack_size is not None or self._is_opaque or self._is_null
         self.dtype: torch.dtype | None = None
         if "dtype" in facts:
             self.dtype = read_dtype(facts["dtype"], source, path)
             if stored != stored_dtype(self.dtype) or self._is_null:
                 raise malformed(source, path, f"its elements are not those of {self.dtype}")
-        elif stored.kind in "biufc" and self.stack_size is None:  # noqa: SIM102
-            if not (self._is_opaque or self._is_null):
-                self.dtype = TORCH_DTYPES.get(np.dtype(stored.str).newbyteorder("="))
+        elif stored.kind in "biufc" and not holds_objects:
+            self.dtype = TORCH_DTYPES.get(np.dtype(stored.str).newbyteorder("="))
 
     @property
     def shape(self) -> Size:

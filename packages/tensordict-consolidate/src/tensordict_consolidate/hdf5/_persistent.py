@@ -108,6 +108,10 @@ class PersistentTensorDict(Group):
             device: Where tensors go when they are read.
             batch_dims: Infer at most this many dimensions.
             **kwargs: As for :meth:`~tensordict.TensorDictBase.to_h5`.
+
+        Raises:
+            UnstorableError: If HDF5 cannot hold an entry.
+            TypeError: If ``batch_size`` is both given and to be inferred.
         """
         _check_one_way(batch_size, auto_batch_size or batch_dims is not None)
         data: Any = input_dict
@@ -178,7 +182,18 @@ class PersistentTensorDict(Group):
 
 
 def to_h5(data: TensorCollection, filename: PathLike, **kwargs: Any) -> PersistentTensorDict:
-    """Do the work of :meth:`tensordict.TensorDictBase.to_h5`."""
+    """Write an HDF5 file, and return it open for writing.
+
+    Args:
+        data: Any tensordict or tensorclass.
+        filename: The file. One that exists is replaced once the new one is whole.
+        **kwargs: ``atomic``, ``checksum`` and the options of a dataset, as for
+            :meth:`tensordict.TensorDictBase.to_h5`.
+
+    Raises:
+        UnstorableError: If HDF5 cannot hold an entry. An existing file is left as it was.
+        TypeError: If an option is unknown.
+    """
     return PersistentTensorDict._written_from(data, filename, data._device, **kwargs)
 
 
@@ -192,6 +207,9 @@ def allocate_h5(
         filename: The file to make.
         device: Where entries go when they are read.
         **options: Those of the datasets, as for ``to_h5``.
+
+    Raises:
+        UnstorableError: If HDF5 cannot hold an entry. An existing file is left as it was.
     """
     write_plan(plan(model, (), 0, with_data=False), filename, Writer(options), sync=False)
     return PersistentTensorDict(
@@ -209,9 +227,30 @@ def from_h5(
     non_tensor_as_stack: bool = True,
     verify: bool = False,
 ) -> PersistentTensorDict:
-    """Open an HDF5 file as a tensordict. No data is read.
+    """Open any HDF5 file as a tensordict. No data is read.
 
-    The arguments and errors are those of :meth:`tensordict.TensorDictBase.from_h5`.
+    This is :meth:`tensordict.TensorDictBase.from_h5`, which says more.
+
+    Args:
+        h5_file: The file.
+        mode: As for ``h5py.File``. ``"r+"`` allows writes.
+        auto_batch_size: Infer the batch sizes even where they are stored.
+        batch_dims: Infer them, with at most this many dimensions.
+        batch_size: Use this one.
+        non_tensor_as_stack: Read another program's arrays of strings or records row by row.
+        verify: Read all the data, and compare it with its checksums.
+
+    Raises:
+        FormatError: If the file is damaged, or a dataset does not start with ``batch_size``.
+        TypeError: If ``batch_size`` is both given and to be inferred.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict, from_h5
+        >>> TensorDict(x=torch.arange(4), batch_size=[4]).to_h5("rows.h5").close()
+        >>> with from_h5("rows.h5") as stored:
+        ...     stored[2:]["x"]
+        tensor([2, 3])
     """
     infers = auto_batch_size or batch_dims is not None
     _check_one_way(batch_size, infers)

@@ -84,16 +84,16 @@ class Survey:
             size = _common([size, *[shape for shape in columns if shape[:1] == size[:1]]])[:most]
         node._assume(size, parent)
         for child in silent:
-            spread(child, size, node)
+            _spread(child, size, node)
         return bool(shapes or columns) or (keep_stored and stored is not None)
 
 
-def spread(node: Group, least: Size, parent: Group | None) -> None:
+def _spread(node: Group, least: Size, parent: Group | None) -> None:
     """Give ``node`` and the open groups below it a batch size that starts with ``least``."""
     node._take_batch_size(least, parent)
     for _, item in node._open.values():
         if isinstance(item, Group):
-            spread(item, node._batch_size, node)
+            _spread(item, node._batch_size, node)
 
 
 def _common(shapes: list[Size]) -> Size:

@@ -214,8 +214,17 @@ def write_h5(
 ) -> None:
     """Write any container to an HDF5 file in bounded memory, and close the file.
 
-    The new file is written beside the old one and takes its name at the end. With ``atomic``, it
-    is synced to the disk before that.
+    Args:
+        data: Any tensordict or tensorclass.
+        filename: The file. The new one is written beside it, and takes its name at the end.
+        atomic: Sync it to the disk before that.
+        checksum: Store checksums for ``from_h5(verify=True)``.
+        progress: Called with the number of bytes after each write.
+        **options: Those of ``h5py.Group.create_dataset``.
+
+    Raises:
+        UnstorableError: If HDF5 cannot hold an entry. An existing file is left as it was.
+        TypeError: If an option is unknown.
     """
     write_plan(plan(data, (), 0), filename, Writer(options, checksum, progress), sync=atomic)
 

@@ -27,8 +27,9 @@ from tensordict_consolidate.memmap._mapping import (
 )
 from tensordict_consolidate.memmap._mirror import FolderMirror
 from tensordict_consolidate.memmap._names import FIELDS, META, final_root
+from tensordict_consolidate.memmap._placement import lives_at
 from tensordict_consolidate.memmap._read import read_copy
-from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, fill, lives_at, mapped
+from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
 from tensordict_consolidate.memmap._tree import (
     OBJECT_FOLDERS,
     Folder,
@@ -38,7 +39,7 @@ from tensordict_consolidate.memmap._tree import (
     Objects,
     leaves_of,
 )
-from tensordict_consolidate.memmap._views import view
+from tensordict_consolidate.memmap._views import fill, view
 from tensordict_core import (
     LazyStackedTensorDict,
     TensorDict,

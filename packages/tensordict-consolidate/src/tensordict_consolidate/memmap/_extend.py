@@ -30,12 +30,12 @@ from tensordict_consolidate.memmap._meta import (
     sealed,
 )
 from tensordict_consolidate.memmap._names import EXTENSION, FIELDS, META, NEXT, Namer, escape
+from tensordict_consolidate.memmap._placement import exists_error
 from tensordict_consolidate.memmap._raw import one_writer, write_bytes
 from tensordict_consolidate.memmap._read import real_keys
 from tensordict_consolidate.memmap._save import check_robust_key
-from tensordict_consolidate.memmap._tensor import as_shape, exists_error, shape_of
 from tensordict_consolidate.memmap._tree import Kind, Leaf, Level
-from tensordict_consolidate.memmap._views import Shape
+from tensordict_consolidate.memmap._views import Shape, as_shape, shape_of
 from tensordict_consolidate.memmap._write import Options, settle, write_leaf
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import is_branch
@@ -53,7 +53,19 @@ def make_memmap(
     dtype: torch.dtype | None,
     robust_key: bool | None,
 ) -> Tensor:
-    """Do the work of :meth:`tensordict.TensorDictBase.make_memmap`."""
+    """Add a tensor of zeros to ``td`` and to its directory, and return the tensor.
+
+    Args:
+        td: The memory-mapped container, which may be locked.
+        key: Where to put the tensor.
+        shape: Its shape or, for a nested tensor, a table with the shape of each row.
+        dtype: By default torch's default dtype.
+        robust_key: Keys are always escaped in file names, so false raises ``ValueError``.
+
+    Raises:
+        RuntimeError: If ``td`` is not memory-mapped, the key is taken, or the shape does not start
+            with the batch size.
+    """
     check_robust_key(robust_key)
     path, size, kind = key_path(key), as_shape((shape,)), dtype or torch.get_default_dtype()
     return _add(td, path, size, lambda stem: blank_leaf(stem, path, kind, size), True)
@@ -68,7 +80,20 @@ def make_memmap_from_tensor(
     existsok: bool,
     robust_key: bool | None,
 ) -> Tensor:
-    """Do the work of :meth:`tensordict.TensorDictBase.make_memmap_from_tensor`."""
+    """Add a copy of ``tensor`` to ``td`` and to its directory, and return the copy.
+
+    Args:
+        td: The memory-mapped container, which may be locked.
+        key: Where to put the tensor.
+        tensor: A dense or strided nested tensor.
+        copy_data: If false, take only its shape and its dtype.
+        existsok: Allow a stray file with the name of the new one to be replaced.
+        robust_key: Keys are always escaped in file names, so false raises ``ValueError``.
+
+    Raises:
+        RuntimeError: If ``td`` is not memory-mapped, the key is taken, or the shape does not start
+            with the batch size.
+    """
     check_robust_key(robust_key)
     path = key_path(key)
 
@@ -97,19 +122,23 @@ def _add(td: Any, path: Sequence[str], shape: Shape, plan: Planner, existsok: bo
     _as_meta(node)._set_path(tuple(missing), probe, False, False)
     if node._directory is None:
         top, leaf = _chain(node, missing, "", plan)
-        tensor = share_leaves(Level("", (), Kind.DENSE, Size(), None, {"": leaf}), False)[leaf]
+        tensor = share_leaves(_alone(leaf), False)[leaf]
         where = None
     else:
         _settle_above(node._directory)
         where = _folder_of_entries(os.fspath(node._directory))
         with one_writer(where):
             top, leaf = _append(node, where, missing, plan, existsok)
-        tensor = map_leaves(Level("", (), Kind.DENSE, Size(), None, {"": leaf}), where, None)[leaf]
+        tensor = map_leaves(_alone(leaf), where, None)[leaf]
     node._put(missing[0], _built(top, tensor, where))
     forget_blocks(node)
     if node._locked:
         node._lock()
     return tensor
+
+
+def _alone(leaf: Leaf) -> Level:
+    return Level("", (), Kind.DENSE, Size(), None, {"": leaf})
 
 
 def _taken(key: str) -> RuntimeError:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Size
 
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
@@ -17,9 +16,10 @@ from tensordict_consolidate.memmap._assemble import Builder, map_leaves, meta_le
 from tensordict_consolidate.memmap._graft import can_graft, graft
 from tensordict_consolidate.memmap._mapping import Mode, check_mode
 from tensordict_consolidate.memmap._names import FIELDS, INCOMPLETE, META, NEXT
-from tensordict_consolidate.memmap._read import Reader, has_checksums, verify_leaves
+from tensordict_consolidate.memmap._read import Reader
 from tensordict_consolidate.memmap._save import check_robust_key
 from tensordict_consolidate.memmap._tree import Folder, Kind, Level
+from tensordict_consolidate.memmap._verify import has_checksums, verify_leaves
 from tensordict_core import TensorCollection
 from tensordict_core.backend import DeviceLike, as_device, is_branch
 from tensordict_keys import NestedKey, key_path
@@ -43,7 +43,31 @@ def load_memmap(
 ) -> Any:
     """Open a directory that :func:`memmap` or :func:`save` wrote. No tensor data is read.
 
-    The arguments and errors are those of :meth:`tensordict.TensorDictBase.load_memmap`.
+    This is :meth:`tensordict.TensorDictBase.load_memmap`, which says more.
+
+    Args:
+        prefix: The directory.
+        device: Copy the tensors there. ``"meta"`` gives only their shapes and dtypes.
+        non_blocking: Do not wait for those copies.
+        out: Put the entries into this container, and return it.
+        robust_key: Keys are always escaped in file names, so false raises ``ValueError``.
+        subpath: Load only this nested tensordict.
+        mode: ``"r+"`` if in-place writes must reach the files, ``"r"`` if they must not.
+        allow_pickle: Load objects that are stored as pickles, which can run any code.
+        verify: Read all the data, and compare it with its checksums.
+
+    Raises:
+        FileNotFoundError: If nothing was saved there.
+        FormatError: If the directory is damaged or incomplete, or holds a pickle that is not
+            allowed.
+        UnknownClassError: If it names a tensorclass that is not defined.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict, load_memmap
+        >>> _ = TensorDict(head={"bias": torch.zeros(2)}).save("model", checksum=True)
+        >>> load_memmap("model", subpath="head", verify=True)["bias"]
+        MemoryMappedTensor([0., 0.])
     """
     check_robust_key(robust_key)
     check_mode(mode)
@@ -58,9 +82,7 @@ def load_memmap(
     on_meta, pickles = wanted is not None and wanted.type == "meta", bool(allow_pickle)
 
     def read(root: str) -> Any:
-        tree, rest = _subtree(
-            Reader(root, pickles, verify, only).folder("", (), Size()), only, root
-        )
+        tree, rest = _subtree(Reader(root, pickles, verify, only).tree(), only, root)
         if verify:
             verify_leaves(tree, root)
         if on_meta:
@@ -85,13 +107,21 @@ def open_memmap(
 ) -> tuple[Any, int | None, bool]:
     """Open a directory for reading only, without the classes that it names.
 
+    Args:
+        prefix: The directory.
+        verify: Read all the data, and compare it with its checksums.
+        allow_pickle: Load objects that are stored as pickles, which can run any code.
+
     Returns:
         The tensordict, our format version (``None`` if the PyPI release wrote it), and whether its
         data has checksums.
+
+    Raises:
+        FormatError: As for :func:`load_memmap`.
     """
 
     def read(root: str) -> tuple[Any, int | None, bool]:
-        tree = Reader(root, allow_pickle, verify).folder("", (), Size())
+        tree = Reader(root, allow_pickle, verify).tree()
         if verify:
             verify_leaves(tree, root)
         td = Builder(map_leaves(tree, root, "r"), root, False, needs_classes=False).build(tree)

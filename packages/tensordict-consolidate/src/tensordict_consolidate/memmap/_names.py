@@ -39,10 +39,9 @@ def existing_name(folder: str, key: str, suffix: str) -> str:
     """Return the name of an existing entry. Early PyPI releases did not escape keys."""
     name = escape(key)
     may_be_raw = name != key and key not in ("", ".", "..") and not set(key) & set("/\\:\0")
-    if may_be_raw and not os.path.exists(os.path.join(folder, name + suffix)):  # noqa: SIM102
-        if os.path.exists(os.path.join(folder, key + suffix)):
-            return key
-    return name
+    if not may_be_raw or os.path.exists(os.path.join(folder, name + suffix)):
+        return name
+    return key if os.path.exists(os.path.join(folder, key + suffix)) else name
 
 
 def final_root(root: str) -> str:

@@ -21,9 +21,6 @@ from tensordict_consolidate.common.checks import (
 )
 from tensordict_consolidate.common.checksums import (
     altered_metadata,
-    damaged_leaf,
-    missing_checksum,
-    no_checksum,
 )
 from tensordict_consolidate.common.dtypes import from_buffer
 from tensordict_consolidate.common.errors import (
@@ -54,7 +51,7 @@ from tensordict_consolidate.memmap._names import (
     folded,
 )
 from tensordict_consolidate.memmap._objects import load_pickle, read_objects
-from tensordict_consolidate.memmap._raw import file_checksum, regular_size
+from tensordict_consolidate.memmap._raw import regular_size
 from tensordict_consolidate.memmap._tree import (
     OBJECT_FOLDERS,
     Folder,
@@ -62,8 +59,6 @@ from tensordict_consolidate.memmap._tree import (
     Leaf,
     Level,
     Objects,
-    folders_of,
-    leaves_of,
 )
 
 _CONTAINERS = (Kind.DENSE, Kind.LAZY, Kind.TENSORCLASS)
@@ -85,7 +80,11 @@ class Reader:
         self._root, self._allow_pickle, self._verify, self._only = root, allow_pickle, verify, only
         self._seen: set[object] = set()
 
-    def folder(self, folder: str, path: KeyPath, parent: Size) -> Folder:
+    def tree(self) -> Folder:
+        """Return the root folder, and all below it."""
+        return self._folder("", (), Size())
+
+    def _folder(self, folder: str, path: KeyPath, parent: Size) -> Folder:
         """Return a folder and all below it, given the batch size of the level that holds it."""
         where = os.path.join(self._root, folder)
         # A tensorclass adds a folder but no key, so only the folders bound the recursion.
@@ -143,7 +142,7 @@ class Reader:
             if is_leaf:
                 level.entries[key] = self._leaf(record, stem, (*path, key), size, source)
             else:
-                level.entries[key] = self.folder(stem, (*path, key), size)
+                level.entries[key] = self._folder(stem, (*path, key), size)
 
     def _leaf(self, record: Json, stem: str, path: KeyPath, batch: Size, source: str) -> Leaf:
         dtype = read_dtype(record.get("dtype"), source, path)
@@ -225,7 +224,7 @@ class Reader:
         return max((int(n) + 1 for n in names if n.isascii() and n.isdigit()), default=0)
 
     def _container(self, folder: str, path: KeyPath, parent: Size, source: str) -> Level:
-        level = self.folder(folder, path, parent)
+        level = self._folder(folder, path, parent)
         if not isinstance(level, Level) or level.kind not in _CONTAINERS:
             raise malformed(source, path, "it is not a tensordict")
         return level
@@ -285,28 +284,6 @@ def read_copy(file: str, leaf: Leaf) -> Tensor:
     if len(data) < leaf.nbytes:
         raise TruncatedError(file, "it was cut short while it was being read")
     return from_buffer(data, leaf.dtype, leaf.shape)
-
-
-def has_checksums(tree: Folder) -> list[bool]:
-    """Tell of each leaf and each non-tensor entry whether it has a checksum."""
-    found = [leaf.checksum is not None for leaf in leaves_of(tree)]
-    return found + [entry.checksummed for entry in folders_of(tree) if isinstance(entry, Objects)]
-
-
-def verify_leaves(tree: Folder, root: str) -> None:
-    """Compare every file of elements with its checksum."""
-    found = has_checksums(tree)
-    if found and not any(found):
-        raise no_checksum(root)
-    for leaf in leaves_of(tree):
-        file = os.path.join(root, leaf.file)
-        if leaf.checksum is None:
-            raise missing_checksum(file, leaf.path)
-        if leaf.checksum != file_checksum(file, leaf.nbytes):
-            raise damaged_leaf(file, leaf.path)
-    for entry in folders_of(tree):
-        if isinstance(entry, Objects) and not entry.checksummed:
-            raise missing_checksum(root, entry.path)
 
 
 def _parts(level: Level, allowed: list[set[str]], source: str) -> dict[str, Leaf]:

@@ -34,7 +34,31 @@ def memmap(
 ) -> Any:
     """Write ``data`` to a directory, and return a locked tensordict that maps the files.
 
-    The arguments and errors are those of :meth:`tensordict.TensorDictBase.memmap`.
+    This is :meth:`tensordict.TensorDictBase.memmap`, which says more.
+
+    Args:
+        data: Any tensordict or tensorclass.
+        prefix: The directory. By default ``data.saved_path``, or else anonymous shared memory.
+        copy_existing: Allow tensors that are mapped from other files to be copied.
+        num_threads: Write this many files at a time.
+        return_early: With more than one thread, return a ``TensorDictFuture``.
+        existsok: Allow the files of an earlier save to be replaced.
+        robust_key: Keys are always escaped in file names, so false raises ``ValueError``.
+        atomic: Keep the old data until the new is complete and synced.
+        checksum: Store checksums for ``load_memmap(verify=True)``.
+
+    Raises:
+        UnstorableError: If an entry cannot be stored. No file has changed then.
+        RuntimeError: If ``copy_existing`` or ``existsok`` forbids the write.
+        OSError: If a file cannot be written.
+
+    Examples:
+        >>> import torch
+        >>> import tensordict
+        >>> mapped = tensordict.memmap(tensordict.TensorDict(x=torch.zeros(2)), "data")
+        >>> mapped["x"][0] = 1
+        >>> tensordict.load_memmap("data")["x"]
+        MemoryMappedTensor([1., 0.])
     """
     options = Options(copy_existing, existsok, num_threads, atomic, checksum)
     return _start(_job(data, prefix, options, robust_key), num_threads, return_early)
@@ -53,7 +77,11 @@ def save(
 ) -> Any:
     """Act as :func:`memmap`, but keep the old data until the new is complete and on the disk.
 
-    The arguments and errors are those of :meth:`tensordict.TensorDictBase.save`.
+    The arguments and the other errors are those of :func:`memmap`. An earlier save is always
+    replaced.
+
+    Raises:
+        ValueError: If ``atomic`` is false.
     """
     if not atomic:
         raise ValueError("save() is always atomic. For atomic=False, call memmap().")
@@ -74,7 +102,13 @@ def memmap_(
     atomic: bool,
     checksum: bool,
 ) -> Any:
-    """Do the work of :meth:`tensordict.TensorDictBase.memmap_`."""
+    """Act as :func:`memmap`, but replace the tensors of ``data``, lock it and return it.
+
+    The arguments and the other errors are those of :func:`memmap`.
+
+    Raises:
+        RuntimeError: If it holds a module's parameters, or is in an HDF5 file or a store.
+    """
     _check_holds_its_leaves(data)
     options = Options(copy_existing, existsok, num_threads, atomic, checksum)
     write = _job(data, prefix, options, robust_key, in_place=True)
@@ -97,7 +131,11 @@ def memmap_like(
     return_early: bool,
     robust_key: bool | None,
 ) -> Any:
-    """Do the work of :meth:`tensordict.TensorDictBase.memmap_like`."""
+    """Act as :func:`memmap`, with zeros in place of the values of the tensors.
+
+    A file that exists keeps its content if its dtype and its rows fit. The arguments and errors are
+    those of :func:`memmap`.
+    """
     options = Options(copy_existing, existsok, num_threads, reopen=True)
     return _start(
         _job(data, prefix, options, robust_key, with_data=False), num_threads, return_early
@@ -112,7 +150,11 @@ def allocate_memmap(
     Args:
         model: Gives the keys, shapes and dtypes. Its tensors may be on the meta device.
         prefix: The directory, or ``None`` for memory that has no file.
-        existsok: Whether files of an earlier save may be replaced.
+        existsok: Allow the files of an earlier save to be replaced.
+
+    Raises:
+        UnstorableError: If an entry cannot be stored. No file has changed then.
+        RuntimeError: If ``existsok`` forbids the write.
     """
     return _job(model, prefix, Options(existsok=existsok), True, with_data=False)()
 
@@ -120,7 +162,18 @@ def allocate_memmap(
 def write_memmap(
     data: TensorCollection, prefix: PathLike, *, checksum: bool = False, progress: Progress = None
 ) -> None:
-    """Write any container to a directory atomically, in bounded memory, and map nothing."""
+    """Write any container to a directory atomically, in bounded memory, and map nothing.
+
+    Args:
+        data: Any tensordict or tensorclass.
+        prefix: The directory.
+        checksum: Store checksums for ``load_memmap(verify=True)``.
+        progress: Called with the number of bytes after each write.
+
+    Raises:
+        UnstorableError: If an entry cannot be stored. No file has changed then.
+        OSError: If a file cannot be written.
+    """
     options = Options(copy_existing=True, atomic=True, checksum=checksum, progress=progress)
     Writer(describe(data, with_data=True), os.path.abspath(prefix), options).run()
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch import Size, Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
-from tensordict_consolidate.common.dtypes import byte_view, check_storable
+from tensordict_consolidate.common.dtypes import check_storable
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.streaming import chunks_of
 from tensordict_consolidate.memmap._mapping import (
-    ArenaOrigin,
     FileOrigin,
     MappedStorage,
     Mode,
@@ -25,10 +23,14 @@ from tensordict_consolidate.memmap._mapping import (
     map_file,
     origin_of,
 )
+from tensordict_consolidate.memmap._placement import exists_error, lives_at, refuse_second_copy
 from tensordict_consolidate.memmap._raw import write_pieces, writing
 from tensordict_consolidate.memmap._views import (
     Shape,
+    as_shape,
     element_count,
+    fill,
+    shape_of,
     strided_view,
     view,
 )
@@ -160,8 +162,7 @@ class MemoryMappedTensor(Tensor):
         check_mode(mode)
         size = as_shape((shape,))
         storage = map_file(os.path.abspath(filename), element_count(size) * dtype.itemsize, mode)
-        tensor: Any = mapped(view(storage, dtype, size))
-        return tensor if index is None else tensor[index]  # type: ignore[no-any-return]
+        return _indexed(mapped(view(storage, dtype, size)), index)
 
     @classmethod
     def from_storage(
@@ -188,8 +189,7 @@ class MemoryMappedTensor(Tensor):
         size = as_shape((storage.nbytes() // dtype.itemsize if shape is None else shape,))
         if element_count(size) * dtype.itemsize > storage.nbytes():
             raise RuntimeError(f"A storage of {storage.nbytes()} bytes is too small for {shape}.")
-        tensor: Any = mapped(view(storage, dtype, size))
-        return tensor if index is None else tensor[index]  # type: ignore[no-any-return]
+        return _indexed(mapped(view(storage, dtype, size)), index)
 
     @classmethod
     def zeros(
@@ -322,62 +322,9 @@ def mapped(tensor: Tensor) -> MemoryMappedTensor:
     return tensor
 
 
-def shape_of(tensor: Tensor) -> Shape:
-    """Return the shape of a dense tensor, or the table of a strided nested one."""
-    return nested_sizes(tensor) if tensor.is_nested else tensor.shape
-
-
-def as_shape(given: tuple[Any, ...]) -> Shape:
-    """Read ``(2, 3)``, ``((2, 3),)`` or ``(table,)``."""
-    only: Any = given[0] if len(given) == 1 else given
-    if isinstance(only, Tensor) and only.ndim == 2:
-        shape: Shape = only.to("cpu", torch.int64, copy=True).contiguous()
-        sizes = only.flatten().tolist()
-    else:
-        is_sequence = hasattr(only, "__iter__") and getattr(only, "ndim", None) != 0
-        sizes = [operator.index(size) for size in (only if is_sequence else [only])]
-        shape = Size(sizes)
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"A shape cannot have a negative size, got {only}.")
-    return shape
-
-
-def lives_at(tensor: Tensor, path: str | None) -> bool:
-    """Tell whether ``tensor`` writes through to the start of that file, or to anonymous memory."""
-    origin = origin_of(tensor)
-    if path is None or not isinstance(origin, FileOrigin):
-        return path is None and isinstance(origin, ArenaOrigin)
-    return (
-        origin.shared
-        and origin.is_at(path)
-        and tensor.is_contiguous()
-        and tensor.data_ptr() == tensor.untyped_storage().data_ptr()
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def refuse_second_copy(tensor: Tensor, path: str, copy_existing: bool) -> None:
-    """Refuse to write to ``path`` a tensor that another file holds, unless that is wanted."""
-    origin = None if copy_existing else origin_of(tensor)
-    if isinstance(origin, FileOrigin) and origin.identity is not None:  # noqa: SIM102
-        if not origin.is_at(path) and origin.path != path:
-            raise RuntimeError(
-                f"A filename was provided but the tensor already has a file associated "
-                f"({origin.path}). To copy it to {path}, pass copy_existing=True."
-            )
-
-
-def exists_error(path: str) -> RuntimeError:
-    """Return the error for a file that is in the way."""
-    return RuntimeError(f"The file {path} already exists. To replace it, pass existsok=True.")
-
-
-def fill(storage: UntypedStorage, pieces: Iterable[memoryview]) -> None:
-    """Copy the pieces to the start of a storage."""
-    target, start = byte_view(view(storage, torch.uint8, Size([storage.nbytes()]))), 0
-    for piece in pieces:
-        target[start : start + len(piece)] = piece
-        start += len(piece)
+def _indexed(tensor: MemoryMappedTensor, index: Any) -> MemoryMappedTensor:
+    rows: MemoryMappedTensor = tensor if index is None else tensor[index]
+    return rows
 
 
 def _check_cpu(device: DeviceLike | None) -> None:

@@ -1,17 +1,20 @@
-"""Makes tensors over a mapped storage."""
+"""Makes tensors of a dense or nested shape over a mapped storage."""
 
 from __future__ import annotations
 
 import math
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Size, Tensor, UntypedStorage
 
+from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.ragged import nested_over
 from tensordict_consolidate.memmap._mapping import MappedStorage
+from tensordict_core.backend import nested_sizes
 
 # The shape of a dense tensor, or a table with the shape of each row of a nested tensor.
 Shape = Size | Tensor
@@ -42,3 +45,31 @@ def strided_view(
     if isinstance(storage, MappedStorage) and storage.first_view is None:
         storage.first_view = weakref.ref(tensor)
     return tensor
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """Return the shape of a dense tensor, or the table of a strided nested one."""
+    return nested_sizes(tensor) if tensor.is_nested else tensor.shape
+
+
+def as_shape(given: tuple[Any, ...]) -> Shape:
+    """Read ``(2, 3)``, ``((2, 3),)`` or ``(table,)``."""
+    only: Any = given[0] if len(given) == 1 else given
+    if isinstance(only, Tensor) and only.ndim == 2:
+        shape: Shape = only.to("cpu", torch.int64, copy=True).contiguous()
+        sizes = only.flatten().tolist()
+    else:
+        is_sequence = hasattr(only, "__iter__") and getattr(only, "ndim", None) != 0
+        sizes = [operator.index(size) for size in (only if is_sequence else [only])]
+        shape = Size(sizes)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"A shape cannot have a negative size, got {only}.")
+    return shape
+
+
+def fill(storage: UntypedStorage, pieces: Iterable[memoryview]) -> None:
+    """Copy the pieces to the start of a storage."""
+    target, start = byte_view(view(storage, torch.uint8, Size([storage.nbytes()]))), 0
+    for piece in pieces:
+        target[start : start + len(piece)] = piece
+        start += len(piece)

@@ -27,6 +27,7 @@ from tensordict_consolidate.memmap._mapping import FileOrigin, is_writable, orig
 from tensordict_consolidate.memmap._meta import level_text, record_of
 from tensordict_consolidate.memmap._names import DRAFT, META, NEXT
 from tensordict_consolidate.memmap._objects import object_files
+from tensordict_consolidate.memmap._placement import exists_error, lives_at, refuse_second_copy
 from tensordict_consolidate.memmap._raw import (
     entry_at,
     file_checksum,
@@ -35,12 +36,7 @@ from tensordict_consolidate.memmap._raw import (
     write_pieces,
     writing,
 )
-from tensordict_consolidate.memmap._tensor import (
-    MemoryMappedTensor,
-    exists_error,
-    lives_at,
-    refuse_second_copy,
-)
+from tensordict_consolidate.memmap._tensor import MemoryMappedTensor
 from tensordict_consolidate.memmap._tree import Folder, Leaf, Level, Objects, folders_of, leaves_of
 
 

@@ -28,6 +28,7 @@ class TensorDictStore(StoreHandle):
     Reading or writing rows moves only their bytes, in one round trip, and is atomic across the
     leaves. What is read is a copy: ``store[rows]`` is a tensordict in memory, and a change to
     ``store[key]`` does not reach the server. The data stays there until ``clear_redis``.
+    The manual's page on the Redis store has examples.
 
     Args:
         backend: A label for the kind of server, shown in the ``repr``.
@@ -51,13 +52,6 @@ class TensorDictStore(StoreHandle):
         ImportError: If redis-py is not installed.
         ValueError: If ``td_id`` names a store that has entries and another batch size.
         StoreUnavailableError: If the server does not answer. Any operation may raise this.
-
-    Examples:
-        With a server on port 7777::
-
-            store = TensorDictStore(batch_size=[1000], td_id="replay", port=7777)
-            store[:2] = TensorDict(reward=torch.ones(2), batch_size=[2])
-            TensorDictStore.from_store(td_id="replay", port=7777)[[1, 2]]["reward"]  # 1 and 0
     """
 
     def __init__(
@@ -130,7 +124,10 @@ class TensorDictStore(StoreHandle):
         names: Sequence[str | None] | None = None,
         **options: Any,
     ) -> Self:
-        """Store what ``TensorDict.from_dict`` builds. ``options`` are those of the constructor."""
+        """Store what ``TensorDict.from_dict`` builds from the same arguments.
+
+        ``device``, ``options`` and the errors are those of :meth:`from_tensordict`.
+        """
         if is_branch(input_dict) and batch_size is None and not (auto_batch_size or batch_dims):
             batch_size, names = input_dict.batch_size, names or input_dict.names
         td = TensorDict.from_dict(

@@ -24,7 +24,17 @@ from tensordict_core.backend import DeviceLike
 
 
 def broadcast(td: Any, src: int, *, group: Any = None, device: DeviceLike | None = None) -> Any:
-    """Do :meth:`TensorDictBase.broadcast`."""
+    """Return the tensordict of one rank on every rank, consolidated.
+
+    Args:
+        td: What to send. It is read only on ``src``.
+        src: The global rank that sends.
+        group: The process group. By default, the world.
+        device: The device of the result.
+
+    Raises:
+        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
+    """
     ranks = Group(group)
     if ranks.place_of(src) != ranks.rank:
         return receive_broadcast(ranks, src, device)
@@ -51,7 +61,15 @@ def receive_broadcast(ranks: Group, src: int, device: DeviceLike | None) -> Any:
 
 
 def all_gather(td: Any, *, group: Any = None) -> list[Any]:
-    """Do :meth:`TensorDictBase.all_gather`."""
+    """Return a consolidated copy of the tensordict of each rank.
+
+    Args:
+        td: That of this rank.
+        group: The process group. By default, the world.
+
+    Raises:
+        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
+    """
     ranks = Group(group)
     parcel = Parcel.of(td, ranks)
     headers, texts = _exchange_openings(parcel, ranks)
@@ -65,7 +83,17 @@ def scatter(
     group: Any = None,
     device: DeviceLike | None = None,
 ) -> Any:
-    """Do :meth:`TensorDictBase.scatter`."""
+    """Return, on each rank, its own item of the list that one rank gives.
+
+    Args:
+        src: The global rank that sends.
+        tensordicts: On ``src``, one for each rank of the group.
+        group: The process group. By default, the world.
+        device: The device of the result.
+
+    Raises:
+        ValueError: On ``src``, if the list has another length. The others get a ``RuntimeError``.
+    """
     ranks, sender = Group(group), f"rank {src}"
     parcels = _parcels(tensordicts, ranks) if ranks.place_of(src) == ranks.rank else []
     table = torch.stack(
@@ -85,7 +113,16 @@ def scatter(
 
 
 def gather_and_stack(td: Any, dst: int, group: Any = None) -> Any:
-    """Do :meth:`TensorDictBase.gather_and_stack`."""
+    """Write the other ranks into the rows of one. Return ``td`` there, and ``None`` elsewhere.
+
+    Args:
+        td: On ``dst``, one row for each other rank. Elsewhere, that row.
+        dst: The global rank that receives.
+        group: The process group. By default, the world.
+
+    Raises:
+        RankMismatchError: On every rank, if one does not fit its row. Nothing is written.
+    """
     ranks = Group(group)
     receives = ranks.place_of(dst) == ranks.rank
     parcel = Parcel.of(TensorDict() if receives else td, ranks)
@@ -97,7 +134,7 @@ def gather_and_stack(td: Any, dst: int, group: Any = None) -> Any:
     error = None
     if receives:
         try:
-            rows = dict(zip(_names(ranks), _opened_all(headers, texts, blocks, ranks)))
+            rows = dict(zip(ranks.names(), _opened_all(headers, texts, blocks, ranks)))
             del rows[f"rank {dst}"]
             _write_rows(td, rows, f"rank {dst}")
         except Exception as caught:
@@ -142,18 +179,12 @@ def _parcels(tensordicts: Sequence[Any] | None, ranks: Group) -> list[Parcel]:
     return failed[:1] * ranks.size or parcels
 
 
-def _names(ranks: Group) -> list[str]:
-    return [f"rank {rank}" for rank in ranks.global_ranks()]
-
-
 def _exchange_openings(parcel: Parcel, ranks: Group) -> tuple[list[Header], list[bytes]]:
     """Return the header and the metadata of each rank. If one failed to pack, all raise."""
-    names = _names(ranks)
+    names = ranks.names()
     tensors = ranks.all_gather(parcel.header().tensor(ranks))
     headers = [Header.read(tensor, WHOLE, name) for tensor, name in zip(tensors, names)]
-    longest = max(header.text_bytes for header in headers)
-    padded = ranks.all_gather(text_tensor(parcel.metadata.ljust(longest), ranks.control))
-    texts = [tensor_text(text)[: header.text_bytes] for text, header in zip(padded, headers)]
+    texts = ranks.all_gather_text(parcel.metadata, [header.text_bytes for header in headers])
     parcel.check()
     for header, text, name in zip(headers, texts, names):
         check_sent(header, text, name)
@@ -165,7 +196,7 @@ def _opened_all(
 ) -> list[Any]:
     return [
         opened(text, _trimmed(block, header), name)
-        for header, text, block, name in zip(headers, texts, blocks, _names(ranks))
+        for header, text, block, name in zip(headers, texts, blocks, ranks.names())
     ]
 
 

@@ -51,14 +51,21 @@ class Group:
     def global_ranks(self) -> list[int]:
         return dist.get_process_group_ranks(self.handle or dist.group.WORLD)
 
+    def names(self) -> list[str]:
+        """Return how a message calls each rank."""
+        return [f"rank {rank}" for rank in self.global_ranks()]
+
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         if tensor.numel():
             dist.all_gather(gathered, tensor, self.handle)
         return gathered
 
-    def all_gather_text(self, text: bytes) -> list[bytes]:
-        lengths = [int(n) for n in self.all_gather(torch.tensor([len(text)], device=self.control))]
+    def all_gather_text(self, text: bytes, lengths: list[int] | None = None) -> list[bytes]:
+        """Return the text of each rank. Unless their ``lengths`` are known, those go first."""
+        if lengths is None:
+            own = torch.tensor([len(text)], device=self.control)
+            lengths = [int(length) for length in self.all_gather(own)]
         texts = self.all_gather(text_tensor(text.ljust(max(lengths)), self.control))
         return [tensor_text(tensor)[:length] for tensor, length in zip(texts, lengths)]
 

@@ -68,7 +68,24 @@ def isend(
     return_early: bool = False,
     consolidated: bool = False,
 ) -> int | list[Background] | None:
-    """Do :meth:`TensorDictBase.isend`, and so ``send``."""
+    """Send all entries to a rank that calls ``recv`` or ``irecv``.
+
+    This is :meth:`tensordict.TensorDictBase.isend`, which says more.
+
+    Args:
+        td: What to send.
+        dst: The global rank of the receiver.
+        group: The process group. By default, the world.
+        group_dst: Its rank within ``group``, instead of ``dst``.
+        init_tag: Tells this transfer from others between the same two ranks.
+        pseudo_rand: Scramble the tag.
+        return_early: Return a list of work objects at once.
+        consolidated: Send the data as one message, even if that takes a copy.
+
+    Raises:
+        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
+        ValueError: Unless exactly one of ``dst`` and ``group_dst`` is given.
+    """
     link = Link(group, "dst", dst, group_dst, init_tag, pseudo_rand)
     finish = _start_sending(td, link, consolidated)
     if return_early:
@@ -87,7 +104,23 @@ def recv(
     pseudo_rand: bool = False,
     consolidated: bool = False,
 ) -> int | None:
-    """Do :meth:`TensorDictBase.recv`."""
+    """Write what another rank sends into the entries of ``td``.
+
+    This is :meth:`tensordict.TensorDictBase.recv`, which says more.
+
+    Args:
+        td: A tensordict like the sender's.
+        src: The global rank of the sender.
+        group: The process group. By default, the world.
+        group_src: Its rank within ``group``, instead of ``src``.
+        init_tag: That of the sender.
+        pseudo_rand: That of the sender.
+        consolidated: Insist that ``td`` is consolidated.
+
+    Raises:
+        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
+        ValueError: Unless exactly one of ``src`` and ``group_src`` is given.
+    """
     link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
     _await_turn(link)
     _receive(td, link, consolidated)
@@ -105,7 +138,11 @@ def irecv(
     pseudo_rand: bool = False,
     consolidated: bool = False,
 ) -> list[Background] | None:
-    """Do :meth:`TensorDictBase.irecv`."""
+    """Act as :func:`recv`, with its arguments and errors.
+
+    With ``return_premature``, return a list of work objects at once. Their ``wait()`` raises the
+    errors.
+    """
     link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
     if not return_premature:
         _await_turn(link)
@@ -124,7 +161,19 @@ def init_remote(
     device: DeviceLike | None = None,
     use_broadcast: bool = False,
 ) -> None:
-    """Do :meth:`TensorDictBase.init_remote`."""
+    """Send a tensordict to a rank that does not know its structure.
+
+    Args:
+        td: What to send.
+        dst: The global rank that calls :func:`from_remote_init`.
+        group: The process group. By default, the world.
+        device: Where to gather the leaves into one block, if the group can send from there.
+        use_broadcast: Send to every rank of the group, instead of ``dst``.
+
+    Raises:
+        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
+        ValueError: If there is no ``dst`` and no ``use_broadcast``.
+    """
     if use_broadcast:
         broadcast(td, dist.get_rank(), group=group, device=device)
         return
@@ -139,7 +188,17 @@ def init_remote(
 def from_remote_init(
     src: int, group: Any = None, device: DeviceLike | None = None, use_broadcast: bool = False
 ) -> Any:
-    """Do :meth:`TensorDictBase.from_remote_init`."""
+    """Return what :func:`init_remote` sends, consolidated.
+
+    Args:
+        src: The global rank of the sender.
+        group: The process group. By default, the world.
+        device: The device of the result.
+        use_broadcast: That of the sender.
+
+    Raises:
+        RuntimeError: If the sender could not encode its tensordict, or called another operation.
+    """
     if use_broadcast:
         return receive_broadcast(Group(group), src, device)
     link = Link(group, "src", src)

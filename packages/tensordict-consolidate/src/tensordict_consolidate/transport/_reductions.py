@@ -39,7 +39,20 @@ def all_reduce(
     async_op: bool = False,
     bucket_bytes: int | None = None,
 ) -> list[Followed] | None:
-    """Do :meth:`TensorDictBase.all_reduce`."""
+    """Reduce each tensor over all ranks, in place.
+
+    This is :meth:`tensordict.TensorDictBase.all_reduce`, which says more.
+
+    Args:
+        td: The tensordict of this rank.
+        op: A ``torch.distributed.ReduceOp``. By default, the sum.
+        group: The process group. By default, the world.
+        async_op: Return one work object for each bucket.
+        bucket_bytes: The size of a bucket, 25 MiB by default.
+
+    Raises:
+        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
+    """
     works = _reduce(td, None, op, group, bucket_bytes)
     if async_op:
         return list(works)
@@ -57,7 +70,15 @@ def reduce(
     *,
     bucket_bytes: int | None = None,
 ) -> list[Followed] | None:
-    """Do :meth:`TensorDictBase.reduce`."""
+    """Act as :func:`all_reduce`, but change only the global rank ``dst``.
+
+    With ``async_op`` the buckets are reduced at the same time, and with ``return_premature`` their
+    work objects are returned. The other arguments are those of :func:`all_reduce`.
+
+    Raises:
+        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
+        ValueError: If ``return_premature`` comes without ``async_op``.
+    """
     if return_premature and not async_op:
         raise ValueError("return_premature=True needs async_op=True.")
     works = _reduce(td, dst, op, group, bucket_bytes)
@@ -186,8 +207,7 @@ def _compare(group: Group, call: str, signature: Signature, error: str = "") -> 
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group.handle)
     if extremes.tolist() == [digest, -digest]:
         return
-    names = [f"rank {rank}" for rank in group.global_ranks()]
-    reports = dict(zip(names, map(json.loads, group.all_gather_text(text))))
+    reports = dict(zip(group.names(), map(json.loads, group.all_gather_text(text))))
     if error:
         return
     for name, (failure, other_call, _) in reports.items():

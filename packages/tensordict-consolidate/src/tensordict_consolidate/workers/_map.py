@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.workers._pool import PoolOptions, results
 from tensordict_consolidate.workers._worker import Function
 from tensordict_core import TensorCollection, maybe_dense_stack
-from tensordict_core.backend import Node, is_branch
+from tensordict_core.backend import Node, is_branch, optional_import
 
 Rows = tuple[Any, ...]
 
@@ -30,7 +29,26 @@ def map_chunks(
     pbar: bool,
     **pool_options: Any,
 ) -> Any:
-    """Do the work of :meth:`tensordict.TensorDictBase.map`, which documents the arguments."""
+    """Call ``fn`` on chunks of rows in worker processes, and join its results.
+
+    Args:
+        td: Any tensordict or tensorclass.
+        fn: Takes a chunk, and returns a tensordict, a tensor or ``None``.
+        dim: The batch dimension to split.
+        out: Where to write the results.
+        chunksize: The rows in a chunk. With 0, ``fn`` gets single rows.
+        num_chunks: How many chunks, in place of ``chunksize``.
+        index_with_generator: Make each chunk when it is needed.
+        pbar: Show a progress bar.
+        **pool_options: All of ``pool``, ``num_workers``, ``generator``, ``max_tasks_per_child``,
+            ``worker_threads`` and ``mp_start_method``, as for
+            :meth:`tensordict.TensorDictBase.map`.
+
+    Raises:
+        Exception: Whatever ``fn`` raised.
+        RuntimeError: If a worker dies.
+        ValueError: If both ``chunksize`` and ``num_chunks`` are given.
+    """
     options = PoolOptions(**pool_options)
     dim = _checked_dim(td, dim)
     chunks = _chunks(td.batch_size[dim], dim, chunksize, num_chunks, options.size(), False)
@@ -62,7 +80,10 @@ def iterate_chunks(
     pbar: bool,
     **pool_options: Any,
 ) -> Iterator[Any]:
-    """Do the work of :meth:`tensordict.TensorDictBase.map_iter`, which documents the arguments."""
+    """Act as :func:`map_chunks`, with its arguments and errors, but yield each result.
+
+    With ``shuffle``, rows are drawn without replacement and results come as they are ready.
+    """
     options = PoolOptions(**pool_options)
     dim = _checked_dim(td, dim)
     length = td.batch_size[dim]
@@ -132,7 +153,11 @@ def _is_common_memory(leaf: Any) -> bool:
 
 
 def _progress(outputs: Any, total: int, shown: bool) -> Any:
-    return _with_bar(outputs, total, extra("tqdm").tqdm) if shown else outputs
+    return (
+        _with_bar(outputs, total, optional_import("tqdm", "it with `pip install tqdm`").tqdm)
+        if shown
+        else outputs
+    )
 
 
 def _with_bar(outputs: Any, total: int, tqdm: Any) -> Iterator[Any]:
