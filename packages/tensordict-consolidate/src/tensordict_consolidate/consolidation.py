@@ -158,7 +158,7 @@ def _check(td: TensorCollection, request: _Request) -> None:
 
 
 def _pack(
-    td: Any,
+    td: TensorCollection,
     description: Description,
     members: Members,
     device: torch.device,
@@ -211,7 +211,11 @@ def _write(
 
 
 def _already_consolidated(
-    td: Any, packed: PackedBlock, description: Description, members: Members, request: _Request
+    td: TensorCollection,
+    packed: PackedBlock,
+    description: Description,
+    members: Members,
+    request: _Request,
 ) -> Any:
     block, device = packed.block, request.device
     if request.path is not None:

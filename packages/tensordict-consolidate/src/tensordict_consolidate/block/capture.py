@@ -90,7 +90,7 @@ class _Walker:
         self.members: Members = []
         self.objects: list[list[Any]] = []
 
-    def container(self, node: Any, depth: int) -> Tree:
+    def container(self, node: Node, depth: int) -> Tree:
         if depth > MAX_DEPTH:
             check_write_depth(depth)
         if type(node) is TensorDict:
@@ -115,7 +115,7 @@ class _Walker:
         members = tuple([self.container(member, depth + 1) for member in parts.values()])
         return (LAZY, frame, dim, names[dim] if names else None, members)
 
-    def level(self, node: Any, parts: dict[str, Any], cls: type | None, depth: int) -> Tree:
+    def level(self, node: Node, parts: dict[str, Any], cls: type | None, depth: int) -> Tree:
         frames, forms, members = self.frames, self.forms, self.members
         attributes = (node._batch_size, node._names, node._device, node._locked, cls)
         frame = frames.setdefault(attributes, len(frames))
@@ -167,7 +167,7 @@ class _Walker:
         return (NESTED, self.dense(nested_values(leaf)), shapes)
 
 
-def _class_to_restore(node: Any) -> type | None:
+def _class_to_restore(node: Node) -> type | None:
     """Views, stores and modules come back as plain containers. Typed ones and subclasses do not."""
     if isinstance(node, Wrapper):
         return type(node) if is_typed(type(node)) else None
@@ -175,7 +175,7 @@ def _class_to_restore(node: Any) -> type | None:
     return type(node) if is_subclass and type(node) is not LazyStackedTensorDict else None
 
 
-def _comes_back_as_it_is(node: Any) -> bool:
+def _comes_back_as_it_is(node: Node) -> bool:
     if isinstance(node, Wrapper):
         if not is_typed(type(node)) or type(node._source) not in (
             TensorDict,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ from tensordict_core import LazyStackedTensorDict, TensorDict
 from tensordict_core.backend import Node, is_branch
 
 
-def check_inplace(td: Any, writes_through: bool) -> None:
+def check_inplace(td: Node, writes_through: bool) -> None:
     """Refuse a tensordict that cannot take new leaves, or whose writes would miss the file."""
     if is_branch(td):
         _check_replaceable(td)
@@ -21,7 +19,7 @@ def check_inplace(td: Any, writes_through: bool) -> None:
             _check_untied(td, (), {}, False)
 
 
-def take_leaves(node: Any, packed: Any, in_module: bool = False) -> None:
+def take_leaves(node: Node, packed: Node, in_module: bool = False) -> None:
     """Give ``node`` the tensors of its packed twin, whether or not it is locked."""
     in_module = in_module or isinstance(node, torch.nn.Module)
     for (key, old), new in zip(list(node._parts().items()), packed._parts().values(), strict=True):
@@ -38,7 +36,7 @@ def take_leaves(node: Any, packed: Any, in_module: bool = False) -> None:
     store._device = store._device and packed._device
 
 
-def _check_replaceable(node: Any) -> None:
+def _check_replaceable(node: Node) -> None:
     if not isinstance(node._unwrapped(), (TensorDict, LazyStackedTensorDict)):
         raise RuntimeError(
             f"A {type(node._unwrapped()).__name__} does not hold its own leaves, so inplace=True "
@@ -49,7 +47,7 @@ def _check_replaceable(node: Any) -> None:
             _check_replaceable(child)
 
 
-def _check_untied(node: Any, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:
+def _check_untied(node: Node, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:
     """One object cannot write through to two places in a file, so one of them would go stale."""
     in_module = in_module or isinstance(node, torch.nn.Module)
     for key, child in node._parts().items():

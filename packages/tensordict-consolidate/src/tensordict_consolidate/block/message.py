@@ -15,9 +15,10 @@ from tensordict_consolidate.block.packed import over_stored, packed_block
 from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.dtypes import ALIGNMENT, CPU
 from tensordict_consolidate.common.errors import TruncatedError
+from tensordict_core import TensorCollection
 
 
-def to_message(td: Any, *, device: torch.device | None = None) -> tuple[bytes, Tensor]:
+def to_message(td: TensorCollection, *, device: torch.device | None = None) -> tuple[bytes, Tensor]:
     """Return the metadata of ``td``, and a block with its values.
 
     That is the very block of a consolidated tensordict, unless it has to change device.

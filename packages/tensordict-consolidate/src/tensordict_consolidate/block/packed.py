@@ -22,6 +22,7 @@ from tensordict_consolidate.block.memory import BackingFile
 from tensordict_consolidate.block.rebuild import check_offsets, rebuild
 from tensordict_consolidate.block.views import leaf_views
 from tensordict_consolidate.common.errors import TooDeepError, UnstorableError
+from tensordict_core import TensorCollection
 from tensordict_core.backend import any_requires_grad
 
 _address, _is_contiguous = Tensor.data_ptr, Tensor.is_contiguous
@@ -37,7 +38,11 @@ class PackedBlock:
     """
 
     def __init__(
-        self, root: Any, block: Tensor, description: Description, file: BackingFile | None
+        self,
+        root: TensorCollection,
+        block: Tensor,
+        description: Description,
+        file: BackingFile | None,
     ) -> None:
         self.block, self.file = block, file
         self.has_objects = bool(description.objects)
@@ -45,7 +50,7 @@ class PackedBlock:
         self._tensor_count = sum([slab.rows for slab in description.slabs])
         self._fusion: Fusion | None = None
 
-    def hand_over(self, root: Any) -> None:
+    def hand_over(self, root: TensorCollection) -> None:
         """Become the block of ``root``, which has just taken the entries of the old root."""
         self._root = weakref.ref(root._unwrapped())
         root._unwrapped()._packed = self
@@ -87,7 +92,7 @@ class PackedBlock:
                 return False
         return True
 
-    def current(self, root: Any) -> tuple[Description, Tensor] | None:
+    def current(self, root: TensorCollection) -> tuple[Description, Tensor] | None:
         """Return the description of ``root`` and one block with its values, if it is that simple.
 
         A block in another order, such as a file of the PyPI release, is packed anew.
@@ -104,7 +109,7 @@ class PackedBlock:
             return None
         return description, new_block(description, members, self.block.device)[0]
 
-    def reduce(self, root: Any, protocol: int) -> tuple[Any, ...] | None:
+    def reduce(self, root: TensorCollection, protocol: int) -> tuple[Any, ...] | None:
         """Return the pickle recipe of ``root``, or ``None`` to pickle it leaf by leaf."""
         found = self.current(root)
         if found is None:
@@ -114,7 +119,7 @@ class PackedBlock:
         data = pickling.for_pickle(block, dtype, self._file_of(block), protocol)
         return root._unpickle_block, (pickling.to_state(description), data)
 
-    def to(self, root: Any, device: torch.device, non_blocking: bool) -> Any | None:
+    def to(self, root: TensorCollection, device: torch.device, non_blocking: bool) -> Any | None:
         """Return ``root`` over a copy of the block on ``device``, or ``None`` if it cannot."""
         found = self.current(root)
         if found is None:
@@ -125,7 +130,7 @@ class PackedBlock:
             return None  # It is there already, and its leaves must stay the same tensors.
         return over_block(description, moved, self._file_of(moved), set_device=True, locks=True)
 
-    def pin(self, root: Any) -> Any | None:
+    def pin(self, root: TensorCollection) -> Any | None:
         """Return ``root`` over a pinned copy of the block, or ``None`` if it cannot."""
         found = self.current(root)
         return found and over_block(found[0], found[1].pin_memory(), locks=True)
@@ -177,13 +182,15 @@ class PackedBlock:
         return self.file if block is self.block else None
 
 
-def packed_block(td: Any) -> PackedBlock | None:
+def packed_block(td: TensorCollection) -> PackedBlock | None:
     """Return the block that ``td`` was given, whether or not it still matches."""
     packed = td._packed
     return packed if isinstance(packed, PackedBlock) else None
 
 
-def attach(root: Any, block: Tensor, description: Description, file: BackingFile | None) -> Any:
+def attach(
+    root: TensorCollection, block: Tensor, description: Description, file: BackingFile | None
+) -> Any:
     """Mark ``root`` as consolidated in ``block``, and return it."""
     root._unwrapped()._packed = PackedBlock(root, block, description, file)
     return root
@@ -218,7 +225,7 @@ def over_stored(
     return attach(root, block, description, file)
 
 
-def from_pickle(state: tuple[Any, ...], data: Any) -> Any:
+def from_pickle(state: tuple[Any, ...], data: Tensor | tuple[Tensor, BackingFile]) -> Any:
     """Return the tensordict that ``PackedBlock.reduce`` described. It is not locked.
 
     Args:

@@ -27,6 +27,7 @@ from tensordict_consolidate.common.objects import COLUMN, join_objects
 from tensordict_consolidate.common.ragged import check_jagged_rows, nested_over
 from tensordict_core import (
     LazyStackedTensorDict,
+    TensorCollection,
     TensorDict,
     UnbatchedTensor,
 )
@@ -150,14 +151,14 @@ class _Builder:
         return entry
 
 
-def _dressed(node: Any, cls: Any) -> Any:
+def _dressed(node: TensorCollection, cls: Any) -> Any:
     """Give a plain container its class. No code of the user's runs, so no leaf is replaced."""
     if is_typed(cls):
         return cls._around(node)
     if node._stack_dim is None:
         return cls._of(node._parts(), node._batch_size, node._device, node._names)
-    members = node.tensordicts
-    return cls._of(members, node.stack_dim, node.stack_dim_name) if members else node
+    members, dim = node._members(), node._stack_dim
+    return cls._of(members, dim, node.names[dim]) if members else node
 
 
 def _nested(flat: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:

@@ -20,6 +20,7 @@ from tensordict_consolidate.formats.trailer import verify_data, write_trailer
 from tensordict_consolidate.formats.writing import write_file
 from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
 from tensordict_consolidate.memmap import open_memmap, write_memmap
+from tensordict_core import TensorCollection
 
 FORMATS = CONSOLIDATED, MEMMAP, HDF5, SAFETENSORS = ("consolidated", "memmap", "h5", "safetensors")
 SUFFIXES = {
@@ -112,7 +113,7 @@ def _open_consolidated(path: str) -> Stored:
 
 
 def _write_consolidated(
-    td: Any, path: str, checksum: bool, progress: Progress, *, atomic: bool
+    td: TensorCollection, path: str, checksum: bool, progress: Progress, *, atomic: bool
 ) -> None:
     description, members = capture(td, streaming=True)
     check_sources(description, members)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict_consolidate.common.errors import KeyPath, UnknownClassError, brief, show_key
+from tensordict_core import TensorCollection
 from tensordict_core.backend import find_class
 
 
@@ -30,7 +31,7 @@ def typed_name(node: object) -> str | None:
     return stored_name(type(node)) if is_typed(type(node)) else None
 
 
-def as_typed(node: Any, name: str | None) -> Any:
+def as_typed(node: TensorCollection, name: str | None) -> Any:
     """Put a typed class around a container, if this process has defined that class."""
     cls: Any = find_class(name) if name else None
     return cls._around(node) if is_typed(cls) else node

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from tensordict_core import TensorCollection
 
 
-def forget_blocks(node: Any) -> None:
+def forget_blocks(node: TensorCollection) -> None:
     """Make a level, and each that locks it, forget its block: a lock no longer vouches for it."""
     node = node._unwrapped()
     node._packed = None

@@ -29,8 +29,7 @@ from tensordict_consolidate.hdf5._format import (
     stored_dtype,
 )
 from tensordict_consolidate.hdf5._objects import Encoded, encode, encode_shared, values_checksum
-from tensordict_core import UnbatchedTensor
-from tensordict_core.backend import Node
+from tensordict_core import TensorCollection, UnbatchedTensor
 
 _FILTER_OPTIONS = frozenset({"compression", "compression_opts", "shuffle"})
 _DATASET_OPTIONS = _FILTER_OPTIONS | {
@@ -78,7 +77,7 @@ def plan(value: Any, path: KeyPath, parent_ndim: int, with_data: bool = True) ->
     Raises:
         UnstorableError: If HDF5 cannot hold it, or some entry below it.
     """
-    if isinstance(value, Node):
+    if isinstance(value, TensorCollection):
         check_write_depth(len(path))
         _check_shape(value._batch_size, path)
         return (
@@ -103,7 +102,7 @@ def _check_shape(shape: Size, path: KeyPath) -> None:
         raise UnstorableError(f"Cannot store {show_key(path)}, of shape {list(shape)}, in HDF5.")
 
 
-def _plan_group(node: Any, path: KeyPath, with_data: bool) -> _Group:
+def _plan_group(node: TensorCollection, path: KeyPath, with_data: bool) -> _Group:
     if node._stack_dim is not None:
         _check_members_alike(node, path)
     entries = unread_entries(node)
@@ -112,7 +111,7 @@ def _plan_group(node: Any, path: KeyPath, with_data: bool) -> _Group:
     return _Group(GroupFacts(node._batch_size, node._names), planned)
 
 
-def _check_members_alike(stack: Any, path: KeyPath) -> None:
+def _check_members_alike(stack: TensorCollection, path: KeyPath) -> None:
     outline = stack._outline()
     for key in stack._all_keys():
         if key not in outline or -1 in getattr(outline[key], "shape", ()):
@@ -204,7 +203,7 @@ class Writer:
 
 
 def write_h5(
-    data: Any,
+    data: TensorCollection,
     filename: PathLike,
     *,
     atomic: bool = True,

@@ -42,6 +42,7 @@ from tensordict_consolidate.memmap._tree import (
 from tensordict_consolidate.memmap._views import fill, view
 from tensordict_core import (
     LazyStackedTensorDict,
+    TensorCollection,
     TensorDict,
     UnbatchedTensor,
 )
@@ -171,7 +172,7 @@ class Builder:
             stack_dim=dim, stack_dim_name=level.dim_name, batch_size=inner, device=self.device
         )
 
-    def _wrapped(self, level: Level, td: Any) -> Any:
+    def _wrapped(self, level: Level, td: TensorCollection) -> Any:
         if level.wrap is not None:
             return level.wrap(td)
         cls = None if level.class_name is None else find_class(level.class_name)

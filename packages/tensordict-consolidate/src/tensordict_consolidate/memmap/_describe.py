@@ -18,11 +18,11 @@ from tensordict_consolidate.common.streaming import Source, source_of, unread_en
 from tensordict_consolidate.memmap._names import FIELDS, TABLE_SUFFIX, TENSOR_SUFFIX, Namer, escape
 from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Folder, Kind, Leaf, Level, Objects
 from tensordict_consolidate.memmap._views import Shape, element_count
-from tensordict_core import UnbatchedTensor
+from tensordict_core import TensorCollection, UnbatchedTensor
 from tensordict_core.backend import Node, jagged_parts, nested_sizes
 
 
-def describe(td: Any, with_data: bool) -> Folder:
+def describe(td: TensorCollection, with_data: bool) -> Folder:
     """Return the plan for ``td``. Without data, only the shapes and dtypes of its tensors count."""
     return _Planner(with_data).folder(td, "", (), 0)
 
@@ -73,7 +73,7 @@ class _Planner:
             fields = self.folder(node._source, os.path.join(folder, FIELDS), path, parent_ndim)
             level = Level(folder, path, Kind.TENSORCLASS, node._batch_size, None, {FIELDS: fields})
         elif node._stack_dim is not None:
-            level = self._lazy(node._unwrapped(), folder, path)
+            level = self._lazy(node._unwrapped(), node._stack_dim, folder, path)
         else:
             _check_shape(node._batch_size, path)
             level = Level(folder, path, Kind.DENSE, node._batch_size, node._names)
@@ -83,9 +83,9 @@ class _Planner:
             level.class_name, level.wrap = class_name(cls), cls._around
         return level
 
-    def _lazy(self, node: Any, folder: str, path: KeyPath) -> Level:
+    def _lazy(self, node: TensorCollection, dim: int, folder: str, path: KeyPath) -> Level:
         level = Level(folder, path, Kind.LAZY, node._batch_size)
-        level.dim, level.dim_name = node._stack_dim, node.names[node._stack_dim]
+        level.dim, level.dim_name = dim, node.names[dim]
         for number, member in enumerate(node._members()):
             where = os.path.join(folder, str(number))
             level.entries[number] = self.folder(member, where, (*path, number), 0)

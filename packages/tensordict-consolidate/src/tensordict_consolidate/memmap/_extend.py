@@ -106,7 +106,9 @@ def make_memmap_from_tensor(
     return _add(td, path, shape_of(tensor), plan, existsok)
 
 
-def _add(td: Any, path: Sequence[str], shape: Shape, plan: Planner, existsok: bool) -> Tensor:
+def _add(
+    td: TensorCollection, path: Sequence[str], shape: Shape, plan: Planner, existsok: bool
+) -> Tensor:
     if not (td.is_memmap() or td._directory is not None or (td._locked and not td._leaves())):
         raise RuntimeError("Can only make a memmap tensor within a memory-mapped tensordict.")
     check_write_depth(len(path) - 1)
@@ -156,7 +158,7 @@ def _leading(shape: Shape) -> list[int]:
     return sizes[: sizes.index(-1)]
 
 
-def _as_meta(node: Any) -> Any:
+def _as_meta(node: TensorCollection) -> Any:
     return node._like({}, node._batch_size, None, node._names)
 
 
@@ -178,7 +180,9 @@ def _meta_in(where: str) -> dict[str, Any]:
     return parse_meta(read_text(where, ()), os.path.join(where, META), ())
 
 
-def _chain(node: Any, keys: list[str], stem: str, plan: Planner) -> tuple[Leaf | Level, Leaf]:
+def _chain(
+    node: TensorCollection, keys: list[str], stem: str, plan: Planner
+) -> tuple[Leaf | Level, Leaf]:
     """Plan the entry ``keys[0]`` of ``node``: the leaf, or the new levels that lead to it."""
     if len(keys) == 1:
         leaf = plan(stem)
@@ -195,7 +199,7 @@ def _suffixes(keys: list[str], plan: Planner) -> tuple[str, ...]:
 
 
 def _append(
-    node: Any, where: str, keys: list[str], plan: Planner, existsok: bool
+    node: TensorCollection, where: str, keys: list[str], plan: Planner, existsok: bool
 ) -> tuple[Leaf | Level, Leaf]:
     """Write the new files, and then the ``meta.json`` that lists them."""
     meta, source = _meta_in(where), os.path.join(where, META)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict_consolidate.common.holders import forget_blocks
+from tensordict_core import TensorCollection
 from tensordict_core.backend import is_branch
 
 
-def can_graft(target: Any, new: Any) -> bool:
+def can_graft(target: TensorCollection, new: TensorCollection) -> bool:
     """Tell whether ``target`` can take the content of ``new`` and stay the object that it is."""
     if not (is_branch(target) and is_branch(new)) or target._remote:
         return False
@@ -19,10 +20,10 @@ def can_graft(target: Any, new: Any) -> bool:
     )
 
 
-def graft(target: Any, new: Any) -> None:
+def graft(target: TensorCollection, new: TensorCollection) -> None:
     """Give ``target`` the leaves of ``new``, whatever its lock. Nested containers are kept."""
     if not is_branch(target):
-        target._cells, target._mirror, target._rows, target._at = new._cells, new._mirror, None, 0
+        _take_objects(target, new)
         return
     forget_blocks(target)
     target._directory, target._device = new._directory, new._device
@@ -41,3 +42,7 @@ def graft(target: Any, new: Any) -> None:
             graft(old, value)
         else:
             target._put(key, value)
+
+
+def _take_objects(target: Any, new: Any) -> None:
+    target._cells, target._mirror, target._rows, target._at = new._cells, new._mirror, None, 0

@@ -198,7 +198,7 @@ def _no_subtree(keys: tuple[str, ...], root: str) -> ValueError:
     return ValueError(f"{root} has no nested tensordict at the subpath {keys}.")
 
 
-def _load_into(out: Any, td: Any, prefix: PathLike) -> Any:
+def _load_into(out: TensorCollection, td: TensorCollection, prefix: PathLike) -> Any:
     if not can_graft(out, td):
         raise ValueError(
             f"Cannot load {prefix}, a {type(td).__name__} of batch size {list(td.batch_size)}, "

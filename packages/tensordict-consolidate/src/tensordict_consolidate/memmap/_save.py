@@ -228,12 +228,12 @@ def _is_mapped_as(tensor: Any, root: str, file: str) -> bool:
     return isinstance(origin, FileOrigin) and origin.is_at(os.path.join(root, file))
 
 
-def _locked(td: Any) -> Any:
+def _locked(td: TensorCollection) -> Any:
     td._lock()
     return td
 
 
-def _check_holds_its_leaves(node: Any) -> None:
+def _check_holds_its_leaves(node: TensorCollection) -> None:
     if node._remote or isinstance(node, nn.Module):
         raise RuntimeError(
             f"Cannot build a memmap TensorDict in-place from a {type(node).__name__}. "

@@ -18,7 +18,7 @@ from tensordict_consolidate.store._opening import (
     upload,
 )
 from tensordict_consolidate.store._records import Branch
-from tensordict_core import TensorDict
+from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import DeviceLike, SizeLike, as_size, find_class, is_branch
 
 
@@ -89,7 +89,9 @@ class TensorDictStore(StoreHandle):
         create(session, self._last_seen, None, device)
 
     @classmethod
-    def from_tensordict(cls, td: Any, *, device: DeviceLike | None = None, **options: Any) -> Any:
+    def from_tensordict(
+        cls, td: TensorCollection, *, device: DeviceLike | None = None, **options: Any
+    ) -> Any:
         """Copy a tensordict to the server in one atomic step, and return the store.
 
         A lazy stack gives a :class:`LazyStackedTensorDictStore`. The class of a tensorclass is

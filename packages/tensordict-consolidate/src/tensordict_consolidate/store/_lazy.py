@@ -23,6 +23,7 @@ from tensordict_consolidate.store._opening import (
 from tensordict_consolidate.store._records import Branch, TensorLeaf
 from tensordict_consolidate.store._rows import Selection
 from tensordict_consolidate.store._trees import TreeReading
+from tensordict_core import TensorCollection
 from tensordict_core.backend import (
     DeviceLike,
     Entry,
@@ -75,7 +76,7 @@ class LazyStackedTensorDictStore(StoreHandle):
 
     @classmethod
     def from_lazy_stack(
-        cls, lazy_td: Any, *, device: DeviceLike | None = None, **options: Any
+        cls, lazy_td: TensorCollection, *, device: DeviceLike | None = None, **options: Any
     ) -> Self:
         """Copy a lazy stack to the server, and return the store.
 
@@ -196,7 +197,7 @@ class LazyStackedTensorDictStore(StoreHandle):
             self._plan(parse_index(items, index.source), member, plan)
 
     def _tensor_step(
-        self, key: str, index: Index, target: Any, value: Any, plan: Any, aligned: bool
+        self, key: str, index: Index, target: Stub, value: Any, plan: Any, aligned: bool
     ) -> Callable[[], object]:
         target = self._stub_for(key, index, target)
         if -1 not in target.shape or (isinstance(value, Tensor) and value.ndim):
@@ -241,7 +242,7 @@ class MemberView(IndexView):
         return MemberView(entry._parent, self._rows) if type(entry) is IndexView else entry
 
 
-def stack_dim_of(td: Any) -> int | None:
+def stack_dim_of(td: TensorCollection) -> int | None:
     """Return the stack dimension of a lazy stack or a lazy store, and ``None`` for the rest."""
     inner = td._unwrapped() if hasattr(td, "_unwrapped") else None
     if isinstance(inner, LazyStackedTensorDictStore):

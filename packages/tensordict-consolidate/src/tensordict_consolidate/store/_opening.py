@@ -18,6 +18,7 @@ from tensordict_consolidate.store._server import Server
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
 from tensordict_consolidate.store._trees import put_entries
+from tensordict_core import TensorCollection
 from tensordict_core.backend import DeviceLike, as_device, as_size
 from tensordict_keys import key_path
 
@@ -107,7 +108,9 @@ def create(
     session.write(make)
 
 
-def upload(session: Session, td: Any, stack_dim: int | None, device: DeviceLike | None) -> None:
+def upload(
+    session: Session, td: TensorCollection, stack_dim: int | None, device: DeviceLike | None
+) -> None:
     """Make a store with the content of ``td``."""
     typed = typed_name(td) if td._is_tensorclass else None
     node = td._snapshot()

@@ -26,7 +26,7 @@ from tensordict_consolidate.store._records import (
 from tensordict_consolidate.store._rows import Selection
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_core import LazyStackedTensorDict, TensorDict, UnbatchedTensor
+from tensordict_core import LazyStackedTensorDict, TensorCollection, TensorDict, UnbatchedTensor
 from tensordict_core.backend import Entry, Index, is_branch, whole
 
 
@@ -42,7 +42,7 @@ def put_entry(transaction: Transaction, path: Path, value: Entry) -> None:
         transaction.put_objects(path, *split_objects(value), value._batch_size)
 
 
-def put_entries(transaction: Transaction, path: Path, node: Any) -> None:
+def put_entries(transaction: Transaction, path: Path, node: TensorCollection) -> None:
     """Put each entry of a container in memory into the one at ``path``."""
     members = [] if node._stack_dim is None else node._members()
     keys = node._keys()

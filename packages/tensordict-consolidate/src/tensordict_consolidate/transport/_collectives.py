@@ -19,11 +19,13 @@ from tensordict_consolidate.transport._parcels import (
     opened,
     reason,
 )
-from tensordict_core import TensorDict, lazy_stack
+from tensordict_core import TensorCollection, TensorDict, lazy_stack
 from tensordict_core.backend import DeviceLike
 
 
-def broadcast(td: Any, src: int, *, group: Any = None, device: DeviceLike | None = None) -> Any:
+def broadcast(
+    td: TensorCollection, src: int, *, group: Any = None, device: DeviceLike | None = None
+) -> Any:
     """Return the tensordict of one rank on every rank, consolidated.
 
     Args:
@@ -60,7 +62,7 @@ def receive_broadcast(ranks: Group, src: int, device: DeviceLike | None) -> Any:
     return opened(metadata, _broadcast(block, src, ranks), sender, device)
 
 
-def all_gather(td: Any, *, group: Any = None) -> list[Any]:
+def all_gather(td: TensorCollection, *, group: Any = None) -> list[Any]:
     """Return a consolidated copy of the tensordict of each rank.
 
     Args:
@@ -112,7 +114,7 @@ def scatter(
     return opened(metadata, _trimmed(block, own), sender, device)
 
 
-def gather_and_stack(td: Any, dst: int, group: Any = None) -> Any:
+def gather_and_stack(td: TensorCollection, dst: int, group: Any = None) -> Any:
     """Write the other ranks into the rows of one. Return ``td`` there, and ``None`` elsewhere.
 
     Args:
@@ -147,7 +149,7 @@ def gather_and_stack(td: Any, dst: int, group: Any = None) -> Any:
     return td if receives else None
 
 
-def _write_rows(td: Any, rows: dict[str, Any], name: str) -> None:
+def _write_rows(td: TensorCollection, rows: dict[str, Any], name: str) -> None:
     if td.batch_size[:1] != (len(rows),):
         raise RankMismatchError(
             f"gather_and_stack needs one row for each of the {len(rows)} other ranks, but the "

@@ -29,14 +29,14 @@ class Outline:
         objects: The container of each column of objects.
     """
 
-    def __init__(self, td: Any, with_offsets: bool = True) -> None:
+    def __init__(self, td: Node, with_offsets: bool = True) -> None:
         self.tensors: dict[KeyPath, Tensor] = {}
         self.objects: dict[KeyPath, Any] = {}
         self._with_offsets = with_offsets
         self._copies: list[tuple[Any, Any]] = []
         self._add(td, ())
 
-    def _add(self, node: Any, prefix: KeyPath) -> None:
+    def _add(self, node: Node, prefix: KeyPath) -> None:
         if node._remote:
             self._copies.append((node, node._snapshot()))
             node = self._copies[-1][1]

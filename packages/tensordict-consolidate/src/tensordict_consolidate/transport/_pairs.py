@@ -42,6 +42,7 @@ from tensordict_consolidate.transport._parcels import (
     reason,
 )
 from tensordict_consolidate.transport._work import Background, Followed, wait_for
+from tensordict_core import TensorCollection
 from tensordict_core.backend import DeviceLike
 
 # The latest receive in the background on each link. The next one has to wait for it.
@@ -58,7 +59,7 @@ class Message(NamedTuple):
 
 
 def isend(
-    td: Any,
+    td: TensorCollection,
     dst: int | None = None,
     *,
     group: Any = None,
@@ -95,7 +96,7 @@ def isend(
 
 
 def recv(
-    td: Any,
+    td: TensorCollection,
     src: int | None = None,
     *,
     group: Any = None,
@@ -128,7 +129,7 @@ def recv(
 
 
 def irecv(
-    td: Any,
+    td: TensorCollection,
     src: int | None = None,
     *,
     group: Any = None,
@@ -155,7 +156,7 @@ def irecv(
 
 
 def init_remote(
-    td: Any,
+    td: TensorCollection,
     dst: int | None = None,
     group: Any = None,
     device: DeviceLike | None = None,
@@ -220,7 +221,7 @@ def _await_turn(link: Link) -> None:
         earlier.join()
 
 
-def _start_sending(td: Any, link: Link, as_one: bool) -> Callable[[], None]:
+def _start_sending(td: TensorCollection, link: Link, as_one: bool) -> Callable[[], None]:
     """Post every message, and return the function that waits for them."""
     try:
         text, buffers = _packed(td, link.group, as_one)
@@ -246,7 +247,7 @@ def _start_sending(td: Any, link: Link, as_one: bool) -> Callable[[], None]:
     return finish
 
 
-def _packed(td: Any, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
+def _packed(td: TensorCollection, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
     """Return the description of a transfer and its buffers."""
     outline = Outline(td)
     for path, tensor in outline.tensors.items():
@@ -274,7 +275,7 @@ def _encoded(path: KeyPath, column: Any) -> tuple[KeyPath, bool, list[Any]]:
     return path, kind != COLUMN, encode_values(values, path)
 
 
-def _block_of(td: Any, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None:
+def _block_of(td: TensorCollection, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None:
     """Return the bytes of a consolidated tensordict, and where each of its tensors starts."""
     if not tensors or not td.is_consolidated():
         return None
@@ -289,7 +290,7 @@ def _block_of(td: Any, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None
     return block, [address - first for address in addresses]
 
 
-def _receive(td: Any, link: Link, consolidated: bool) -> None:
+def _receive(td: TensorCollection, link: Link, consolidated: bool) -> None:
     header, text = link.receive_opening(IN_PLACE)
     check_sent(header, text, link.name)
     source = f"the message from {link.name}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from tensordict_consolidate.block.message import from_message, read_message, to_message
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.transport._group import Group, blank
+from tensordict_core import TensorCollection
 from tensordict_core.backend import DeviceLike, as_device, is_branch
 
 # What a header starts with: for a whole tensordict, and for values to be written in place.
@@ -54,7 +55,7 @@ class Parcel(NamedTuple):
     error: Exception | None = None
 
     @classmethod
-    def of(cls, td: Any, group: Group, device: DeviceLike | None = None) -> Parcel:
+    def of(cls, td: TensorCollection, group: Group, device: DeviceLike | None = None) -> Parcel:
         try:
             if not is_branch(td):
                 raise TypeError(f"Expected a tensordict, got {type(td).__name__}.")

@@ -27,12 +27,13 @@ from tensordict_consolidate.transport._outline import (
 )
 from tensordict_consolidate.transport._parcels import reason
 from tensordict_consolidate.transport._work import Followed, wait_for
+from tensordict_core import TensorCollection
 
 BUCKET_BYTES = 25 << 20
 
 
 def all_reduce(
-    td: Any,
+    td: TensorCollection,
     op: Any = None,
     *,
     group: Any = None,
@@ -61,7 +62,7 @@ def all_reduce(
 
 
 def reduce(
-    td: Any,
+    td: TensorCollection,
     dst: int,
     op: Any = None,
     async_op: bool = False,
@@ -89,7 +90,7 @@ def reduce(
 
 
 def _reduce(
-    td: Any, dst: int | None, op: Any, handle: Any, bucket_bytes: int | None
+    td: TensorCollection, dst: int | None, op: Any, handle: Any, bucket_bytes: int | None
 ) -> Iterator[Followed]:
     """Start one collective each time that the next is asked for."""
     if bucket_bytes is not None and bucket_bytes <= 0:
@@ -171,7 +172,9 @@ def _prepare_sparse(
     return buffer, lambda: buffer is leaf or leaf.copy_(buffer)
 
 
-def _agreed_leaves(td: Any, group: Group, call: str, keeps: bool) -> tuple[Outline, list[Tensor]]:
+def _agreed_leaves(
+    td: TensorCollection, group: Group, call: str, keeps: bool
+) -> tuple[Outline, list[Tensor]]:
     """Return the tensors in the order that all ranks share. Unless they agree, all raise."""
     try:
         outline = Outline(td, with_offsets=False)
