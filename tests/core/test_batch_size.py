@@ -164,3 +164,19 @@ def test_viewing_as_another_dtype():
     assert TensorDict(a=grid(2, 2), batch_size=[2]).view(torch.uint8)["a"].shape == (2, 8)
     with pytest.raises(RuntimeError, match="incompatible"):
         sample(2).view(torch.uint8)
+
+
+def test_a_level_of_a_locked_tensordict_keeps_the_dimensions_of_its_parent():
+    td = TensorDict({"n": {"x": torch.zeros(3, 2, 4)}}, [3, 2], lock=True)
+    with pytest.raises(RuntimeError, match="inside a locked tensordict"):
+        td["n"].batch_size = [3]
+    td["n"].batch_size = [3, 2, 4]
+    assert td[0]["n"].batch_size == (2, 4)
+
+
+def test_rows_are_not_written_into_an_entry_that_grew_on_its_own():
+    td = TensorDict(words=["a", "b"], x=torch.zeros(2), batch_size=[2])
+    td.get("words").append("c")
+    with pytest.raises(RuntimeError, match="'words' was resized on its own"):
+        td[-1] = {"x": 1.0, "words": "z"}
+    assert td["x"].tolist() == [0, 0]

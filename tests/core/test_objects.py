@@ -1,6 +1,7 @@
 """Python objects beside the tensors."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -88,8 +89,6 @@ def test_a_shared_object_stays_one_until_rows_differ():
         "test",
     ]
     assert torch.stack([td[0], td[1]])["mode"] == ["train", "train"]
-    with pytest.raises(RuntimeError, match="one object for all rows"):
-        td.get("mode")[0] = "test"
     td.set_at_("mode", {"a": 1}, 1)
     assert td["mode"] == ["train", {"a": 1}]
 
@@ -203,3 +202,86 @@ def test_histories_of_unequal_lengths_are_read_as_nested_lists():
         [TensorDict(turn=turns, batch_size=[len(turns)]) for turns in (["a"], ["b", "c"])]
     )
     assert chats["turn"] == [["a"], ["b", "c"]]
+
+
+def tagged():
+    return TensorDict(x=torch.zeros(2, 3), tag="old", batch_size=[2, 3])
+
+
+def tags_follow_tensors(td):
+    return td.get("tag").tolist() == np.where(td["x"].numpy() == 1, "new", "old").tolist()
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda td: td[1],
+        lambda td: td[1, 2],
+        lambda td: td[:, 1:][1],
+        lambda td: td[:],
+        lambda td: td[None, :1],
+        lambda td: td[:0],
+        lambda td: td.unbind(1)[2],
+        lambda td: td.split([1, 2], 1)[1],
+        lambda td: td.view(-1)[2:5],
+        lambda td: td.transpose(0, 1)[0],
+        lambda td: td.select("x", "tag")[0],
+        lambda td: td.to_lazystack(1)[:, 0],
+        lambda td: td[0].contiguous(),
+        # These copy the tensors, and so the rows of objects.
+        lambda td: td[:, 0].contiguous(),
+        lambda td: td.transpose(0, 1).reshape(-1)[:2],
+        lambda td: td.flip(0)[0],
+        lambda td: td[[0]],
+        lambda td: td[0].clone(),
+        lambda td: td[:1].expand(4, 3).contiguous()[0],
+    ],
+)
+def test_a_shared_object_is_written_through_exactly_where_the_tensors_are(result):
+    td = tagged()
+    rows = result(td)
+    rows.update_({"x": torch.ones(rows.shape), "tag": "new"})
+    assert tags_follow_tensors(td) and tags_follow_tensors(rows)
+
+
+def test_every_view_on_the_way_sees_a_write_into_a_shared_object():
+    td = tagged().lock_()
+    twin, first, second = td.copy(), td[0], td[1]
+    first[1:][0] = {"x": 1.0, "tag": "new"}
+    second[2] = {"x": 1.0, "tag": "new"}
+    assert td["tag"] == [["old", "new", "old"], ["old", "old", "new"]]
+    assert all(map(tags_follow_tensors, (td, twin, first, second)))
+
+
+def test_a_view_that_writes_the_same_object_or_all_rows_leaves_it_shared():
+    td = tagged()
+    td[0].set_("tag", "old")
+    td.view(-1).set_("tag", "new")
+    assert td["tag"] == "new"
+
+
+def test_a_long_chain_of_views_writes_through_and_lets_its_links_go():
+    td = rows = TensorDict(tag="old", batch_size=[200])
+    for step in range(199):
+        rows = rows[1:]
+        if step == 5:
+            early = weakref.ref(rows.get("tag"))
+    rows.set_("tag", "new")
+    assert td["tag"] == ["old"] * 199 + ["new"]
+    assert early() is None
+
+
+@pytest.mark.parametrize("pick", [lambda td: td, lambda td: td[:, 1:]])
+def test_a_failed_atomic_update_leaves_a_shared_object_shared(pick):
+    td = tagged()
+    rows = pick(td)
+    source = {"tag": [list("abc")[: rows.shape[1]]] * 2, "x": torch.ones(7)}
+    with pytest.raises(RuntimeError, match="mismatch"):
+        rows.update_atomic(source, inplace=True)
+    assert td["tag"] == rows["tag"] == "old"
+
+
+def test_an_entry_with_one_object_takes_others_by_row():
+    td = TensorDict(mode="train", batch_size=[2])
+    td.get("mode")[0] = "test"
+    assert td["mode"] == ["test", "train"]

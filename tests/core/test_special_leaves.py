@@ -135,3 +135,18 @@ def test_an_unbatched_tensor_has_gradients():
     td = with_table().requires_grad_()
     td["table"].sum().backward()
     assert td.grad["table"].tolist() == [1] * 7
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_where_chooses_the_rows_of_a_nested_tensor(layout):
+    def build(*rows):
+        leaf = torch.nested.nested_tensor([torch.tensor(row) for row in rows], layout=layout)
+        return TensorDict(ids=leaf, batch_size=[len(rows)])
+
+    def chosen(other):
+        return [row.tolist() for row in td.where(mask, other)["ids"].unbind()]
+
+    td, mask = build([1, 2], [3], [4, 5, 6]), torch.tensor([True, False, True])
+    assert chosen(build([7], [8, 9], [7])) == [[1, 2], [8, 9], [4, 5, 6]]
+    assert chosen(0) == [[1, 2], [0], [4, 5, 6]]
+    assert chosen(torch.tensor([[7], [8], [9]])) == [[1, 2], [8], [4, 5, 6]]

@@ -40,6 +40,11 @@ def nest(rows: Sequence[Tensor], layout: torch.layout) -> Tensor:
     return torch.nested.as_nested_tensor(list(rows), layout=layout)
 
 
+def same_memory(moved: Tensor, numbers: Tensor) -> bool:
+    """Tell whether a move gave a view of the row numbers that it was tried on, and not a copy."""
+    return moved.untyped_storage().data_ptr() == numbers.untyped_storage().data_ptr()
+
+
 def move_nested(leaf: Tensor, move: Move) -> Tensor:
     """Apply ``move`` to a nested tensor, whose first dimension is the one batch dimension."""
     if move.ndim != 1 or move.mixes:
@@ -56,11 +61,10 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
             f"A nested tensor has exactly one batch dimension, and cannot take the batch size "
             f"{list(move.size)}. Pad it first with to_padded_tensor(), or use a lazy stack."
         )
-    is_view = rows.untyped_storage().data_ptr() == numbers.untyped_storage().data_ptr()
     if leaf.layout is not torch.jagged:
         pieces = leaf.unbind(0)
         return nest([pieces[row] for row in rows.tolist()], torch.strided)
-    if is_view and rows.numel() and rows.is_contiguous():
+    if same_memory(rows, numbers) and rows.numel() and rows.is_contiguous():
         return _narrow(leaf, int(rows[0]), rows.numel())
     return _take(leaf, rows)
 
@@ -76,6 +80,30 @@ def cat_nested(leaves: Sequence[Tensor], dim: int) -> Tensor:
     values = torch.cat([part[0] for part in parts], ragged - 1)
     lengths = torch.cat([part[1].diff() for part in parts])
     return jagged_from_parts(values, _offsets_of(lengths), None, ragged)
+
+
+def where_nested(mask: Tensor, leaf: Tensor, other: Tensor | complex) -> Tensor:
+    """Return the rows of ``leaf`` where ``mask`` is true, and those of ``other`` elsewhere.
+
+    Each row keeps its own length. A number or a dense ``other`` fills the rows of ``leaf``.
+    """
+    count = leaf.size(0)
+    mask = mask.reshape(-1).expand(count).to(leaf.device)
+    is_nested = isinstance(other, Tensor) and other.is_nested
+    if isinstance(other, Tensor) and is_nested and leaf.layout is other.layout is torch.jagged:
+        rows = torch.arange(count, device=leaf.device)
+        return _take(cat_nested([leaf, other], 0), torch.where(mask, rows, rows + count))
+    by_row = isinstance(other, Tensor) and other.ndim == leaf.ndim
+    if leaf.layout is torch.jagged and not by_row and ragged_dim(leaf) == 1:
+        values, offsets, _, _ = jagged_parts(_without_holes(leaf))
+        keep = mask.repeat_interleave(offsets.diff()).view(-1, *[1] * (values.ndim - 1))
+        return jagged_from_parts(torch.where(keep, values, other), offsets, None, 1)
+    others = other.unbind(0) if isinstance(other, Tensor) and by_row else [other] * count
+    chosen = [
+        (row if keep else theirs) if is_nested else torch.where(keep, row, theirs)
+        for keep, row, theirs in zip(mask, leaf.unbind(0), others, strict=True)
+    ]
+    return nest(cast(list[Tensor], chosen), leaf.layout)
 
 
 def on_offsets_of(leaf: Tensor, other: Tensor) -> Tensor:

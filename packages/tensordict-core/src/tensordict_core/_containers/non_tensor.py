@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers.object_values import same_object
+from tensordict_core._containers.object_views import (
+    Origin,
+    gave_view,
+    origin_in,
+    window_of,
+    windows_up_from,
+)
 from tensordict_core._containers.objects import ObjectColumn
-from tensordict_core._index import Index
+from tensordict_core._index import EVERYTHING, Index, whole
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim
+from tensordict_core._ops.rearrange import Copying
 from tensordict_core._registry import containers
 
 
@@ -31,6 +42,7 @@ class NonTensorDataBase(ObjectColumn):
     _is_tensorclass = True
     # A row of a NonTensorStack shows one of its cells, so that a write to the row reaches it.
     _at = 0
+    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -91,33 +103,107 @@ class NonTensorDataBase(ObjectColumn):
         result = self._fitted(move.size_of(self._batch_size))
         if self._names is not None:
             result._names = move.names_of(self._names)
-        if (type(move) is Index and move.advanced) or move.mixes:
+        if type(move) is Index and not move.advanced:
+            result._origin = origin_in(self, move.items)
+        elif isinstance(move, (Index, Copying)) or move.mixes:
             result._mirror = None
+        elif not is_dynamo_compiling():  # A function cannot leave a graph.
+            result._origin = origin_in(self, move.fn)
         return result._spread() if move.spreads else result
 
     def _spread(self) -> Any:
         return self
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
-        old = self._batch_size
-        middles = [()] * old[dim] if lengths is None else [(length,) for length in lengths]
-        return [self._fitted(Size((*old[:dim], *middle, *old[dim + 1 :]))) for middle in middles]
+        before, after = self._batch_size[:dim], self._batch_size[dim + 1 :]
+        if lengths is None:
+            sizes = [before + after] * self._batch_size[dim]
+        else:
+            sizes = [Size((*before, length, *after)) for length in lengths]
+        pieces, whole_dims, start = [], (EVERYTHING,) * dim, 0
+        for size in sizes:
+            stop = start + (1 if lengths is None else size[dim])
+            piece = self._fitted(size)
+            item = start if lengths is None else slice(start, stop)
+            piece._origin = origin_in(self, (*whole_dims, item))
+            pieces.append(piece)
+            start = stop
+        return pieces
 
-    def _can_hold(self, rows: Index, column: ObjectColumn) -> bool:
-        if not column._is_shared_object:
-            return False
-        everything = not rows.advanced and rows.size.numel() == self._batch_size.numel()
-        return everything or same_object(self.data, column.data, exact=True)
+    def _contiguous(self) -> Self:
+        if self._origin is None or is_dynamo_compiling() or window_of(self)[1].is_contiguous():
+            return self
+        return self._copy()
+
+    def _stays_shared(self, count: int, column: ObjectColumn) -> bool:
+        """Tell whether all rows still hold one object once ``count`` of them hold ``column``."""
+        return column._is_shared_object and (
+            count == self._batch_size.numel() or same_object(self.data, column._content(), True)
+        )
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
-        if not self._can_hold(index, column):
-            stack = NonTensorStack._of(self._flat(), self._batch_size)
-            stack._mirror = self._mirror
-            return stack._written(index, column)
-        self._cells[self._at] = column.data
-        if self._mirror is not None:
-            self._mirror.written(self)
+        if 0 in index.size and (self._origin is not None or 0 not in self._batch_size):
+            return self
+        # An advanced index may name a row twice, so only one row is sure to be covered.
+        count = 1 if index.advanced else index.size.numel()
+        is_view = self._origin is not None and self._mirror is None
+        if is_view and self._is_news(column) and window_of(self)[0] is not self:
+            self._write_through(index, column, count)
+        elif self._stays_shared(count, column):
+            self._cells[self._at] = column._content()
+            if self._mirror is not None:
+                self._mirror.written(self)
+        else:
+            self._become_stack(self._flat(), None)._written(index, column)
         return self
+
+    def _is_news(self, column: ObjectColumn) -> bool:
+        """Tell whether a write could change this entry, or one that it is a view of."""
+        entry: Any = self
+        while entry._is_shared_object and entry._stays_shared(-1, column):
+            if entry._origin is None:
+                return False
+            entry = entry._origin[0]
+        return True
+
+    def _write_through(self, index: Index, column: ObjectColumn, count: int) -> None:
+        """Write rows of this view into the entry that owns them, and into the views between."""
+        *views, (root, _) = windows_up_from(self)
+        if root._is_shared_object and root._stays_shared(count, column):
+            root._written(whole(root._batch_size), column)
+        else:
+            if root._is_shared_object:
+                root._become_stack(root._flat(), None)
+            root._view(views[0][1])._written(index, column)
+        for view, cells in views:
+            if view._stays_shared(count, column):
+                view._cells[view._at] = column._content()
+            elif not root._is_shared_object:
+                view._become_stack(root._cells, cells)
+
+    def _become_stack(self, cells: list[Any], rows: Tensor | None) -> NonTensorStack:
+        """Turn into a stack in place, so that every container that holds this entry sees it."""
+        stack: Any = self
+        stack.__class__ = NonTensorStack
+        stack._cells, stack._rows, stack._at, stack._origin = cells, rows, 0, None
+        return cast(NonTensorStack, stack)
+
+    def _restorer(self) -> Callable[[], object]:
+        if self._mirror is not None:
+            return super()._restorer()
+        entries = [entry for entry, _ in windows_up_from(self)]
+        root = entries[-1]
+        states = [(e, type(e), dict(vars(e)), e.data) for e in entries if e._is_shared_object]
+        restore_root = None if root._is_shared_object else root._restorer()
+
+        def restore() -> None:
+            for entry, kind, attributes, data in states:
+                entry.__class__, entry.__dict__ = kind, attributes
+                entry._cells[entry._at] = data
+            if restore_root is not None:
+                restore_root()
+
+        return restore
 
 
 class NonTensorData(NonTensorDataBase):
@@ -190,7 +276,9 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
     """
 
     # The cell of each row. ``None`` means that the rows are the cells, in order.
-    _rows: Tensor | None = None
+    _rows: Tensor | range | None = None
+    # A copy that was made in a graph, which cannot read ``_rows``: two rows may show one cell.
+    _unsettled = False
 
     def __init__(self, *items: Any, stack_dim: int = 0) -> None:
         self._cells, self._batch_size = list(items), Size([len(items)])
@@ -210,6 +298,16 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         stack = object.__new__(cls)
         stack._cells, stack._batch_size = values, batch_size
         return stack
+
+    @classmethod
+    def _picking(cls, cells: list[Any], numbers: Tensor) -> Any:
+        """Return a new entry of the cells that a tensor names."""
+        if numbers.ndim and is_dynamo_compiling():
+            stack = cls._of(list(cells), numbers.shape)
+            stack._rows, stack._unsettled = numbers, True
+            return stack
+        rows = [cells[at] for at in numbers.reshape(-1).tolist()]
+        return cls._of(rows, numbers.shape) if numbers.ndim else NonTensorData._of(rows, NO_BATCH)
 
     @classmethod
     def from_list(cls, non_tensors: Sequence[Any]) -> Self:  # type: ignore[override]
@@ -293,13 +391,12 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
 
     def _flat(self) -> list[Any]:
-        if self._rows is None:
-            return self._cells
-        return self._picked(self._rows)
-
-    def _picked(self, cells: Tensor) -> list[Any]:
-        objects = self._cells
-        return [objects[at] for at in cells.reshape(-1).tolist()]
+        cells, rows = self._cells, self._rows
+        if rows is None:
+            return cells
+        if isinstance(rows, range):
+            return cells[rows.start : rows.stop : rows.step]
+        return [cells[at] for at in rows.reshape(-1).tolist()]
 
     def _content(self) -> Any:
         return self.tolist(as_linked_list=True)
@@ -307,39 +404,62 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
         return self._of(convert(self._flat()), self._batch_size)
 
+    def _copy(self) -> Self:
+        if isinstance(self._rows, Tensor):
+            return cast(Self, self._picking(self._cells, self._rows))
+        return self._with(list)
+
     def _contiguous(self) -> Self:
-        return self if self._rows is None or self._rows.is_contiguous() else self._copy()
+        return self if self._rows is None or self._cell_numbers().is_contiguous() else self._copy()
 
     def _check_batch_size(self, size: Size) -> None:
         raise RuntimeError(f"The batch size of a NonTensorStack cannot be set to {list(size)}.")
 
     def _cell_numbers(self) -> Tensor:
-        return self._positions() if self._rows is None else self._rows
+        """Return the cell that each row shows."""
+        if self._unsettled and not is_dynamo_compiling():
+            self._cells, self._rows, self._unsettled = self._flat(), None, False
+        rows = self._rows
+        if isinstance(rows, range):
+            return torch.arange(rows.start + len(rows) * rows.step, device="cpu")[
+                rows.start :: rows.step
+            ]
+        return self._positions() if rows is None else rows
+
+    def _run(self) -> range | None:
+        """Act as ``_cell_numbers`` without a tensor, if the rows are one even run of cells."""
+        if self._rows is None:
+            return range(len(self._cells)) if len(self._batch_size) == 1 else None
+        return self._rows if isinstance(self._rows, range) else None
 
     def _rebatch(self, move: Move) -> Any:
         if move.mixes:
             return None
-        if (
-            type(move) is Index
-            and self._rows is None
-            and len(move.items) == 1 == len(self._batch_size)
-        ):
-            if type(row := move.items[0]) is int:
-                return self._cell(row % len(self._cells))
-            if move.advanced:
+        if type(move) is Index and len(move.items) == 1 and (run := self._run()) is not None:
+            item = move.items[0]
+            if type(item) is int:
+                return self._cell(run[item])
+            if type(item) is slice:
+                return self._view(run[item])
+            if self._rows is None and isinstance(item, Tensor) and not is_dynamo_compiling():
                 # Numbering every row would cost more than a small sample of a long column.
-                return self._of(self._picked(move.positions()), move.size)
+                move.check_bounds()
+                return self._picking(self._cells, item)
         old = self._cell_numbers()
-        return self._showing(move.fn(old), old)
+        cells = move.fn(old)
+        return (
+            self._view(cells) if gave_view(move, cells, old) else self._picking(self._cells, cells)
+        )
 
-    def _showing(self, cells: Tensor, old: Tensor) -> Any:
-        """Return the rows that an operation made of ``old``: as a view if it made one."""
-        if cells.untyped_storage().data_ptr() != old.untyped_storage().data_ptr():
-            rows = self._picked(cells)
-            return self._of(rows, cells.shape) if cells.ndim else NonTensorData._of(rows, NO_BATCH)
-        if not cells.ndim:
+    def _view(self, cells: Tensor | range) -> Any:
+        """Return an entry whose rows are these cells of this one."""
+        if self._unsettled and isinstance(cells, Tensor):
+            return self._picking(self._cells, cells)
+        if isinstance(cells, Tensor) and not cells.ndim:
             return self._cell(int(cells))
-        view = self._of(self._cells, cells.shape)
+        view = self._of(
+            self._cells, cells.shape if isinstance(cells, Tensor) else Size([len(cells)])
+        )
         view._rows, view._mirror = cells, self._mirror
         return view
 
@@ -349,18 +469,31 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         return row
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
+        if (run := self._run()) is not None:
+            if lengths is None:
+                return [self._cell(at) for at in run]
+            bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
+            return [self._view(run[start:stop]) for start, stop in bounds]
         old = self._cell_numbers()
         if lengths is None and old.ndim == 1:
             return [self._cell(at) for at in old.tolist()]
         pieces = old.unbind(dim) if lengths is None else old.split_with_sizes(lengths, dim)
-        return [self._showing(piece, old) for piece in pieces]
+        return [self._view(piece) for piece in pieces]
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         index = index.over(self._batch_size)
-        cells = index.positions() if self._rows is None else index.fn(self._rows)
+        run, item = self._run(), index.items[0] if len(index.items) == 1 else None
+        cells: Sequence[int]
+        if run is not None and type(item) is int:
+            cells = [run[item]]
+        elif run is not None and type(item) is slice:
+            cells = run[item]
+        else:
+            numbers = index.positions() if self._rows is None else index.fn(self._cell_numbers())
+            cells = numbers.reshape(-1).tolist()
         # Copied first, as the two may share cells.
         values = list(column._broadcast_rows(index.size)._flat())
-        for at, value in zip(cells.reshape(-1).tolist(), values, strict=True):
+        for at, value in zip(cells, values, strict=True):
             self._cells[at] = value
         if self._mirror is not None:
             self._mirror.written(self)

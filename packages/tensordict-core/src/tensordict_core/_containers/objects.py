@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
 from tensordict_core._base import TensorCollection
@@ -22,7 +24,7 @@ from tensordict_core._containers.object_values import (
     nest_rows,
     same_object,
 )
-from tensordict_core._index import Index, parse_index
+from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.protocol import Entry
@@ -58,7 +60,7 @@ class ObjectColumn(TensorCollection):
         raise NotImplementedError
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
-        """Write rows, and return the entry to hold from now on: this one, if it can take them."""
+        """Write rows in place, and return this entry."""
         raise NotImplementedError
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
@@ -71,9 +73,7 @@ class ObjectColumn(TensorCollection):
 
     def _gathered(self, positions: Tensor) -> Any:
         """Return a new column of the rows at ``positions``. A negative position gives ``None``."""
-        rows = [*self._flat(), None]
-        picks = positions.clamp_min(-1).reshape(-1).tolist()
-        return containers.object_column._of([rows[at] for at in picks], positions.shape)
+        return containers.object_column._picking([*self._flat(), None], positions.clamp_min(-1))
 
     def tolist(
         self,
@@ -146,11 +146,6 @@ class ObjectColumn(TensorCollection):
 
     def _overwrite(self, rows: Index, column: ObjectColumn) -> None:
         column = column._broadcast_rows(rows.size)
-        if self._is_shared_object and not self._can_hold(rows, column):
-            raise WriteError(
-                "This entry has one object for all rows, and cannot take several. Write through "
-                "the tensordict that holds it, or call maybe_to_stack() first."
-            )
         self._check_write(column)
         self._written(rows, column)
 
@@ -163,13 +158,14 @@ class ObjectColumn(TensorCollection):
         return value
 
     def _update(self, source: Any, options: Any, only: Any) -> None:
-        self._write(parse_index((), self._batch_size), source, False)
+        self._write(whole(self._batch_size), source, False)
 
     def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
         return False
 
-    def _can_hold(self, rows: Index, column: ObjectColumn) -> bool:
-        return True
+    def _restorer(self) -> Callable[[], object]:
+        """Return a function that takes back every write from now on."""
+        return partial(self._written, whole(self._batch_size), self._copy())
 
     def _check_write(self, column: ObjectColumn) -> None:
         if self._mirror is not None:
@@ -201,6 +197,8 @@ class ObjectColumn(TensorCollection):
         """Return whether each row holds what ``other`` holds there."""
         column = other if isinstance(other, ObjectColumn) else containers.shared_object(other)
         size = max(self._batch_size, column._batch_size, key=len)
+        if self._is_shared_object and column._is_shared_object:
+            return torch.full(size, same_object(self._content(), column._content()))
         pairs = zip(
             self._broadcast_rows(size)._flat(), column._broadcast_rows(size)._flat(), strict=True
         )
@@ -321,13 +319,23 @@ def _leading_common(sizes: list[Size], at_least: int) -> Size:
 
 
 def _joined(items: list[Any], dim: int, join: Callable[..., Tensor], size: Size) -> Any:
-    rows: list[Any] = []
+    cells: list[Any] = []
+    if is_dynamo_compiling():
+        places = []
+        for item in items:
+            stack = (
+                containers.object_column.from_nontensordata(item)
+                if item._is_shared_object
+                else item
+            )
+            places.append(stack._cell_numbers() + len(cells))
+            cells += stack._cells
+        return containers.object_column._picking(cells, join(places, dim))
     starts = []
     for item in items:
-        starts.append(len(rows))
-        rows += item._flat()
-    column = containers.object_column._of(rows, size)
+        starts.append(len(cells))
+        cells += item._flat()
     if dim == 0:
-        return column
+        return containers.object_column._of(cells, size)
     places = [item._positions() + start for item, start in zip(items, starts, strict=True)]
-    return column._gathered(join(places, dim))
+    return containers.object_column._picking(cells, join(places, dim))

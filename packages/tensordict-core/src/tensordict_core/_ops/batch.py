@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import traceback
+import warnings
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Self, overload
@@ -13,7 +16,8 @@ from tensordict_core._arguments import SizeLike, as_names, as_size
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.protocol import Stub
+from tensordict_core._node.protocol import Entry, Stub
+from tensordict_core._node.reading import exclusive_keys
 from tensordict_core._ops.locking import Locking
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -28,13 +32,17 @@ class Batch(Locking):
     def batch_size(self) -> Size:
         """The leading dimensions that all entries share.
 
-        Assigning one that an entry does not start with raises ``RuntimeError`` and changes nothing.
+        Assigning one that an entry does not start with, or that does not fit a locked parent,
+        raises ``RuntimeError`` and changes nothing.
         """
         return self._batch_size
 
     @batch_size.setter
     def batch_size(self, value: SizeLike | None) -> None:
-        self._set_batch_size(as_size(value))
+        size = as_size(value)
+        if self._locked and size != self._batch_size:
+            self._check_fits_holders(size)
+        self._set_batch_size(size)
 
     @property
     def shape(self) -> Size:
@@ -43,7 +51,7 @@ class Batch(Locking):
 
     @shape.setter
     def shape(self, value: SizeLike) -> None:
-        self._set_batch_size(as_size(value))
+        self.batch_size = value
 
     @property
     def batch_dims(self) -> int:
@@ -118,6 +126,18 @@ class Batch(Locking):
             self._check_batch_size(size)
             self._spread_batch_size(size)
 
+    def _check_fits_holders(self, size: Size) -> None:
+        """Raise if a locked parent would be left with more batch dimensions, or other ones."""
+        for reference in self._unwrapped()._holders:
+            parent = reference()
+            if parent is None or -1 in parent._batch_size:
+                continue
+            if parent._stack_dim is not None or size[: parent.ndim] != parent._batch_size:
+                raise RuntimeError(
+                    f"Cannot set the batch size {list(size)} inside a locked tensordict of batch "
+                    f"size {list(parent._batch_size)}. Set that of the root, or unlock it first."
+                )
+
     def _check_batch_size(self, size: Size) -> None:
         if self._stack_dim is not None:
             raise RuntimeError(
@@ -163,9 +183,41 @@ class Batch(Locking):
         node = self._snapshot()
         entries = {
             key: value._stacked() if is_branch(value) else value
-            for key, value in node._entries().items()
+            for key, value in node._dense_entries().items()
         }
         return node._like(entries, self._batch_size, self._device, self._names)
+
+    def _dense_entries(self) -> dict[str, Entry]:
+        """Act as ``_entries`` for a dense result, and warn of the keys that it will lack."""
+        if self._stack_dim is not None and (left_out := exclusive_keys(self)):
+            _warn_caller(
+                f"The keys {left_out} are left out, because only some members of the lazy stack "
+                "have them. Keep them with densify(), or exclude them first."
+            )
+        return self._entries()
+
+    def _under(self, key: str, size: Size) -> Self:
+        """Return this entry as the parent of batch size ``size`` that holds it has to see it.
+
+        An entry does not know its parents, so it can be resized behind their backs. They call this
+        before they move its rows.
+
+        Raises:
+            RuntimeError: If its rows are no longer those of the parent.
+        """
+        own = self._batch_size
+        if own[: len(size)] == size or -1 in size:
+            return self
+        try:
+            if not self._is_shared_object:
+                self._check_batch_size(size)
+        except RuntimeError:
+            raise RuntimeError(
+                f"The entry {key!r} was resized on its own: its batch size {list(own)} no longer "
+                f"starts with its parent's, {list(size)}. Set the batch size of the parent, or "
+                "replace the entry."
+            ) from None
+        return self._fitted(size)
 
     @property
     def names(self) -> list[str | None]:
@@ -255,3 +307,13 @@ def rows_shape(entry: Any) -> Size | None:
         entry.kind, "_is_shared_object", False
     )
     return None if free else entry.shape
+
+
+def _warn_caller(message: str) -> None:
+    """Warn at the first line outside of this package, however deep in the tree the walk is."""
+    package, level = __name__.partition(".")[0] + ".", 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_globals.get("__name__", "").startswith(package):
+            break
+        level += 1
+    warnings.warn(message, stacklevel=level)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import blame
+from tensordict_core._jagged import where_nested
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts, with_ndim
 from tensordict_core._ops.comparison import Comparison
@@ -107,7 +108,7 @@ class Masks(Comparison):
         if isinstance(other, Node):
             mine, theirs = _padded_level(self, other, pad), _padded_level(other, self, pad)
         else:
-            mine, theirs = self._entries(), {}
+            mine, theirs = self._dense_entries(), {}
         entries = {}
         for key, value in mine.items():
             try:
@@ -125,15 +126,18 @@ def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
         return value
     if value.dtype is torch.bool and not isinstance(other, Tensor):
         other = bool(other)
+    if value.is_nested and rows.numel() == (rows.shape[0] if rows.ndim else 1):
+        return where_nested(rows, value, other)
     return torch.where(with_ndim(rows, value.ndim, rows.ndim).to(value.device), value, other)
 
 
 def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
     """Return the entries of ``node``, with a stand-in for each that only ``model`` has."""
-    entries = dict(node._entries())
-    for key, value in model._entries().items():
+    entries = dict(node._dense_entries())
+    for key in model._keys():
         if key in entries:
             continue
+        value = model._get(key)
         if is_branch(value):
             entries[key] = value._select({}, False)
         elif isinstance(value, Node):

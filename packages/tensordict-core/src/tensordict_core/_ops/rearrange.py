@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from torch import Size, Tensor
@@ -14,15 +14,23 @@ from tensordict_core._node.operands import with_ndim
 from tensordict_core._ops.shape import Shape
 
 
+class Copying(Move):
+    """A move that never gives views."""
+
+    __slots__ = ()
+
+
 class Rearrange(Shape):
     """Copies of the batch. With ``inplace=True``, the container takes them and is returned."""
 
     def _dims(self, dims: SizeLike) -> list[int]:
         return [batch_dim(dim, len(self._batch_size)) for dim in as_size(dims)]
 
-    def _rearranged(self, fn: Any, size: Sequence[int], changed: Sequence[int]) -> Self:
+    def _rearranged(
+        self, fn: Callable[[Tensor], Tensor], size: Sequence[int], changed: Sequence[int]
+    ) -> Self:
         ndim = len(self._batch_size)
-        return self._rebatch(Move(fn, ndim, Size(size), range(ndim), changed))
+        return self._rebatch(Copying(fn, ndim, Size(size), range(ndim), changed))
 
     def flip(self, dims: SizeLike) -> Self:
         """Reverse the rows along the batch dimensions ``dims``. A ``with`` block writes back."""
@@ -79,7 +87,7 @@ class Rearrange(Shape):
             order[plane[0]], order[plane[1]] = plane[1], plane[0]
         size = Size([self._batch_size[dim] for dim in order])
         result = self._rebatch(
-            Move(lambda leaf: leaf.rot90(k, plane), len(order), size, order, plane)
+            Copying(lambda leaf: leaf.rot90(k, plane), len(order), size, order, plane)
         )
         return result._locked_like(self)._writing_back(self, lambda td: td.rot90(-k, plane))
 
@@ -133,7 +141,7 @@ class Rearrange(Shape):
         Raises:
             IndexError: If ``dim`` is not a batch dimension.
         """
-        source = self.flatten() if dim is None else self
+        source = self.flatten() if dim is None or not self._batch_size else self
         size = list(source._batch_size)
         at = batch_dim(dim or 0, len(size))
         if output_size is not None:

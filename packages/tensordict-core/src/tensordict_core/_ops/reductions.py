@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Sequence
 from typing import Any, Self, cast
 
@@ -51,8 +50,8 @@ class Reductions(TensorLike):
     min = extreme("min", "smallest value")
     cummax = running_extreme("cummax", "running maximum")
     cummin = running_extreme("cummin", "running minimum")
-    all = truth("all", builtins.all)
-    any = truth("any", builtins.any)
+    all = truth("all", decisive=False)
+    any = truth("any", decisive=True)
 
     def quantile(
         self,

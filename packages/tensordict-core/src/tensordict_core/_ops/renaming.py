@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tensordict_core._kinds import class_of, default_is_leaf
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.reading import keyed_leaves
 from tensordict_core._ops.listing import IsLeaf, leaf_items
 from tensordict_core._ops.write_back import WriteBack
 from tensordict_core._registry import containers
@@ -101,8 +102,11 @@ class Renaming(WriteBack):
 
         Raises:
             KeyError: If two keys would become the same string. Nothing has changed then.
-            RuntimeError: If ``inplace`` meets a lock.
+            RuntimeError: If ``inplace`` meets a lock, or would lose the keys that only some members
+                of a nested lazy stack have.
         """
+        if inplace and is_leaf is None:
+            _refuse_lossy_flattening(self)
         flat = self._unwrapped()._flattened(separator, is_leaf)
         if inplace:
             return self._take_over(flat)._on_exit(None)
@@ -251,10 +255,19 @@ def _is_one_level(first: Any, second: Any) -> bool:
     return second is not None and first._unwrapped() is second._unwrapped()
 
 
+def _refuse_lossy_flattening(node: Any) -> None:
+    for value in node._layout().values():
+        if type(value) is not Tensor and is_branch(value):
+            if node._stack_dim is None and value._stack_dim is not None:
+                keyed_leaves(value, "flatten_keys")
+            else:
+                _refuse_lossy_flattening(value)
+
+
 def _gather(
     node: Any, prefix: KeyPath, is_leaf: IsLeaf, paths: list[KeyPath], values: list[Any]
 ) -> None:
-    for key, value in node._entries().items():
+    for key, value in node._dense_entries().items():
         if type(value) is Tensor or not is_branch(value) or is_leaf(class_of(value)):
             paths.append(prefix + (key,))  # noqa: RUF005 (quicker)
             values.append(value)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._torch_private import is_view
 from tensordict_keys import KeyTree
@@ -40,7 +39,7 @@ def remember(node: Any, written: KeyTree | None, inplace: bool, undo: Steps) -> 
         elif inplace and touched and isinstance(value, Tensor):
             undo.append(partial(_restore_tensor, value, value.clone(), torch.is_grad_enabled()))
         elif inplace and touched:
-            undo.append(partial(value._written, whole(value._batch_size), value._copy()))
+            undo.append(value._restorer())
 
 
 def _restore_level(node: Any, entries: dict[str, Any], batch_size: Any, names: Any) -> None:
@@ -54,7 +53,7 @@ def _restore_level(node: Any, entries: dict[str, Any], batch_size: Any, names: A
 
 def _restore_tensor(leaf: Tensor, saved: Tensor, recorded: bool) -> None:
     # A tensor that refused the write, as an expanded one does, would refuse this one too.
-    if leaf.layout is torch.strided and not leaf.is_nested and _overlaps_itself(leaf):
+    if leaf.layout is torch.strided and not leaf.is_nested and overlaps_itself(leaf):
         return
     if leaf.is_inference():
         with torch.inference_mode():
@@ -67,7 +66,8 @@ def _restore_tensor(leaf: Tensor, saved: Tensor, recorded: bool) -> None:
         leaf.detach_()
 
 
-def _overlaps_itself(leaf: Tensor) -> bool:
+def overlaps_itself(leaf: Tensor) -> bool:
+    """Tell whether several elements lie at one address, as those of an expanded tensor do."""
     return any(size > 1 and not step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
 
 

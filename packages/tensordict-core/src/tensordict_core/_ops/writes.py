@@ -74,8 +74,8 @@ class Writes(Admission):
         self._atomically(lambda: Plan(may_add, non_blocking).run(fill))
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
-        if isinstance(source, Node):
-            pairs = list(source._entries().items())
+        if isinstance(source, Writes):
+            pairs = list(source._dense_entries().items())
         else:
             outline = self._outline().items()
             pairs = [(key, source) for key, old in outline if _takes_raw_values(old)]
@@ -91,6 +91,8 @@ class Writes(Admission):
         target = self._describe(key)
         if target is None:
             target = self._allocate(key, index, value, plan)
+        if isinstance(target, Admission) and target._batch_size != self._batch_size:
+            target._under(key, self._batch_size)
         if is_branch(target):
             if aligned and not is_branch(value):
                 raise WriteError(f"Cannot write a leaf into the nested tensordict {key!r}.")
@@ -115,7 +117,7 @@ class Writes(Admission):
             shape = Size((*index.source, *value.shape[ndim:]))
             self._put_zeros(key, shape, value.dtype, self._device or value.device)
         else:
-            self._put(key, self._admit(key, _blank(value, ndim, index.source), BLOCKING))
+            self._put(key, self._admit(key, blank_entry(value, ndim, index.source), BLOCKING))
         plan.added.append((self, key))
         return self._describe(key)
 
@@ -157,13 +159,8 @@ class Writes(Admission):
         if self._remote:
             return partial(self._put_at, key, index, column)
         target._check_write(column)
-        return partial(self._write_objects, key, index, column)
-
-    def _write_objects(self, key: str, index: Index, column: Any) -> None:
-        old: Any = self._get(key)
-        new = old._written(index, column)
-        if new is not old:
-            self._put(key, new)
+        # Looked up late, since an earlier step may turn a shared object into a stack.
+        return lambda: target._written(index, column)
 
 
 def _takes_raw_values(entry: Entry) -> bool:
@@ -171,7 +168,7 @@ def _takes_raw_values(entry: Entry) -> bool:
     return not is_non_tensor(kind) and not issubclass(kind, UnbatchedTensor)
 
 
-def _blank(value: Any, ndim: int, size: Size) -> Entry:
+def blank_entry(value: Any, ndim: int, size: Size) -> Entry:
     """Return an entry of zeros for the batch size ``size``, with rows like those of ``value``."""
     if isinstance(value, UnbatchedTensor):
         return for_batch(value.clone(), size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tensordict_core._move import batch_dim
 from tensordict_core._node.kernels import Node
-from tensordict_core._node.reading import flat_values
 from tensordict_core._reduce import signatures, walks
 from tensordict_core._reduce.run import (
     Dims,
@@ -152,15 +151,15 @@ def running_extreme(name: str, what: str) -> signatures.RunningExtreme:
     return cast(signatures.RunningExtreme, _documented(method, name, what, arguments))
 
 
-def truth(name: str, combine: Callable[[Iterable[object]], bool]) -> signatures.Truth:
-    """Return ``all`` or ``any``."""
+def truth(name: str, decisive: bool) -> signatures.Truth:
+    """Return ``all`` or ``any``. One leaf that gives ``decisive`` settles the answer."""
     fn = getattr(torch, name)
     reduction = Reduction(name, fn)
 
     def method(self: Node, dim: int | Sequence[int] | None = None) -> Any:
         if dims := batch_dims(self, given_dims(dim)):
             return run(self, reduction, dims, False, False)
-        return combine(fn(flat_values(leaf) if leaf.is_nested else leaf) for leaf in self._leaves())
+        return decisive if walks.some_leaf_gives(self, fn, decisive) else not decisive
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"""Tell whether {name} of the elements of the tensors are non-zero.

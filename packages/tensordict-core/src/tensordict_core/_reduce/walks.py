@@ -97,6 +97,17 @@ def distinct_tensors(node: Node) -> list[Tensor]:
     return [*found, *unbatched.values()]
 
 
+def some_leaf_gives(node: Node, fn: LeafFunction, answer: bool) -> bool:
+    """Tell whether ``fn`` gives ``answer`` for a tensor. It stops at the first that does."""
+    for value in node._parts().values() if node._stack_dim is None else node._members():
+        if type(value) is not Tensor and isinstance(value, Node):
+            if some_leaf_gives(value, fn, answer):
+                return True
+        elif bool(fn(flat_values(value) if value.is_nested else value)) is answer:
+            return True
+    return False
+
+
 def batch_move(
     node: Node, fn: LeafFunction, dims: Sequence[int], keepdim: bool, lead: Size = NO_BATCH
 ) -> Move:
