@@ -208,6 +208,61 @@ def test_per_row_objects_can_ride_along():
     assert_holds(compiled(fn)(td), fn(td))
 
 
+def words(text):
+    return TensorDict(x=grid(4), word=NonTensorStack(*text), mode="train", batch_size=[4])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda td, rows: td[rows],
+        lambda td, rows: td[1:][::2],
+        lambda td, rows: td[rows][1:].flip(0),
+        lambda td, rows: td.view(2, 2).transpose(0, 1) * 2,
+        lambda td, rows: torch.cat([td[rows], *td.split(3)]),
+        lambda td, rows: torch.stack([td[2], td[1:][0]]),
+    ],
+)
+def test_per_row_objects_follow_their_rows_in_a_graph(fn):
+    fast = compiled(fn, backend="eager")
+    for attempt, rows in enumerate(torch.tensor([[3, 0, 0], [1, 2, -1]])):
+        with torch.compiler.set_stance("fail_on_recompile" if attempt else "default"):
+            assert_holds(fast(words("abcd"), rows), fn(words("abcd"), rows))
+    assert_holds(fast(words("wxyz"), rows), fn(words("wxyz"), rows))
+
+
+def test_compiled_rows_of_objects_are_views_or_copies_as_the_tensors_are():
+    td = words("abcd")
+    view, copy = compiled(lambda td, rows: (td[1:], td[rows]))(td, torch.tensor([1, 1]))
+    view[0] = td[3]
+    copy[1] = td[0]
+    assert (td["word"], copy["word"]) == (list("adcd"), ["b", "a"])
+
+
+@pytest.mark.parametrize("stack_dim", [0, 1])
+def test_a_lazy_stack_is_written_at_a_tensor_of_positions(stack_dim):
+    def fn(buffer, rows, new):
+        buffer[rows] = new
+        buffer[rows[:1], rows[1:]] = 7
+        buffer.set_at_("x", new["x"][:1] * 2, rows[:1])
+
+    def build(*size):
+        return TensorDict({"x": grid(*size), "n": {"y": grid(*size, 2)}}, size)
+
+    fast = compiled(fn)
+    for rows in torch.tensor([[2, 0], [1, 2]]):
+        mine, theirs = build(3, 3).to_lazystack(stack_dim).clone(), build(3, 3)
+        fast(mine, rows, -build(2, 3))
+        fn(theirs, rows, -build(2, 3))
+        assert_holds(mine, theirs)
+
+
+def test_a_graph_does_not_lose_the_keys_that_only_some_members_have():
+    stack = lazy_stack([TensorDict(x=0.0, extra=5.0), TensorDict(x=1.0)])
+    fast = torch.compile(lambda td, rows: td[rows].flip(0), backend="eager")
+    assert fast(stack, torch.tensor([1, 0]))[0]["extra"] == 5
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize(
     ("fn", "lock", "message"),

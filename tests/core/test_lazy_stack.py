@@ -7,6 +7,7 @@ import tensordict
 from support.containers import assert_holds, grid
 from support.robot import all_keys, leaves, robot, same, vec
 from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
+from tensordict_core import IndexView
 
 
 def lazy(*tds, dim=0):
@@ -245,3 +246,80 @@ def test_the_first_write_of_a_nested_stack_keeps_its_members_apart():
     buffer[1] = TensorDict(agents=ragged())
     assert_holds(buffer[1]["agents"][1], ragged()[1])
     assert buffer["agents"][0, 0]["a"].sum() == 0
+
+
+def uneven():
+    return lazy_stack([TensorDict(a=vec(n=1), n={"extra": vec(n=1)}), TensorDict(a=vec(n=1), n={})])
+
+
+@pytest.mark.parametrize(
+    "densify",
+    [
+        lambda td: td.contiguous(),
+        lambda td: TensorDict(agents=td).contiguous(),
+        lambda td: TensorDict(agents=td).flatten_keys(),
+        lambda td: TensorDict(agents=td, batch_size=[2, 1]),
+        lambda td: TensorDict(batch_size=[2]).__setitem__(slice(None), td),
+        lambda td: td.where(torch.tensor([True, False]), torch.zeros(1)),
+    ],
+)
+def test_a_dense_result_says_which_keys_it_leaves_out(densify):
+    with pytest.warns(UserWarning, match=r"\['extra'\] are left out") as caught:
+        densify(uneven())
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_listing_the_common_keys_or_stacking_them_alone_does_not_warn():
+    assert [key for key, _ in uneven().items(True, True)] == ["a"]
+    assert type(uneven().exclude(("n", "extra")).contiguous()) is TensorDict
+
+
+def test_flattening_keys_in_place_refuses_to_lose_an_entry():
+    td = TensorDict(agents=uneven())
+    with pytest.raises(RuntimeError, match="extra"):
+        td.flatten_keys(inplace=True)
+    assert ("n", "extra") in td["agents"][0]
+
+
+@pytest.mark.parametrize(
+    "view", [lambda td: td.unflatten(0, (1, 2)), lambda td: td.transpose(0, 1)]
+)
+def test_a_block_that_fails_leaves_the_members_alone(view):
+    td = ragged()
+    with pytest.raises(ZeroDivisionError), view(td) as rows:
+        rows["new"] = torch.zeros(rows.shape)
+        raise ZeroDivisionError
+    assert "new" not in td[0]
+
+
+def test_a_reshape_keeps_the_members_whole_where_it_can():
+    source = TensorDict(a=grid(4, 3), batch_size=[4, 3], names=["env", "time"])
+    td = source.to_lazystack()
+    result = td.reshape(2, 2, 3)
+    assert_holds(result, source.reshape(2, 2, 3))
+    assert type(result[1, 0]) is TensorDict
+    assert (result.names, td.names) == ([None] * 3, ["env", "time"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda td, source: td.set_at_("a", source["a"][:-1], slice(1, None)),
+        lambda td, source: td.__setitem__(slice(1, None), source["a"][:-1]),
+        lambda td, source: td[1:].update_(source[:-1]),
+    ],
+)
+def test_a_value_that_views_the_members_is_read_before_they_are_written(write):
+    source = TensorDict(a=grid(3), batch_size=[3])
+    write(source.to_lazystack(), source)
+    assert source["a"].tolist() == [0, 0, 1]
+
+
+def test_a_view_of_a_lazy_stack_sees_the_keys_that_it_adds():
+    td = lazy_of(0, 1, 2)
+    td[0]["b"] = torch.tensor(5.0)
+    view = IndexView(td, slice(1, None))
+    view["b"] = vec(1, 2)
+    view["n", "c"] = vec(1, 2)
+    assert (td["b"].tolist(), view["n", "c"].tolist()) == ([5, 1, 2], [1, 2])

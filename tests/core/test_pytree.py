@@ -19,6 +19,7 @@ from tensordict import (
     UnbatchedTensor,
     lazy_stack,
 )
+from tensordict_core import IndexView
 from tensordict_core._interop.pytree import exclude_from_pytree
 
 KINDS = ["dense", "lazy", "lazy_last", "typed", "typed_lazy", "tensorclass"]
@@ -310,3 +311,9 @@ def test_vmap_builds_a_tensorclass_without_running_its_post_init_again():
             self.x = self.x + 1
 
     assert_close(vmap(lambda row: row)(Shifted(x=grid(3), batch_size=[3])).x, grid(3) + 1)
+
+
+@pytest.mark.parametrize("index", [slice(1, None), [2, 0]])
+def test_vmap_runs_over_the_rows_of_an_index_view(index):
+    td = TensorDict({"x": grid(3, 2), "n": {"y": grid(3)}}, [3])
+    assert_holds(torch.vmap(lambda row: row * 2)(IndexView(td, index)), td[index] * 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -18,15 +18,14 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._base import TensorDictBase
-from tensordict_core._containers import lazy_entries, lazy_rows
-from tensordict_core._errors import batch_error, blame
+from tensordict_core._containers import lazy_entries, lazy_rows, lazy_writes
+from tensordict_core._errors import batch_error
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import common_shape
 from tensordict_core._kinds import default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import share_storage
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
@@ -252,10 +251,17 @@ class LazyStackedTensorDict(TensorDictBase):
     if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
 
         def __getitem__(self, index):
-            # The members are a list, which unlike a tensor can be read backwards.
-            if type(index) is slice and (index.step or 1) < 0 and self._stack_dim == 0:
-                index = list(range(len(self._stacked_members))[index])
+            members = self._stacked_members
+            if self._stack_dim == 0:
+                if type(index) is int and -len(members) <= index < len(members):
+                    return members[index]
+                # The members are a list, which unlike a tensor can be read backwards.
+                if type(index) is slice and (index.step or 1) < 0:
+                    index = list(range(len(members))[index])
             return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Self]:
+        return super().__iter__() if self._stack_dim else iter(self._members())
 
     # Names and locks live in the members
 
@@ -301,10 +307,7 @@ class LazyStackedTensorDict(TensorDictBase):
     # The storage protocol
 
     def _keys(self) -> Collection[str]:
-        if not self._stacked_members:
-            return ()
-        first, *others = [member._keys() for member in self._stacked_members]
-        return [key for key in first if all(key in keys for keys in others)]
+        return lazy_entries.common_keys(self)
 
     def _get(self, key: str) -> Entry | None:
         return lazy_entries.stack_of(
@@ -379,8 +382,6 @@ class LazyStackedTensorDict(TensorDictBase):
     # The kernels that would otherwise stack the leaves
 
     def _rebatch(self, move: Move) -> Any:
-        if move.mixes and not move.keeps(self._stack_dim):
-            return self._stacked()._rebatch(move)
         return lazy_rows.rebatch(self, move)
 
     def _read(self, index: Index) -> Any:
@@ -389,24 +390,15 @@ class LazyStackedTensorDict(TensorDictBase):
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         return lazy_rows.cut(self, dim, lengths)
 
+    def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
+        if not lazy_writes.copy_plainly(self, index, value, non_blocking):
+            super()._write(index, value, may_add, non_blocking)
+
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
-        writes = lazy_rows.route(self, index, source)
-        if len(writes) > 1 and isinstance(source, Node):
-            # One member is written after another, so none may be the source of a later one.
-            targets = [self._stacked_members[position] for position, _, _ in writes]
-            if share_storage(targets, [source]):
-                writes = lazy_rows.route(self, index, source._map(torch.clone))
-        for position, rows, part in writes:
-            try:
-                self._stacked_members[position]._plan(rows, part, plan)
-            except Exception as error:
-                blame(error, position)
-                raise
+        lazy_writes.plan_rows(self, index, source, plan)
 
     def _plan_entry(self, key: str, index: Index, value: Any, plan: Plan, aligned: bool) -> None:
-        for position, rows, part in lazy_rows.route(self, index, value):
-            member = self._stacked_members[position]
-            member._plan_entry(key, rows, part, plan, aligned)
+        lazy_writes.plan_entry(self, key, index, value, plan, aligned)
 
     def _resize(self, source: Any) -> None:
         dim, members = self._stack_dim, self._stacked_members

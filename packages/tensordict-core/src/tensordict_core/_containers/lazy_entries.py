@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._errors import StackError
 from tensordict_core._jagged import common_shape, leaf_shape
 from tensordict_core._kinds import class_of
+from tensordict_core._move import names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
+from tensordict_core._node.reading import exclusive_keys
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -31,10 +34,8 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     if not values or type(None) in kinds:
         return None
     first, dim = values[0], stack._stack_dim
-    if len(kinds) == 1 and is_branch(first) and first._unwrapped() is first:
-        return containers.lazy._of(values, dim, stack._stack_dim_name)
-    if all(is_branch(value) for value in values):
-        return first._stack_lazily(values, dim, stack._stack_dim_name)
+    if is_branch(first) and (len(kinds) == 1 or all(map(is_branch, values))):
+        return restack(values, dim, stack._stack_dim_name)
     if all(isinstance(value, Node) and value._is_objects for value in values):
         if all(value._is_shared_object for value in values) and any(
             value._batch_size != first._batch_size for value in values
@@ -54,22 +55,98 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     )
 
 
+def restack(levels: list[Any], dim: int, name: str | None) -> Any:
+    """Stack lazily what comes from the members of one stack. Typed classes keep their class."""
+    first = levels[0]
+    if first._unwrapped() is first and len(set(map(type, levels))) == 1:
+        return containers.lazy._of(levels, dim, name)
+    return first._stack_lazily(levels, dim, name)
+
+
+def common_keys(stack: Any) -> list[str]:
+    """Return the keys that all members have, in the order of the first."""
+    levels = [member._data or member._keys() for member in stack._stacked_members]
+    if not levels:
+        return []
+    if is_dynamo_compiling():
+        return [key for key in levels[0] if all(key in level for level in levels)]
+    shared = set(levels[0]).intersection(*levels)
+    return [key for key in levels[0] if key in shared]
+
+
+def plainly_stacked(stack: Any) -> Any | None:
+    """Return a dense copy if the members hold nothing but tensors that stack, or else ``None``."""
+    members = stack._stacked_members
+    if not members or is_dynamo_compiling():
+        return None
+    columns: list[tuple[dict[str, Entry], str, list[Tensor]]] = []
+    dense = _level_like(members, stack._stack_dim, stack._stack_dim_name, columns)
+    if dense is not None:
+        for entries, key, leaves in columns:
+            entries[key] = torch.stack(leaves, stack._stack_dim)
+    return dense
+
+
+def _level_like(levels: list[Any], dim: int, name: str | None, columns: list[Any]) -> Any | None:
+    """Return the dense level without its tensors, and add to ``columns`` what to stack into it."""
+    first = levels[0]
+    if set(map(type, levels)) != {containers.dense}:
+        return None
+    rows, old = [level._data for level in levels], first._batch_size
+    if len({level._batch_size for level in levels}) > 1 or len(set(map(len, rows))) > 1:
+        return None
+    entries: dict[str, Entry] = dict.fromkeys(first._data)
+    for key in entries:
+        values = [row.get(key) for row in rows]
+        if set(map(type, values)) == {Tensor}:
+            if not _are_alike(values):
+                return None
+            columns.append((entries, key, values))
+        elif (level := _level_like(values, dim, name, columns)) is not None:
+            entries[key] = level
+        else:
+            return None
+    inner = first._names or (None,) * len(old)
+    names = names_or_none((*inner[:dim], name, *inner[dim:]))
+    size = Size((*old[:dim], len(levels), *old[dim:]))
+    return containers.dense._of(entries, size, first._device, names)
+
+
+def _are_alike(leaves: list[Tensor]) -> bool:
+    try:
+        return len({(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves}) == 1
+    except RuntimeError:  # A strided nested tensor has no shape.
+        return False
+
+
+def is_even(stack: Any) -> bool:
+    """Tell whether a dense copy would hold everything: no keys or shapes differ at any level."""
+    if -1 in stack._batch_size or exclusive_keys(stack):
+        return False
+    return all(
+        is_even(entry) if is_branch(entry) else -1 not in _shape(entry)
+        for entry in stack._outline().values()
+    )
+
+
 def describe(stack: Any, key: str) -> Entry | Stub | None:
     """Return a nested level, or a stub for a leaf. Nothing is stacked."""
-    values = []
-    for member in stack._stacked_members:
-        value = member._describe(key)
-        if value is None:
-            return None
-        values.append(value)
-    if not values:
+    members = stack._stacked_members
+    try:
+        values = [member._data.get(key) for member in members]
+    except AttributeError:
+        values = [member._describe(key) for member in members]
+    kinds = set(map(type, values))
+    if not values or type(None) in kinds:
         return None
     first, dim = values[0], stack._stack_dim
-    if is_branch(first) and (len(set(map(type, values))) == 1 or all(map(is_branch, values))):
-        return _joined(stack, key, values)
+    if is_branch(first) and (len(kinds) == 1 or all(map(is_branch, values))):
+        return restack(values, dim, stack._stack_dim_name)
     if isinstance(first, UnbatchedTensor):
         return first
-    inner = common_shape([_shape(value) for value in values])
+    plain = kinds == {Tensor} and not first.is_nested
+    shapes = [value.shape for value in values] if plain else [_shape(value) for value in values]
+    inner = shapes[0] if shapes.count(shapes[0]) == len(shapes) else common_shape(shapes)
     shape = Size((*inner[:dim], len(values), *inner[dim:]))
     if isinstance(first, Node) or first.dtype is None:
         return Stub(containers.object_column, shape, None, stack._device)

@@ -1,4 +1,4 @@
-"""Turns an operation on the rows of a lazy stack into operations on its members."""
+"""Turns a read or a move of the rows of a lazy stack into operations on its members."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
+from tensordict_core._containers.lazy_entries import is_even, plainly_stacked, restack
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, advanced_span, check_position, parse_index
+from tensordict_core._jagged import same_memory
 from tensordict_core._move import Move
-from tensordict_core._node.kernels import Node
-from tensordict_core._ops.split import Split, piece_indices
+from tensordict_core._ops.rearrange import Copying
+from tensordict_core._ops.split import piece_indices
 from tensordict_core._registry import containers
-from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import key_tree
 
 
@@ -24,20 +25,33 @@ def rebatch(stack: Any, move: Move) -> Any:
     """Change the batch dimensions, and stay lazy."""
     dim, members = stack._stack_dim, stack._members()
     size = move.size_of(stack._batch_size)
-    if not members or (0 in size and not move.keeps(dim)):
+    if not members or (0 in size and not move.keeps(dim) and not move.mixes):
         return _without_rows(stack, move)
     if not move.keeps(dim):
-        # A graph cannot read from a tensor which members are picked.
-        return stack._stacked()._rebatch(move) if is_dynamo_compiling() else _regroup(stack, move)
+        return _across_members(stack, move)
+    if move.mixes and (dense := plainly_stacked(stack)) is not None:
+        return dense._rebatch(move)
     place = move.place_of(dim)
-    moved = []
+    moved, seen, own = [], None, move
     for position, member in enumerate(members):
         try:
-            moved.append(member._rebatch(_for_member(move, dim, place, member._batch_size)))
+            if member._batch_size != seen:
+                seen = member._batch_size
+                own = _for_member(move, dim, place, seen)
+            is_as_before = place != dim and own.dims == list(range(own.ndim)) and not own.changed
+            moved.append(member._copy() if is_as_before else member._rebatch(own))
         except Exception as error:
             blame(error, position)
             raise
     return containers.lazy._of(moved, place, stack._stack_dim_name)
+
+
+def _across_members(stack: Any, move: Move) -> Any:
+    """Do a move that disturbs the stack dimension."""
+    # A graph cannot read from a tensor which members are picked.
+    if move.mixes or (is_dynamo_compiling() and is_even(stack)):
+        return stack._stacked()._rebatch(move)
+    return _regroup(stack, move)
 
 
 def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
@@ -53,7 +67,7 @@ def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
         n if old is None or old in changed else own[old]
         for n, old in zip(lengths, dims, strict=True)
     ]
-    return Move(
+    return (Copying if type(move) is Copying else Move)(
         lambda leaf: fn(leaf.unsqueeze(dim)).squeeze(place),
         move.ndim - 1,
         Size(size),
@@ -73,16 +87,34 @@ def _regroup(stack: Any, move: Move) -> Any:
     grid = Size([old[dim] if dim in moved else 1 for dim in range(move.ndim)])
     numbers = torch.arange(grid.numel(), device="cpu").view(grid)
     placed = move.fn(numbers)
-    is_view = placed.untyped_storage().data_ptr() == numbers.untyped_storage().data_ptr()
-    pieces = [stack]
-    for taken, dim in enumerate(moved):
-        pieces = [row for piece in pieces for row in piece._unbind(dim - taken)]
-    chosen = [pieces[number] for number in placed.reshape(-1).tolist()]
-    if not is_view:
-        chosen = [piece._map(torch.clone) for piece in chosen]
+    is_view, order = same_memory(placed, numbers), placed.reshape(-1).tolist()
+    # A copy of single rows would have a member for each, which is slow to make and to use.
+    if not is_view and len(moved) > 1 and (dense := plainly_stacked(stack)) is not None:
+        return dense._rebatch(move)
     places = [at for at, dim in enumerate(move.dims) if dim is None or dim in moved]
     names = move.names_of(stack._names)
-    return _nested(chosen, [move.size[at] for at in places], places, names)
+    if len(moved) == move.ndim and order == list(range(len(order))):
+        # A reshape: the last dimensions need no cutting where they stay as they are.
+        while len(places) > 1 and moved[-1] > stack._stack_dim:
+            if old[moved[-1]] != move.size[places[-1]]:
+                break
+            order = order[: len(order) // old[moved.pop()]]
+            places.pop()
+    pieces, are_members = [stack], True
+    for taken, dim in enumerate(moved):
+        are_members = are_members and pieces[0]._stack_dim == dim - taken
+        pieces = [row for piece in pieces for row in piece._unbind(dim - taken)]
+    chosen = [pieces[number] for number in order]
+    if not is_view:
+        chosen = [piece._map(torch.clone) for piece in chosen]
+    elif are_members:
+        # The members themselves would take a new key at once, even in a block that then fails.
+        chosen = [piece._copy() for piece in chosen]
+    result = _nested(chosen, [move.size[at] for at in places], places, names)
+    if stack._names is not None and result._names != names:
+        result = result._copy()
+        result._set_names(names)
+    return result
 
 
 def _nested(pieces: list[Any], lengths: Sequence[int], places: Sequence[int], names: Any) -> Any:
@@ -90,7 +122,7 @@ def _nested(pieces: list[Any], lengths: Sequence[int], places: Sequence[int], na
     for depth in reversed(range(len(lengths))):
         length, place = lengths[depth], places[depth]
         groups = [pieces[start : start + length] for start in range(0, len(pieces), length)]
-        pieces = [g[0]._stack_lazily(g, place - depth, names and names[place]) for g in groups]
+        pieces = [restack(group, place - depth, names and names[place]) for group in groups]
     return pieces[0]
 
 
@@ -109,17 +141,20 @@ def cut(stack: Any, dim: int, lengths: Sequence[int] | None) -> list[Any]:
     own, members = stack._stack_dim, stack._members()
     if dim == own and lengths is None:
         return list(members)
+    name = stack._stack_dim_name
+    if dim == own and lengths is not None and 0 not in lengths:
+        bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
+        return [containers.lazy._of(members[start:stop], dim, name) for start, stop in bounds]
     if dim == own or not members:
         return [read(stack, index) for index in piece_indices(stack._batch_size, dim, lengths)]
     if stack._batch_size[dim] < 0:
         raise RuntimeError(f"Cannot cut a dimension that varies, in {list(stack._batch_size)}.")
     columns = [member._cut(dim - (dim > own), lengths) for member in members]
     place = own - (lengths is None and dim < own)
-    name = stack._stack_dim_name
     return [containers.lazy._of(list(row), place, name) for row in zip(*columns, strict=True)]
 
 
-def _split(index: Index, dim: int) -> tuple[Any, tuple[Any, ...]]:
+def split_index(index: Index, dim: int) -> tuple[Any, tuple[Any, ...]]:
     """Return the item for the dimension ``dim``, and the other items."""
     seen = 0
     for at, item in enumerate(index.items):
@@ -130,7 +165,7 @@ def _split(index: Index, dim: int) -> tuple[Any, tuple[Any, ...]]:
     return EVERYTHING, index.items
 
 
-def _goes_member_by_member(index: Index, dim: int, item: Any, rest: tuple[Any, ...]) -> bool:
+def goes_member_by_member(index: Index, dim: int, item: Any, rest: tuple[Any, ...]) -> bool:
     """Tell whether the other items mean for a member what they mean for the stack."""
     if isinstance(item, Tensor):
         return item.ndim == 0
@@ -140,7 +175,7 @@ def _goes_member_by_member(index: Index, dim: int, item: Any, rest: tuple[Any, .
     return advanced_span(rest)[0] == start - (place < start)
 
 
-def _each_pick(index: Index) -> Iterator[tuple[Any, ...]]:
+def each_pick(index: Index) -> Iterator[tuple[Any, ...]]:
     """Yield the items with an integer in place of each tensor, once for every element picked."""
     start, width = advanced_span(index.items)
     shape = index.size[start : start + width]
@@ -157,33 +192,51 @@ def _each_pick(index: Index) -> Iterator[tuple[Any, ...]]:
 def read(stack: Any, index: Index) -> Any:
     """Return some rows. The members that they come from are shared, unless one comes twice."""
     dim, members = stack._stack_dim, stack._stacked_members
-    item, rest = _split(index, dim)
-    by_member = _goes_member_by_member(index, dim, item, rest)
-    if (
-        not members[item]
-        if by_member and isinstance(item, slice)
-        else not by_member and 0 in index.size
-    ):
-        return _without_rows(stack, index)
-    if not by_member and is_dynamo_compiling():
-        return stack._stacked()._read(index)
-    if not by_member:
-        index.check_bounds()
-        pieces, seen = [], set()
-        for items in _each_pick(index):
-            piece = read(stack, parse_index(items, stack._batch_size))
-            mark = tuple(_from_start(items, stack._batch_size))
-            pieces.append(piece._map(torch.clone) if mark in seen else piece)
-            seen.add(mark)
-        start, width = advanced_span(index.items)
-        places = range(start, start + width)
-        return _nested(
-            pieces, index.size[start : start + width], places, index.names_of(stack._names)
-        )
+    item, rest = split_index(index, dim)
+    if not goes_member_by_member(index, dim, item, rest):
+        return _picked(stack, index, item, rest)
     if not isinstance(item, slice):
-        return _of_member(members[int(item)], rest)
-    chosen = [_of_member(member, rest) for member in members[item]]
+        return _of_members([members[int(item)]], rest)[0]
+    if not members[item]:
+        return _without_rows(stack, index)
+    chosen = _of_members(members[item], rest)
     return containers.lazy._of(chosen, list(index.dims).index(dim), stack._stack_dim_name)
+
+
+def _picked(stack: Any, index: Index, item: Any, rest: tuple[Any, ...]) -> Any:
+    """Return a stack of the rows that the tensors of an index pick, one by one."""
+    if 0 in index.size:
+        return _without_rows(stack, index)
+    if is_dynamo_compiling() and is_even(stack):
+        return stack._stacked()._read(index)
+    members = stack._stacked_members
+    marks: list[Any]
+    if isinstance(item, Tensor) and all(other is EVERYTHING for other in rest):
+        marks = item.reshape(-1).tolist()
+        for extreme in (min(marks), max(marks)):
+            check_position(extreme, stack._stack_dim, len(members))
+        marks = [at % len(members) for at in marks]
+        pieces = [members[at] for at in marks]
+    else:
+        index.check_bounds()
+        picks = list(each_pick(index))
+        marks = [tuple(_from_start(items, stack._batch_size)) for items in picks]
+        pieces = [_one_pick(stack, items) for items in picks]
+    seen = set()
+    for at, mark in enumerate(marks):
+        if mark in seen:
+            pieces[at] = pieces[at]._map(torch.clone)
+        seen.add(mark)
+    start, width = advanced_span(index.items)
+    places = range(start, start + width)
+    return _nested(pieces, index.size[start : start + width], places, index.names_of(stack._names))
+
+
+def _one_pick(stack: Any, items: tuple[Any, ...]) -> Any:
+    dim = stack._stack_dim
+    if len(items) == 2 > dim and type(items[0]) is type(items[1]) is int:
+        return _of_members([stack._stacked_members[items[dim]]], (items[1 - dim],))[0]
+    return read(stack, parse_index(items, stack._batch_size))
 
 
 def _from_start(items: tuple[Any, ...], size: Size) -> list[int]:
@@ -191,67 +244,12 @@ def _from_start(items: tuple[Any, ...], size: Size) -> list[int]:
     return [item % n for item, n in zip(taken, size, strict=False) if isinstance(item, int)]
 
 
-def _of_member(member: Any, items: tuple[Any, ...]) -> Any:
+def _of_members(members: list[Any], items: tuple[Any, ...]) -> list[Any]:
+    """Index each member."""
     if all(item is EVERYTHING for item in items):
-        return member
-    return member._index(parse_index(items, member._batch_size))
-
-
-def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
-    """Return the writes that one into the stack comes to: a member, its rows and their value."""
-    dim, members = stack._stack_dim, stack._stacked_members
-    item, rest = _split(index, dim)
-    if not _goes_member_by_member(index, dim, item, rest):
-        start, width = advanced_span(index.items)
-        parts: Sequence[Any] = [_sized(value, index)]
-        for length in index.size[start : start + width]:
-            parts = [row for part in parts for row in _rows(part, start, length)]
-        picks = zip(_each_pick(index), parts, strict=True)
-        return [
-            w for items, part in picks for w in route(stack, parse_index(items, index.source), part)
-        ]
-    if isinstance(item, slice):
-        positions: Sequence[int] = range(len(members))[item]
-        parts = _rows(_sized(value, index), list(index.dims).index(dim), len(positions))
-    else:
-        check_position(int(item), dim, len(members))
-        positions, parts = [int(item) % len(members)], [value]
-    return [
-        (at, parse_index(rest, _member_shape(members[at], index, dim)), part)
-        for at, part in zip(positions, parts, strict=True)
-    ]
-
-
-def _member_shape(member: Any, index: Index, dim: int) -> Size:
-    """Return the shape that ``index`` covers in a member: its batch size, or a leaf's shape."""
-    own = member._batch_size
-    return Size((*own, *index.source[len(own) + 1 :]))
-
-
-def _sized(value: Any, index: Index) -> Any:
-    """Return ``value`` with a dimension for each of those of the rows, so that it can be cut."""
-    ndim = len(index.size)
-    if isinstance(value, Node):
-        node: Any = value
-        if node._is_objects:
-            return node._broadcast_rows(index.size)
-        return node if len(node._batch_size) >= ndim else node._fitted(index.size)
-    if (
-        isinstance(value, Tensor)
-        and 0 < value.ndim < ndim
-        and not isinstance(value, UnbatchedTensor)
-    ):
-        return value[(None,) * (ndim - value.ndim)]
-    return value
-
-
-def _rows(value: Any, dim: int, count: int) -> Sequence[Any]:
-    if isinstance(value, Split):
-        rows: Sequence[Any] = value._unbind(dim)
-    elif isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor):
-        rows = value.unbind(dim)
-    else:
-        rows = [value]
-    if len(rows) not in (1, count):
-        raise RuntimeError(f"Cannot write {len(rows)} rows into {count} members of a lazy stack.")
-    return rows if len(rows) == count else [rows[0]] * count
+        return members
+    item = items[0] if len(items) == 1 else items
+    if type(item) in (int, slice, Tensor) and set(map(type, members)) == {containers.dense}:
+        return [member[item] for member in members]
+    index = parse_index(item, members[0]._batch_size)
+    return [member._index(index.over(member._batch_size)) for member in members]

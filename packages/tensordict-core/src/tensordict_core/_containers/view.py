@@ -11,10 +11,12 @@ from torch import Size, Tensor
 
 from tensordict_core._base import TensorDictBase
 from tensordict_core._index import Index, parse_index, whole
+from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
+from tensordict_core._ops.writes import blank_entry
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import KeyPath
@@ -129,7 +131,10 @@ class IndexView(TensorDictBase):
 
     def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
         size = Size((*self._parent._batch_size, *shape[len(self._batch_size) :]))
-        self._parent._put_zeros(key, size, dtype, device)
+        if self._parent._stack_dim is None:
+            self._parent._put_zeros(key, size, dtype, device)
+        else:
+            self._parent.setdefault(key, torch.zeros(size, dtype=dtype, device=device))
 
     def _atomically(self, action: Callable[[], T]) -> T:
         result: T = self._parent._atomically(action)
@@ -145,6 +150,8 @@ class IndexView(TensorDictBase):
 
     def _write_parent(self, rows: Index, key: str, value: Entry, may_add: bool) -> None:
         source = containers.dense._of({key: value}, rows.size, None, None)
+        if may_add and not self._parent._remote:
+            _allocate_in_stacks(self._parent, source, rows)
         self._parent._write(rows, source, may_add)
 
     def _within(self, index: Index) -> Index:
@@ -160,4 +167,14 @@ class IndexView(TensorDictBase):
         return parse_index(tuple(torch.unravel_index(numbers, size)), size)
 
 
+def _allocate_in_stacks(parent: Any, source: Any, rows: Index) -> None:
+    """Give new keys to all members of a lazy stack: a view sees only the keys that all have."""
+    for key, value in source._entries().items():
+        if parent._stack_dim is not None and key not in parent._keys():
+            parent.setdefault(key, blank_entry(value, len(rows.size), rows.source))
+        if is_branch(value) and is_branch(child := parent._describe(key)):
+            _allocate_in_stacks(child, value, rows.over(child._batch_size))
+
+
 containers.view = IndexView
+register_pytree(IndexView)

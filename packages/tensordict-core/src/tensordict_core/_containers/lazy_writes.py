@@ -1,0 +1,224 @@
+"""Turns a write into the rows of a lazy stack into writes into its members."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tensordict_core._containers.lazy_entries import is_even
+from tensordict_core._containers.lazy_rows import each_pick, goes_member_by_member, split_index
+from tensordict_core._errors import blame
+from tensordict_core._index import (
+    EVERYTHING,
+    Index,
+    advanced_span,
+    check_position,
+    parse_index,
+)
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.operands import with_ndim
+from tensordict_core._node.pairs import needs_no_graph, pair_plain, share_storage
+from tensordict_core._ops.split import Split
+from tensordict_core._ops.writes import Plan
+from tensordict_core._torch_private import foreach
+from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_keys import key_tree
+
+_copy_each: Any = foreach("copy_")
+
+
+def copy_plainly(stack: Any, index: Index, source: Any, non_blocking: bool) -> bool:
+    """Overwrite whole members in one kernel, if all leaves are plain and of equal shapes.
+
+    It returns false where the general way has to do the write, or say what is wrong with it.
+    """
+    if not isinstance(source, Split) or source._batch_size != index.size or is_dynamo_compiling():
+        return False
+    dim, members = stack._stack_dim, stack._stacked_members
+    item, rest = split_index(index, dim)
+    if any(other is not EVERYTHING for other in rest) or source._remote:
+        return False
+    if type(item) is int:
+        members, rows = [members[item]], [source]
+    elif isinstance(item, slice):
+        members, rows = members[item], source._unbind(dim)
+    else:
+        return False
+    targets: list[Tensor] = []
+    values: list[Tensor] = []
+    for member, row in zip(members, rows, strict=True):
+        if not pair_plain(member, row, targets, values, False, False):
+            return False
+    if not targets or not needs_no_graph(targets + values):
+        return False
+    try:
+        if [leaf.shape for leaf in targets] != [leaf.shape for leaf in values]:
+            return False
+        written = {leaf.untyped_storage().data_ptr() for leaf in targets}
+        if not written.isdisjoint([leaf.untyped_storage().data_ptr() for leaf in values]):
+            return False
+        _copy_each(targets, values, non_blocking)
+    except (RuntimeError, NotImplementedError):  # A nested, sparse or expanded tensor.
+        return False
+    return True
+
+
+def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
+    """Plan the write of a container, or of one value for all leaves."""
+    if _picks_unknown_members(stack, index):
+        part = stack
+        if isinstance(source, Split):
+            part = stack._select(key_tree(source.keys(True, True)), False)
+        if _overwrites_tensors(part, source):
+            _plan_masked(part, index, plan, lambda dense, now: dense._plan(index, source, now))
+            return
+    members, writes = stack._stacked_members, route(stack, index, source)
+    # One member is written after another, so none may be the source of a later one.
+    if len(writes) > 1 and isinstance(source, Tensor):
+        writes = route(stack, index, source.clone())
+    elif len(writes) > 1 and isinstance(source, Node):
+        targets = [members[position] for position, _, _ in writes]
+        if share_storage(targets, [source]):
+            writes = route(stack, index, source._map(torch.clone))
+    for position, rows, part in writes:
+        try:
+            members[position]._plan(rows, part, plan)
+        except Exception as error:
+            blame(error, position)
+            raise
+
+
+def plan_entry(stack: Any, key: str, index: Index, value: Any, plan: Plan, aligned: bool) -> None:
+    """Plan the write of one entry."""
+    if _picks_unknown_members(stack, index) and isinstance(value, (Tensor, int, float)):
+        part = stack._select({key: None}, True)
+        if _overwrites_tensors(part, value):
+            _plan_masked(
+                part, index, plan, lambda dense, p: dense._plan_entry(key, index, value, p, aligned)
+            )
+            return
+    writes = route(stack, index, value)
+    if len(writes) > 1 and isinstance(value, Tensor):
+        # It may be a view of the members, which are written one after another.
+        writes = route(stack, index, value.clone())
+    for position, rows, part in writes:
+        stack._stacked_members[position]._plan_entry(key, rows, part, plan, aligned)
+
+
+def _picks_unknown_members(stack: Any, index: Index) -> bool:
+    """Tell whether a tensor decides on the members inside a graph, which cannot read it."""
+    if not (index.advanced and is_dynamo_compiling()):
+        return False
+    item, rest = split_index(index, stack._stack_dim)
+    return not goes_member_by_member(index, stack._stack_dim, item, rest)
+
+
+def _overwrites_tensors(stack: Any, source: Any) -> bool:
+    """Tell whether the write changes only tensors that exist, and that can be stacked."""
+    if not isinstance(source, Node):
+        return is_even(stack) and not stack.non_tensor_items(True)
+    return (
+        is_even(stack)
+        and is_even(source)
+        and all(
+            _overwrites_tensors(target, value)
+            if is_branch(target := stack._describe(key))
+            else target is not None and not isinstance(value, Node)
+            for key, value in source._outline().items()
+        )
+    )
+
+
+def _plan_masked(stack: Any, index: Index, plan: Plan, write: Any) -> None:
+    """Write into a dense copy, and have each member take the rows of it that were written."""
+    dense = stack._stacked()._map(torch.clone)
+    Plan(False).run(partial(write, dense))
+    written = torch.zeros(index.source, dtype=torch.bool, device="cpu")
+    written[index.items_on(written.device)] = True
+    plan.steps.append((partial(_take_rows, stack, dense, written), "", None))
+
+
+def _take_rows(node: Any, dense: Any, written: Tensor) -> None:
+    if (dim := node._stack_dim) is not None:
+        masks = written.unbind(dim) if dim < written.ndim else [written] * node._batch_size[dim]
+        for member, row, mask in zip(node._members(), dense._unbind(dim), masks, strict=True):
+            _take_rows(member, row, mask)
+        return
+    for key, old in node._entries().items():
+        new = dense._get(key)
+        if is_branch(old):
+            _take_rows(old, new, written)
+        elif isinstance(old, UnbatchedTensor):
+            old.copy_(new)
+        elif isinstance(old, Tensor):
+            # The other rows are read only now, since two members may be the same.
+            mask = with_ndim(written, old.ndim, written.ndim).to(old.device)
+            old.copy_(torch.where(mask, new, old.clone()))
+
+
+def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
+    """Return the writes that one into the stack comes to: a member, its rows and their value."""
+    dim, members = stack._stack_dim, stack._stacked_members
+    item, rest = split_index(index, dim)
+    if not goes_member_by_member(index, dim, item, rest):
+        start, width = advanced_span(index.items)
+        parts: Sequence[Any] = [_sized(value, index)]
+        for length in index.size[start : start + width]:
+            parts = [row for part in parts for row in _rows(part, start, length)]
+        picks = zip(each_pick(index), parts, strict=True)
+        return [
+            w for items, part in picks for w in route(stack, parse_index(items, index.source), part)
+        ]
+    if isinstance(item, slice):
+        positions: Sequence[int] = range(len(members))[item]
+        parts = _rows(_sized(value, index), list(index.dims).index(dim), len(positions))
+    else:
+        check_position(int(item), dim, len(members))
+        positions, parts = [int(item) % len(members)], [value]
+    writes, size, rows = [], None, index
+    for at, part in zip(positions, parts, strict=True):
+        if members[at]._batch_size != size:
+            size = members[at]._batch_size
+            rows = parse_index(rest, _member_shape(members[at], index, dim))
+        writes.append((at, rows, part))
+    return writes
+
+
+def _member_shape(member: Any, index: Index, dim: int) -> Size:
+    """Return the shape that ``index`` covers in a member: its batch size, or a leaf's shape."""
+    own = member._batch_size
+    return Size((*own, *index.source[len(own) + 1 :]))
+
+
+def _sized(value: Any, index: Index) -> Any:
+    """Return ``value`` with a dimension for each of those of the rows, so that it can be cut."""
+    ndim = len(index.size)
+    if isinstance(value, Node):
+        node: Any = value
+        if node._is_objects:
+            return node._broadcast_rows(index.size)
+        return node if len(node._batch_size) >= ndim else node._fitted(index.size)
+    if (
+        isinstance(value, Tensor)
+        and 0 < value.ndim < ndim
+        and not isinstance(value, UnbatchedTensor)
+    ):
+        return value[(None,) * (ndim - value.ndim)]
+    return value
+
+
+def _rows(value: Any, dim: int, count: int) -> Sequence[Any]:
+    if isinstance(value, Split):
+        rows: Sequence[Any] = value._unbind(dim)
+    elif isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor):
+        rows = value.unbind(dim)
+    else:
+        rows = [value]
+    if len(rows) not in (1, count):
+        raise RuntimeError(f"Cannot write {len(rows)} rows into {count} members of a lazy stack.")
+    return rows if len(rows) == count else [rows[0]] * count
