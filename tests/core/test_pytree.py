@@ -15,6 +15,7 @@ from tensordict import (
     NonTensorStack,
     TensorClass,
     TensorDict,
+    TensorDictBase,
     TensorDictParams,
     UnbatchedTensor,
     lazy_stack,
@@ -140,6 +141,54 @@ def test_vmap_equals_a_loop(kind, size, in_dim, out_dim, chunk_size):
     got = vmap(step, in_dim, out_dim, chunk_size=chunk_size)(build(kind, sample(*size)))
     assert_holds(got, torch.stack([step(row) for row in sample(*size).unbind(in_dim)], out_dim))
     assert got.get("n").get("d").batch_size == (*got.batch_size, 2)
+
+
+def levels(td):
+    nested = {key: levels(value) for key, value in td.items() if isinstance(value, TensorDictBase)}
+    return type(td), td.batch_size, td.device, list(td.keys()), nested
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("out_dim", [0, 1, -1])
+@pytest.mark.parametrize("in_dim", [0, 1, None])
+@pytest.mark.parametrize("size", [(3, 3), (3,), ()])
+def test_vmap_sees_a_plain_tree_alike_whole_and_by_levels(
+    size, in_dim, out_dim, chunk_size, monkeypatch
+):
+    deep = TensorDict(z=grid(*size, 3, 3), batch_size=[*size, 3])
+    td = TensorDict({"x": grid(*size, 3, 3), "e": {}, "n": {"d": deep}}, size, device="cpu")
+
+    def outcome():
+        seen = []
+
+        def step(td, gain):
+            seen.append(levels(td))
+            return td.apply(lambda leaf: leaf * gain, filter_empty=False)
+
+        try:
+            got = vmap(step, (in_dim, 0), out_dim, chunk_size=chunk_size)(td, grid(3))
+        except RuntimeError as error:
+            return str(error)
+        return seen, levels(got), got.to_dict(convert_tensors=True)
+
+    whole = outcome()
+    monkeypatch.setattr("tensordict_core._interop.pytree.flatten_whole", lambda node: None)
+    assert whole == outcome()
+
+
+def test_in_dims_may_be_a_tree_like_the_argument():
+    td = TensorDict({"rows": grid(3, 2), "n": {"shared": grid(2)}})
+    dims = pytree.tree_map(lambda leaf: 0 if leaf.ndim == 2 else None, td)
+    got = vmap(lambda td: td["rows"] + td["n", "shared"], (dims,))(td)
+    assert_close(got, grid(3, 2) + grid(2))
+    with pytest.raises(ValueError, match="not compatible with the structure"):
+        vmap(lambda td: td["rows"], (dims,))(td.clone().rename_key_(("n", "shared"), ("n", "b")))
+
+
+def test_a_tree_of_numbers_passes_through_vmap_unmapped():
+    ranks = pytree.tree_map(lambda leaf: leaf.ndim, sample(2))
+    got = vmap(lambda x, ranks: x * ranks["n", "y"], (0, None))(grid(3), ranks)
+    assert_close(got, 2 * grid(3))
 
 
 def test_nested_vmap_and_an_unmapped_argument(kind):

@@ -9,6 +9,7 @@ from typing import Any
 from tensordict_core._pytree.flatten import flatten
 from tensordict_core._pytree.layout import Layout, dump_layout, load_layout
 from tensordict_core._pytree.unflatten import unflatten
+from tensordict_core._pytree.whole import Whole, flatten_whole, unflatten_whole
 from tensordict_core._registry import register_class
 from tensordict_core._torch_private import (
     GetAttrKey,
@@ -36,8 +37,10 @@ def register_pytree(cls: Any) -> None:
         return
 
     @never_compiled_alone
-    def rebuild(children: Iterable[Any], layout: Layout) -> Any:
-        return unflatten(cls, children, layout)
+    def rebuild(children: Iterable[Any], context: Layout | Whole) -> Any:
+        if isinstance(context, Whole):
+            return unflatten_whole(cls, list(children), context)
+        return unflatten(cls, list(children), context)
 
     register_pytree_node(
         cls,
@@ -62,7 +65,10 @@ def exclude_from_pytree() -> Iterator[None]:
 
 
 # Compiled on their own after a graph break, these would not see what vmap is doing.
-_flatten = never_compiled_alone(flatten)
+@never_compiled_alone
+def _flatten(node: Any) -> tuple[list[Any], Layout | Whole]:
+    whole = flatten_whole(node)
+    return flatten(node) if whole is None else whole
 
 
 @never_compiled_alone

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.nn import Parameter
 
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._node.kernels import Node, is_branch
@@ -40,13 +41,17 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
     )
     children, shapes, fixed, unshaped = [], [], {}, {}
     for key, value in entries.items():
-        if type(value) is not Tensor:
-            if type(key) is not int and not _is_child(value):
-                fixed[key] = _kept(value, len(size))
-                continue
-            if isinstance(value, Unshaped) and _for_vmap():
-                unshaped[key], value = value, torch.empty(size)
-        children.append(value.data if _was_leaf(value) else value)
+        if type(value) is Tensor or type(value) is Parameter or type(key) is int:
+            child = value
+        elif not _is_child(value):
+            fixed[key] = _kept(value, len(size))
+            continue
+        elif isinstance(value, Unshaped) and _for_vmap():
+            unshaped[key] = value
+            child = value = torch.empty(size)
+        else:
+            child = value.data if was_leaf(value) else value
+        children.append(child)
         shapes.append(shape_of(value))
     if children and not depth and is_exporting():
         size, shapes = _static(size), [shape and _static(shape) for shape in shapes]
@@ -58,16 +63,17 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
 
 def shape_of(child: Any) -> Size | None:
     """Return the shape with which a child has to fit the batch size, if it has one."""
-    if type(child) is Tensor and not child.is_nested:
+    if (type(child) is Tensor or type(child) is Parameter) and not child.is_nested:
         return child.shape
     if isinstance(child, Node):
-        return None if _was_leaf(child) else child._batch_size
+        return None if was_leaf(child) else child._batch_size
     if isinstance(child, (UnbatchedTensor, UninitializedTensorMixin)):
         return None
     return leaf_shape(child) if isinstance(child, Tensor) else None
 
 
-def _was_leaf(entry: Any) -> bool:
+def was_leaf(entry: Any) -> bool:
+    """Tell whether an entry only wraps a pytree leaf that is not a tensor."""
     return isinstance(entry, Node) and entry._is_objects and getattr(entry, WAS_LEAF, False)
 
 
@@ -75,8 +81,9 @@ def _is_child(entry: Any) -> bool:
     if not isinstance(entry, Node):
         return not isinstance(entry, UnbatchedTensor) or not _for_vmap()
     if not entry._is_objects:
-        return any(_is_child(value) for value in entry._layout().values())
-    return _was_leaf(entry) if _is_shared(entry) else not _for_vmap()
+        values = entry._layout().values()
+        return any(type(value) is Tensor or _is_child(value) for value in values)
+    return was_leaf(entry) if _is_shared(entry) else not _for_vmap()
 
 
 def _is_shared(entry: Any) -> bool:
@@ -116,7 +123,7 @@ def _is_even(stack: Any) -> bool:
 def _holds_other_leaves(node: Any) -> bool:
     """Tell whether a tree was built from leaves that are not tensors, and must give those back."""
     return any(
-        _was_leaf(value) or (is_branch(value) and _holds_other_leaves(value))
+        was_leaf(value) or (is_branch(value) and _holds_other_leaves(value))
         for value in node._layout().values()
     )
 

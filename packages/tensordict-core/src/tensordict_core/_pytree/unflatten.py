@@ -11,7 +11,6 @@ worked out from the shapes, by the first rule that applies:
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -34,26 +33,24 @@ from tensordict_core._torch_private import (
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
 
-def unflatten(cls: Any, values: Iterable[Any], layout: Layout) -> Any:
-    """Return a container of the class ``cls``, or a dense one if that cannot hold the values."""
-    children = list(values)
+def unflatten(cls: Any, children: list[Any], layout: Layout) -> Any:
+    """Return a container of the class ``cls``, or a dense one if that cannot hold the children."""
     of_members = layout.stack_dim is not None and (not layout.keys or type(layout.keys[0]) is int)
     node = as_instance(cls, (_stack_of_members if of_members else _level)(children, layout))
     if children and not is_dynamo_compiling() and _first_tensor(children[0]) is None:
-        # vmap takes out_dims=(0,) for a single tensor. This has it do so for a container too.
-        dims = dims_being_spread(layout)
-        if isinstance(dims, tuple) and len(dims) == 1:
-            return (node,)
+        return as_asked_by_vmap(node, layout)
     return node
 
 
+def as_asked_by_vmap(node: Any, context: object) -> Any:
+    """Have vmap take ``out_dims=(0,)`` for one container, as it does for one tensor."""
+    dims = dims_being_spread(context)
+    return (node,) if isinstance(dims, tuple) and len(dims) == 1 else node
+
+
 def _level(children: list[Any], layout: Layout) -> Any:
-    change = _change(children, layout)
-    size, names, device = (
-        change.new,
-        change.names_of(layout.names),
-        _device(children, layout.device),
-    )
+    change, device = _change(children, layout), _device(children, layout.device)
+    size, names = change.new, change.names_of(layout.names)
     entries, at = {}, 0
     for key in layout.keys:
         if key in layout.fixed:
@@ -61,7 +58,9 @@ def _level(children: list[Any], layout: Layout) -> Any:
             continue
         child, before = children[at], layout.shapes[at]
         at += 1
-        if isinstance(child, Node):
+        if type(child) is Tensor and key not in layout.unshaped:
+            entries[key] = child
+        elif isinstance(child, Node):
             entries[key] = _aligned(child, before, change)
         elif not isinstance(child, Tensor):
             entries[key] = containers.shared_object._of([child], size)
@@ -87,11 +86,16 @@ def _change(children: list[Any], layout: Layout) -> Change:
     entering = _entering_vmap(children, layout, level) if level > layout.depth else None
     if entering is not None:
         return entering
-    pairs = []
-    for before, child in zip(layout.shapes, children):
-        now = shape_of(child)
-        if now is not None:
-            pairs.append((now if before is None else before, now))
+    shapes = [shape_of(child) for child in children]
+    # For a tracer, whose tensors are of other classes, this comparison would pin a dynamic size.
+    is_real = not is_dynamo_compiling() and children and type(_first_tensor(children[0])) is Tensor
+    if is_real and shapes == layout.shapes:
+        return Change(old, old, level)
+    pairs = [
+        (now if before is None else before, now)
+        for before, now in zip(layout.shapes, shapes)
+        if now is not None
+    ]
     return Change(old, _batch_size(old, pairs, level > 0) if pairs else old, level)
 
 
@@ -153,6 +157,8 @@ def _aligned(child: Any, before: Size | None, change: Change) -> Any:
 
 
 def _first_tensor(child: Any) -> Tensor | None:
+    if type(child) is Tensor:
+        return child
     if not isinstance(child, Node):
         if isinstance(child, UninitializedTensorMixin) and "row_of" in vars(child):
             stack, level = vars(child)["row_of"]

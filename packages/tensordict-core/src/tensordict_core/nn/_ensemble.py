@@ -50,11 +50,12 @@ class EnsembleModule(TensorDictModuleBase):
 
     def forward(self, tensordict: Any) -> Any:
         """Return a new tensordict with one row for each copy."""
-        rows = None if self.expand_input else 0
-        run = torch.vmap(self._run_copy, (rows, 0), randomness="different")
-        return run(tensordict, self.params_td)
+        run = torch.vmap(self._run_copy, randomness="different")
+        if self.expand_input:
+            return run(self.params_td, tensordict=tensordict)  # vmap leaves keywords alone.
+        return run(self.params_td, tensordict)
 
-    def _run_copy(self, tensordict: Any, weights: Any) -> Any:
+    def _run_copy(self, weights: Any, tensordict: Any) -> Any:
         with weights.to_module(self.module):
             return self.module(tensordict.copy())
 
