@@ -298,3 +298,10 @@ def test_collate_keeps_a_tensorclass():
     batch = collate([Text(ids=grid(1)), Text(ids=grid(2))], pad_keys={"ids": 0}, mask_key="valid")
     assert type(batch) is Text
     assert batch.valid["ids"].sum() == 3
+
+
+def test_the_masks_of_entries_of_one_length_share_no_memory():
+    samples = [TensorDict(a=torch.ones(n), b=torch.ones(n)) for n in (1, 2)]
+    masks = pad_sequence(samples, return_mask=True)["masks"]
+    masks["a"].zero_()
+    assert masks["b"].tolist() == [[True, False], [True, True]]

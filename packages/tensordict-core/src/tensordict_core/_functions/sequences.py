@@ -13,7 +13,7 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
 from tensordict_core._pad.batch import padded_leaf
-from tensordict_core._pad.ragged import copy_rows, length_mask, spread_rows
+from tensordict_core._pad.ragged import Placement, copy_rows
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
@@ -32,6 +32,16 @@ class _Job(NamedTuple):
     fills: dict[KeyPath, float]
     # For each tensor, its padded dimension and its mask of shape [samples, longest].
     masks: dict[KeyPath, tuple[int, Tensor]]
+    # The tensors of a sample mostly have one length, and then share their placement.
+    placements: list[tuple[list[int], Placement]]
+
+    def placement(self, lengths: list[int], device: torch.device) -> Placement:
+        for known, placement in self.placements:
+            if known == lengths and placement.mask.device == device:
+                return placement
+        placement = Placement(torch.tensor(lengths, device=device), max(lengths), self.side)
+        self.placements.append((lengths, placement))
+        return placement
 
 
 def pad(
@@ -90,7 +100,7 @@ def pad_sequence(
     if not samples:
         raise RuntimeError("list_of_tensordicts cannot be empty")
     mask_key = _mask_key(samples[0], return_mask)
-    job = _Job(pad_dim, padding_side, _fills(samples[0], padding_value), {})
+    job = _Job(pad_dim, padding_side, _fills(samples[0], padding_value), {}, [])
     result = _stacked(samples, (), job)
     if mask_key is not None:
         result.set(mask_key, _masks(result, job.masks))
@@ -189,10 +199,10 @@ class UnevenBatchError(ValueError, RuntimeError):
 
 
 def _stacked_entry(values: list[Any], path: KeyPath, job: _Job, dim: int | None, size: Size) -> Any:
+    if all(type(value) is Tensor or has_rows(value) for value in values):
+        return _stacked_tensors(values, path, job)
     if all(is_branch(value) for value in values):
         return _stacked(values, path, job)
-    if all(has_rows(value) for value in values):
-        return _stacked_tensors(values, path, job)
     if all(isinstance(value, UnbatchedTensor) for value in values):
         return for_batch(values[0], size)
     if any(isinstance(value, Tensor) or is_branch(value) for value in values):
@@ -223,20 +233,19 @@ def _stacked_tensors(leaves: list[Tensor], path: KeyPath, job: _Job) -> Tensor:
                 f"{failure}: {shapes[0]} and {shape} differ outside dimension {dim}."
             )
     lengths = [shape[dim] for shape in shapes]
-    mask = length_mask(torch.tensor(lengths, device=leaves[0].device), max(lengths), job.side)
-    job.masks[path] = dim, mask
+    placement = job.placement(lengths, leaves[0].device)
+    job.masks[path] = dim, placement.mask
     if _is_worth_a_loop(leaves):
         return copy_rows(leaves, dim, job.fills[path], job.side)
-    values = torch.cat(leaves, dim).movedim(dim, 0)
-    return spread_rows(values, mask, job.fills[path]).movedim(1, dim + 1).contiguous()
+    return placement.spread(torch.cat(leaves, dim), dim, job.fills[path])
 
 
 def _is_worth_a_loop(leaves: list[Tensor]) -> bool:
     """Tell whether copying each sample once costs less than copying all of them twice."""
-    dtype, device = leaves[0].dtype, leaves[0].device
-    if any(leaf.requires_grad or leaf.dtype != dtype or leaf.device != device for leaf in leaves):
+    if sum([leaf.numel() for leaf in leaves]) <= _LARGE_SAMPLE * len(leaves):
         return False
-    return sum([leaf.numel() for leaf in leaves]) > _LARGE_SAMPLE * len(leaves)
+    kind = (False, leaves[0].dtype, leaves[0].device)
+    return all((leaf.requires_grad, leaf.dtype, leaf.device) == kind for leaf in leaves)
 
 
 def _masks(result: Node, masks: dict[KeyPath, tuple[int, Tensor]]) -> Any:
@@ -247,5 +256,5 @@ def _masks(result: Node, masks: dict[KeyPath, tuple[int, Tensor]]) -> Any:
         full = list(size) if is_batch_dim else [*size, mask.shape[1]]
         at = dim + 1 if is_batch_dim else len(size)
         thin = [length if d in (0, at) else 1 for d, length in enumerate(full)]
-        tree.set(path, mask.view(thin).expand(full).contiguous())
+        tree.set(path, mask.view(thin).expand(full).clone(memory_format=torch.contiguous_format))
     return tree

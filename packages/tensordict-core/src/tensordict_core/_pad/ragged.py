@@ -12,19 +12,27 @@ from tensordict_core._jagged import cat_nested, jagged_parts
 from tensordict_core._node.kernels import Node, is_branch
 
 
-def length_mask(lengths: Tensor, longest: int, side: str = "right") -> Tensor:
-    """Return one row per length, which is true where the data lies once ``side`` is padded."""
-    places = torch.arange(longest, device=lengths.device)
-    return places < lengths[:, None] if side == "right" else places >= longest - lengths[:, None]
+class Placement:
+    """Where the elements of rows of some lengths lie, once ``side`` of each row is padded.
 
+    Attributes:
+        mask: One row per length, which is true where the data lies.
+    """
 
-def spread_rows(values: Tensor, mask: Tensor, fill: float) -> Tensor:
-    """Return ``fill`` in the shape of ``mask``, with the rows of ``values`` where it is true."""
-    blank = values.new_full((mask.numel(), *values.shape[1:]), fill)
-    # The count is known, so the device is not waited for and the compiler sees static shapes.
-    order = torch.argsort(~mask.flatten(), stable=True)
-    blank.index_put_((order[: values.shape[0]],), values)
-    return blank.view(*mask.shape, *values.shape[1:])
+    def __init__(self, lengths: Tensor, longest: int, side: str = "right") -> None:
+        places, ends = torch.arange(longest, device=lengths.device), lengths[:, None]
+        self.mask = places < ends if side == "right" else places >= longest - ends
+        self._places: Tensor | None = None
+
+    def spread(self, values: Tensor, dim: int, fill: float) -> Tensor:
+        """Return the stack of the padded rows, which ``values`` holds end to end along ``dim``."""
+        if self._places is None:
+            # The count is known, so the device is not waited for and the compiler sees no new size.
+            self._places = torch.argsort(~self.mask.flatten(), stable=True)[: values.shape[dim]]
+        rows = values.movedim(dim, 0) if dim else values
+        stack = rows.new_full((self.mask.numel(), *rows.shape[1:]), fill)
+        stack = stack.index_put_((self._places,), rows).view(*self.mask.shape, *rows.shape[1:])
+        return stack.movedim(1, dim + 1).contiguous() if dim else stack
 
 
 def copy_rows(rows: list[Tensor], dim: int, fill: float, side: str) -> Tensor:
@@ -99,8 +107,8 @@ def _padded(leaf: Tensor, fill: float) -> Tensor:
         return _padded_rows(list(leaf.unbind(0)), fill)
     values, offsets, _, dim = jagged_parts(cat_nested([leaf], 0))
     lengths = offsets.diff()
-    mask = length_mask(lengths, int(lengths.max()) if lengths.numel() else 0)
-    return spread_rows(values.movedim(dim - 1, 0), mask, fill).movedim(1, dim).contiguous()
+    placement = Placement(lengths, int(lengths.max()) if lengths.numel() else 0)
+    return placement.spread(values, dim - 1, fill)
 
 
 def _padded_rows(rows: list[Tensor], fill: float) -> Tensor:
