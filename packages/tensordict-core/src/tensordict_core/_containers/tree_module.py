@@ -12,7 +12,7 @@ from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._modules.registered import Register, Table, forget_block
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import module_tables, replace_module_tables
+from tensordict_core._torch_private import replace_module_tables
 
 # Keys that older PyPI releases wrote into a state dict beside the tensors.
 _OLD_METADATA = ("__batch_size", "__device")
@@ -92,7 +92,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         cast(Any, nn.Module._load_from_state_dict)(
             self, state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
-        parameters, buffers, _ = module_tables(self)
+        parameters, buffers = self._register.named(True), self._register.named(False)
         for key in unknown:
             name = key.removeprefix(prefix)
             if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):

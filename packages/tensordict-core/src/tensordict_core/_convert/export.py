@@ -25,6 +25,9 @@ class Export(NamedTuple):
     tolist_first: bool = False
 
 
+AS_THEY_ARE = Export(None)
+
+
 def converter(form: TensorForm) -> Callable[[Tensor], Any] | None:
     """Return the function that ``convert_tensors`` stands for."""
     if isinstance(form, str) and form != "numpy":
@@ -34,13 +37,18 @@ def converter(form: TensorForm) -> Callable[[Tensor], Any] | None:
 
 def to_dict(node: Node, how: Export) -> dict[str, Any]:
     """Return the tree as nested dictionaries."""
-    result, entries = {}, all_entries(node, "to_dict")
+    entries, convert = all_entries(node, "to_dict"), how.convert
+    result = dict(entries)
     for key, value in entries.items():
+        if type(value) is Tensor and convert is None:
+            continue
         try:
-            if type(value) is Tensor or not isinstance(value, Node):
-                result[key] = value if how.convert is None else how.convert(value)
+            if not isinstance(value, Node):
+                result[key] = value if convert is None else convert(value)
             elif how.retain_none or not is_none(value):
                 result[key] = _exported(value, how)
+            else:
+                del result[key]
         except Exception as error:
             blame(error, key, value)
             raise

@@ -41,7 +41,7 @@ def load_state(
     if not isinstance(state, Mapping):
         raise TypeError(f"state_dict must be a mapping, got {type(state).__name__}.")
     saved = _read(state, node, is_flat)
-    if strict:
+    if strict and not _same_keys(node, saved):
         _check_keys(node, saved)
     _check_writes(node, saved, assign, ())
     with torch.no_grad():
@@ -59,7 +59,7 @@ def _read(state: Mapping[str, Any], node: Any, is_flat: bool | None) -> Any:
     for name, value in state.items():
         if name not in _LEGACY_KEYS:
             level, target, key = _place(saved, node, name, records, is_flat)
-            is_level = isinstance(value, Mapping) and not isinstance(value, Node)
+            is_level = not isinstance(value, (Tensor, Node)) and isinstance(value, Mapping)
             level.entries[key] = _read(value, _child(target, key), is_flat) if is_level else value
     for name, record in records.items():
         if name and "batch_size" in record:
@@ -113,6 +113,21 @@ def _child(node: Any, key: str) -> Any:
     return entry if is_branch(entry) else None
 
 
+def _same_keys(node: Node, saved: Saved) -> bool:
+    """Tell whether both sides have the same levels and leaves. If not, they may still match."""
+    held = node._outline()
+    if held.keys() != saved.entries.keys():
+        return False
+    for key, value in saved.entries.items():
+        entry = held[key]
+        if type(entry) is not Tensor and is_branch(entry):
+            if type(value) is not Saved or not _same_keys(entry, value):
+                return False
+        elif type(value) is Saved:
+            return False
+    return True
+
+
 def _check_keys(node: Node, saved: Saved) -> None:
     theirs = dict(_saved_paths(saved, ()))
     mine = dict(_held_paths(node, ()))
@@ -164,12 +179,14 @@ def _shape(entry: Any) -> Size:
 
 def _check_writes(node: Any, saved: Saved, assign: bool, above: Path) -> None:
     size = node._batch_size if saved.batch_size is None else saved.batch_size
-    held = node._outline()
+    held, fits_as_before = node._outline(), size == node._batch_size and not assign
     for key, entry in held.items():
-        if _is_tensor(entry) and key not in saved.entries:
+        if key not in saved.entries and _is_tensor(entry):
             _check_batch((*above, key), size, entry)
     for key, value in saved.entries.items():
         path, entry = (*above, key), held.get(key)
+        if fits_as_before and type(entry) is type(value) is Tensor and _same_shape(entry, value):
+            continue
         if entry is not None and is_branch(entry) != isinstance(value, Saved):
             if isinstance(value, Saved) and not value.entries and not _is_tensor(entry):
                 continue
@@ -182,6 +199,10 @@ def _check_writes(node: Any, saved: Saved, assign: bool, above: Path) -> None:
             _check_batch(path, size, value)
             if _is_tensor(entry) and not assign:
                 _check_fit(path, entry, value)
+
+
+def _same_shape(first: Tensor, second: Tensor) -> bool:
+    return not (first.is_nested or second.is_nested) and first.shape == second.shape
 
 
 def _check_batch(path: Path, size: Size, leaf: Any) -> None:

@@ -19,34 +19,47 @@ SHARED = "_non_tensor"
 PER_ROW = "_rows"
 
 
-def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> Any:
-    """Add the tree to ``state``, which is returned."""
+def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> None:
+    """Add the tree to a state dict that may hold other things, or raise before it changes."""
+    own = state_of(node, keep_vars, flatten)
     if not hasattr(state, "_metadata"):
         state._metadata = OrderedDict()
-    own = state_of(node, keep_vars, flatten)
-    state.update((prefix + key, value) for key, value in own.items())
+    for key, value in own.items():
+        state[prefix + key] = value
     for key, record in own._metadata.items():
         state._metadata[prefix + key if key else prefix.removesuffix(".")] = record
-    return state
 
 
 def state_of(node: Node, keep_vars: bool, flatten: bool) -> Any:
     """Return the state dict of a tree, or of a column of objects."""
     state: Any = OrderedDict()
-    record = _record(node)
-    state._metadata = OrderedDict({"": record})
-    if node._is_objects:
-        return state
-    for key, value in all_entries(node, "state_dict").items():
-        if isinstance(value, Tensor):
-            _add(state, state, key, value if keep_vars else value.detach())
-        elif node._is_tensorclass and value._is_objects and value._is_shared_object:
-            record[SHARED][key] = value.data
-        elif flatten:
-            _add_flattened(state, key, state_of(value, keep_vars, flatten))
-        else:
-            state[key] = state_of(value, keep_vars, flatten)
+    state._metadata = records = OrderedDict()
+    records[""] = _record(node)
+    if not node._is_objects:
+        _add_level(node, state, "", keep_vars, flatten)
     return state
+
+
+def _add_level(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> None:
+    records = state._metadata
+    for key, value in all_entries(node, "state_dict").items():
+        name = prefix + key
+        is_tensor = type(value) is Tensor or not isinstance(value, Node)
+        if not is_tensor and node._is_tensorclass and value._is_objects and value._is_shared_object:
+            records[prefix[:-1]][SHARED][key] = value.data
+        elif name in state or (name in records and (name or (flatten and not is_tensor))):
+            raise KeyError(
+                f"Two entries would both be called {name!r} in a flat state dict. "
+                "Pass flatten=False."
+            )
+        elif is_tensor:
+            state[name] = value if keep_vars else value.detach()
+        elif not flatten:
+            state[name] = state_of(value, keep_vars, flatten)
+        else:
+            records[name] = _record(value)
+            if not value._is_objects:
+                _add_level(value, state, f"{name}.", keep_vars, flatten)
 
 
 def _record(node: Any) -> dict[str, Any]:
@@ -60,18 +73,3 @@ def _record(node: Any) -> dict[str, Any]:
     else:
         return record
     return record | {"_type": type(node).__name__, SHARED: held}
-
-
-def _add_flattened(state: Any, key: str, below: Any) -> None:
-    for name, record in below._metadata.items():
-        _add(state, state._metadata, f"{key}.{name}" if name else key, record)
-    for name, value in below.items():
-        _add(state, state, f"{key}.{name}", value)
-
-
-def _add(state: Any, target: dict[str, Any], name: str, value: object) -> None:
-    if name in state or (name in state._metadata and (name or target is not state)):
-        raise KeyError(
-            f"Two entries would both be called {name!r} in a flat state dict. Pass flatten=False."
-        )
-    target[name] = value

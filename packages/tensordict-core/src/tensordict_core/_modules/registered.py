@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._torch_private import UninitializedTensorMixin, in_transform
@@ -42,13 +43,31 @@ class Register:
     def is_parameter(self, name: str, leaf: Tensor) -> bool:
         """Tell whether the leaf of that name counts as a parameter."""
         guest = self.guests.get(self.prefix + name)
-        return (
-            guest[1] if guest is not None and guest[0] is leaf else isinstance(leaf, nn.Parameter)
-        )
+        return guest[1] if guest is not None and guest[0] is leaf else isinstance(leaf, Parameter)
 
-    def leaves(self) -> list[tuple[str, Tensor]]:
-        """Return each leaf with its dotted name."""
-        return [(".".join(map(str, path)), leaf) for path, leaf in self.tree._named_leaves()]
+    def named(self, parameters: bool) -> dict[str, Tensor]:
+        """Return the parameters, or else the buffers, by dotted name."""
+        found: dict[str, Tensor] = {}
+        if not self._gather(self.tree, "", parameters, found):
+            self.settle()
+            found = {}
+            self._gather(self.tree, "", parameters, found)
+        return found
+
+    def _gather(self, node: Any, prefix: str, parameters: bool, found: dict[str, Tensor]) -> bool:
+        """Add the leaves of one role to ``found``, and tell whether none was a plain tensor."""
+        settled = True
+        for key, value in node._parts().items():
+            if type(value) is Parameter and not self.guests:
+                if parameters:
+                    found[prefix + key] = value
+            elif isinstance(value, Node):
+                settled = self._gather(value, f"{prefix}{key}.", parameters, found) and settled
+            else:
+                settled = settled and not _is_plain(value)
+                if self.is_parameter(prefix + key, value) == parameters:
+                    found[prefix + key] = value
+        return settled
 
     def settle(self, path: tuple[str, ...] = ()) -> None:
         """Turn the plain tensors at or below ``path`` into parameters and buffers."""
@@ -85,7 +104,7 @@ class Register:
         holder, key = self.find(name) or (self.tree, name)
         if not (is_parameter or is_compiling() or in_transform()) and _is_plain(leaf):
             leaf = as_buffer(leaf)
-        if is_parameter != isinstance(leaf, nn.Parameter) or _is_plain(leaf):
+        if is_parameter != isinstance(leaf, Parameter) or _is_plain(leaf):
             self.guests[self.prefix + name] = (leaf, is_parameter)
         elif self.prefix + name in self.guests:
             del self.guests[self.prefix + name]
@@ -101,13 +120,7 @@ class Table(MutableMapping[str, Tensor]):
         self._of_parameters = of_parameters
 
     def _now(self) -> dict[str, Tensor]:
-        register = self._register
-        register.settle()
-        return {
-            name: leaf
-            for name, leaf in register.leaves()
-            if register.is_parameter(name, leaf) == self._of_parameters
-        }
+        return self._register.named(self._of_parameters)
 
     def _find(self, name: object) -> tuple[Any, str] | None:
         place = self._register.find(name) if isinstance(name, str) else None
@@ -169,7 +182,7 @@ def as_parameter(leaf: Tensor, requires_grad: bool) -> Tensor:
     """Return a parameter over the same memory. An unbatched or jagged tensor keeps its class."""
     if getattr(leaf, "_is_memmap", False):
         leaf = leaf.as_subclass(Tensor)
-    return nn.Parameter(leaf, requires_grad)
+    return Parameter(leaf, requires_grad)
 
 
 def as_buffer(leaf: Tensor) -> Tensor:
@@ -178,7 +191,7 @@ def as_buffer(leaf: Tensor) -> Tensor:
 
 
 def _is_plain(leaf: Tensor) -> bool:
-    return not isinstance(leaf, (nn.Parameter, nn.Buffer, UninitializedTensorMixin))
+    return not isinstance(leaf, (Parameter, nn.Buffer, UninitializedTensorMixin))
 
 
 def _find(node: Any, name: str) -> tuple[Any, str] | None:

@@ -14,7 +14,7 @@ from tensordict_core._convert import export
 from tensordict_core._convert.export import Export, TensorForm, converter
 from tensordict_core._convert.load import load_state
 from tensordict_core._convert.pytree import rebuilt
-from tensordict_core._convert.state import write_state
+from tensordict_core._convert.state import state_of, write_state
 from tensordict_core._convert.structured import Array, to_struct_array
 from tensordict_core._errors import locked_error
 from tensordict_core._node.reading import keyed_tensors, python_value
@@ -51,6 +51,8 @@ class Conversion(Construction):
             >>> td.to_dict(convert_tensors=True)
             {'obs': {'x': [0, 1]}, 'task': 'walk'}
         """
+        if retain_none and not (convert_tensors or tolist_first):
+            return export.to_dict(self, export.AS_THEY_ARE)
         return export.to_dict(self, Export(converter(convert_tensors), retain_none, tolist_first))
 
     def tolist(
@@ -159,6 +161,9 @@ class Conversion(Construction):
             >>> fresh.load_state_dict(saved)["note"]
             'best'
         """
+        if destination is None and not prefix:
+            own: OrderedDict[str, Any] = state_of(self, keep_vars, flatten)
+            return own
         state = OrderedDict() if destination is None else destination
         write_state(self, state, prefix, keep_vars, flatten)
         return state

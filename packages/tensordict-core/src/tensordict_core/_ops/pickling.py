@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
+from tensordict_core._node.kernels import Node
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import own_attributes, reduce_tree
@@ -32,32 +33,38 @@ class Pickling(TensorLike):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self._is_objects:
             return cast(Self, cast(Any, self)._with(lambda rows: copy.deepcopy(rows, memo)))
-        parts = {
-            key: _copied(value, memo) if isinstance(value, Tensor) else copy.deepcopy(value, memo)
-            for key, value in self._parts().items()
-        }
+        originals, parts = self._parts(), {}
+        for key, value in originals.items():
+            if id(value) in memo:
+                parts[key] = memo[id(value)]
+            elif type(value) is type(self):
+                parts[key] = value.__deepcopy__(memo)
+            elif type(value) is not Tensor and isinstance(value, Node):
+                parts[key] = copy.deepcopy(value, memo)
+            else:
+                parts[key] = memo[id(value)] = _copied(value, memo)
+        # The memo must keep the originals alive, or other objects could get their ids.
+        memo.setdefault(id(memo), []).append(list(originals.values()))
         twin = memo[id(self)] = self._rebuild(parts, self._device)
-        if type(twin) is type(self):
-            vars(twin).update(copy.deepcopy(own_attributes(self), memo))
+        if type(twin) is type(self) and (attributes := own_attributes(self)):
+            vars(twin).update(copy.deepcopy(attributes, memo))
         return twin
 
 
 def _copied(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
-    """Copy a leaf once. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
-    if id(leaf) in memo:
-        return cast(Tensor, memo[id(leaf)])
-    own_way = type(leaf) is not Tensor and not isinstance(leaf, UnbatchedTensor)
-    if getattr(leaf, "_is_memmap", False) or (own_way and leaf.is_nested):
-        own_way = False
-    if leaf.is_leaf and (own_way or (type(leaf) is Tensor and (leaf.requires_grad or vars(leaf)))):
+    """Copy a leaf. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
+    if type(leaf) is Tensor:
+        is_bare = not (leaf.requires_grad or vars(leaf))
+        return leaf.clone() if is_bare or not leaf.is_leaf else copy.deepcopy(leaf, memo)
+    if not leaf.is_leaf:
+        return leaf.clone()
+    if type(leaf) is not nn.Parameter and not _copies_badly(leaf):
         return copy.deepcopy(leaf, memo)
+    values = leaf.detach().clone()
     if isinstance(leaf, nn.Parameter):
-        twin: Tensor = nn.Parameter(leaf.detach().clone(), leaf.requires_grad)
-    elif leaf.is_leaf and leaf.requires_grad:
-        twin = leaf.detach().clone().requires_grad_()
-    else:
-        twin = leaf.clone()
-    # The memo must keep the original alive, or another object could get its id.
-    memo.setdefault(id(memo), []).append(leaf)
-    memo[id(leaf)] = twin
-    return twin
+        return nn.Parameter(values, leaf.requires_grad)
+    return values.requires_grad_(leaf.requires_grad)
+
+
+def _copies_badly(leaf: Tensor) -> bool:
+    return isinstance(leaf, UnbatchedTensor) or hasattr(leaf, "_is_memmap") or leaf.is_nested

@@ -210,7 +210,7 @@ class TensorDictModule(TensorDictModuleBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in _PLAIN_OPTIONS:
+        if name in _PLAIN_OPTIONS and (self._has_options or value is not _PLAIN_OPTIONS[name]):
             state = vars(self)
             state["_has_options"] = any(
                 state.get(option, plain) is not plain for option, plain in _PLAIN_OPTIONS.items()
