@@ -1,4 +1,4 @@
-"""The private members that TorchRL calls on a tensordict. Nothing in this project calls them."""
+"""The members that only TorchRL calls on a tensordict. Nothing in this project calls them."""
 
 from __future__ import annotations
 
@@ -71,6 +71,13 @@ class Aliases(TensorLike):
         **options: Any,
     ) -> Any:
         return self._apply_nest(fn, *others, filter_empty=filter_empty, **options)
+
+    def clear_refs_for_compile_(self) -> Self:
+        """Return this container, which holds nothing that ``torch.compile`` cannot trace.
+
+        TorchRL's losses call this while they are compiled. Other code has no need to.
+        """
+        return self
 
     def _has_names(self) -> bool:
         return self._names is not None
