@@ -138,6 +138,14 @@ def test_a_container_can_be_built_and_returned(build):
     assert_same_as_eager(fn, dense, 0.0, compiled(fn))
 
 
+def test_a_nested_key_leads_through_a_lazy_stack():
+    def fn(td):
+        return td["stack", "n", "y"] + td.get(("stack", "x")).sum(-1) * (("stack", "x") in td)
+
+    td = TensorDict(stack=BUILDERS["lazy"](grid(3, 2), grid(3)), batch_size=[3])
+    assert_close(compiled(fn, backend="eager")(td), fn(td))
+
+
 def test_rows_are_written_at_a_tensor_of_positions():
     def fn(buffer, rows, new):
         buffer[rows] = new

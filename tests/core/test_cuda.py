@@ -48,6 +48,20 @@ def test_pinned_tensors_may_change_once_the_move_returns():
     assert device["a"].min() == 1
 
 
+def test_one_pinned_tensor_among_pageable_ones_is_waited_for():
+    host = TensorDict({f"small{at}": torch.ones(1) for at in range(5)})
+    host["large"] = torch.ones(2**26).pin_memory()
+    device = host.cuda()
+    host["large"][-1] = 0
+    assert device["large"].min() == 1
+
+
+def test_pinning_in_place_keeps_the_container():
+    td = sample(2)
+    assert td.pin_memory_() is td and td["x"].is_pinned()
+    assert_holds(td, sample(2))
+
+
 def test_the_device_is_spelt_as_the_tensors_spell_it():
     td = sample(2).to("cuda", non_blocking_pin=True, num_threads=2)
     assert td.device == td["x"].device == TensorDict(device="cuda").device

@@ -320,3 +320,25 @@ def test_update_underscore_can_clone_values_that_alias_the_target():
 def test_something_other_than_a_mapping_is_refused():
     with pytest.raises(TypeError, match="list"):
         robot().update([1])
+
+
+@pytest.mark.parametrize("count", [2, 20])
+@pytest.mark.parametrize("row", [None, 1])
+def test_copies_in_place_are_differentiable_with_any_number_of_leaves(count, row):
+    def ones():
+        return TensorDict({f"k{at}": torch.ones(2) for at in range(count)}, [2])
+
+    def write(target, source):
+        if row is None:
+            target.update_(source)
+        else:
+            target[row] = source[row]
+
+    read, overwritten = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    first, second = ones(), ones().set("k1", overwritten * 3)
+    write(first, ones().set("k1", read * 2))
+    write(second, ones())
+    (first["k1"].sum() + second["k1"].sum()).backward()
+    assert read.grad.tolist() == ([2, 2] if row is None else [0, 2])
+    assert overwritten.grad.tolist() == ([0, 0] if row is None else [3, 0])
+    assert not first["k0"].requires_grad and not second["k0"].requires_grad

@@ -30,6 +30,7 @@ class NoDefault(enum.Enum):
 
 NO_DEFAULT: Final = NoDefault.NO_DEFAULT
 NO_BATCH: Final = Size()
+_CPU: Final = torch.device("cpu")
 
 
 def as_size(size: Any) -> Size:
@@ -73,6 +74,8 @@ def as_device(device: DeviceLike | None) -> torch.device | None:
     """Return a device as the tensors on it report it, so that the two compare equal."""
     if device is None:
         return None
+    if type(device) is str and device == "cpu":
+        return _CPU
     found = device if isinstance(device, torch.device) else torch.device(device)
     kind = found.type
     if kind in ("cpu", "meta"):
@@ -90,6 +93,8 @@ def as_names(names: Sequence[str | None] | None, ndim: int) -> Names | None:
     """
     if names is None:
         return None
+    if len(names) == ndim == len(set(names)) and None not in names:
+        return tuple(names) if ndim else None
     given = [name for name in names if name is not None]
     if len(set(given)) != len(given):
         raise ValueError(f"Some dimension names are non-unique: {list(names)}.")

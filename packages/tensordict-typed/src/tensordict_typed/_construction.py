@@ -39,7 +39,9 @@ def generated_init(schema: Schema) -> Init:
                 return
         given = _take(keywords, values)
         layout = batch_size, given.get("device"), given.get("names")
-        values, extras = _bind(parameters, self._schema, args, values)
+        extras: list[Any] = []
+        if args or tuple(values) != names or not self._only_stores:
+            values, extras = _bind(parameters, self._schema, args, values)
         _initialise(self, values, extras, layout, given.get("lock"))
 
     __init__.__qualname__ = title

@@ -21,23 +21,22 @@ from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
+_ROW_INDICES = (int, slice, Tensor)
+
 
 def _field_property(name: str, unwraps: bool) -> property:
     def read_entry(self: Declared) -> Any:
-        data = self._tensordict._data
         try:
-            if data is not None:
-                return data[name]
-        except KeyError:
+            return self._tensordict._data[name]
+        except (KeyError, TypeError):  # It is not set, or the source has no dictionary.
             pass
         return self._field_value(name)
 
     def read_plain_value(self: Declared) -> Any:
-        data = self._tensordict._data
         try:
-            if data is not None and type(value := data[name]) is Tensor:
+            if type(value := self._tensordict._data[name]) is Tensor:
                 return value
-        except KeyError:
+        except (KeyError, TypeError):
             pass
         return self._field_value(name)
 
@@ -207,17 +206,17 @@ class Declared(Wrapper):
             if type(value) is Tensor and name in self._direct:
                 source = self._tensordict
                 if type(source) is TensorDict and not source._locked:
-                    size, device = source._batch_size, source._device
+                    size = source._batch_size
                     try:
-                        if len(size) == 1:
-                            fits = value.shape[0] == size[0]
-                        else:
-                            fits = value.shape[: len(size)] == size
+                        if (
+                            value.shape[0] == size[0]
+                            if len(size) == 1
+                            else value.shape[: len(size)] == size
+                        ) and (source._device is None or value.device == source._device):
+                            source._data[name] = value
+                            return
                     except (IndexError, RuntimeError):  # It is a scalar, or a nested tensor.
-                        fits = False
-                    if fits and (device is None or value.device == device):
-                        source._data[name] = value
-                        return
+                        pass
             self._set_attribute(name, value)
 
         def __delattr__(self, name):
@@ -227,6 +226,8 @@ class Declared(Wrapper):
         def __getitem__(self, index):
             if type(index) is int and (row := flat_row(self._tensordict, index)) is not None:
                 return self._wrap(row)
+            if type(index) in _ROW_INDICES and type(source := self._tensordict) is TensorDict:
+                return self._wrap(source[index])
             return super().__getitem__(index)
 
 

@@ -18,7 +18,6 @@ from tensordict_core import TensorDict
 from tensordict_core.backend import allocate, as_size, row_count
 
 _NO_BATCH = Size()
-_dense = TensorDict._of
 _stack = torch.stack
 
 
@@ -39,7 +38,8 @@ def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
     source: TensorDict = allocate(TensorDict)
     source._data = values
     source._batch_size = size
-    source._device = source._names = None
+    source._device = None
+    source._names = None
     source._locked = False
     return source
 
@@ -52,15 +52,15 @@ def flat_row(source: Any, row: int) -> TensorDict | None:
     # Compiled code cannot catch the error of a tensor, so the range is checked here.
     if not size or not -(length := size[0]) <= row < length:
         return None
-    entries = {}
+    entries = source._data.copy()
     try:
-        for key, value in source._data.items():
+        for key, value in entries.items():
             if type(value) is not Tensor:
                 return None
             entries[key] = value[row]
     except (IndexError, RuntimeError):
         return None
-    return _dense(entries, _NO_BATCH if len(size) == 1 else size[1:], source._device, None)
+    return source._like(entries, _NO_BATCH if len(size) == 1 else size[1:], source._device, None)
 
 
 def flat_stack(items: Sequence[Any], kind: Any) -> TensorDict | None:

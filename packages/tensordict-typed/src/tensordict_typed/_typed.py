@@ -213,11 +213,15 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
 
     def _new_source(self, source: Any, given: dict[str, Any], batch_size: Any) -> TensorDict:
         schema = self._schema
-        device, names, non_blocking, lock = [
-            None if name in schema.fields else given.pop(name, None) for name in _KEYWORDS
-        ]
-        entries, lock = self._checked(source, given), lock or schema.options.frozen
-        return TensorDict(entries, batch_size, device, names, non_blocking, lock)
+        keywords = {}
+        for name in _KEYWORDS:
+            if name in given and name not in schema.fields:
+                keywords[name] = given.pop(name)
+        if schema.options.frozen:
+            keywords["lock"] = True
+        if source is not None or tuple(given) != schema.names or schema.none_by_default:
+            given = self._checked(source, given)
+        return TensorDict(given, batch_size, **keywords)
 
     def _checked(self, source: Mapping[str, Any] | None, given: dict[str, Any]) -> dict[str, Any]:
         """Return the entries for the arguments of the constructor, in the order of the fields."""

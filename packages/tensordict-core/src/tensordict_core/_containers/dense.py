@@ -16,6 +16,7 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._containers.dense_pieces import DensePieces
+from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._node.kernels import Node
@@ -61,8 +62,7 @@ class TensorDict(DensePieces):
         lock: bool = False,
         **kwargs: Any,
     ) -> None:
-        size = as_size(batch_size)
-        self._batch_size = size
+        self._batch_size = size = as_size(batch_size)
         self._device = None if device is None else as_device(device)
         self._names = None if names is None else as_names(names, len(size))
         self._locked = False
@@ -103,7 +103,13 @@ class TensorDict(DensePieces):
                 if device is not None and value.device != device:
                     return None
             elif type(value) is dict and (below := self._plain_entries(value, rows)) is not None:
-                entries[key] = _level(below, size, device, self._names)
+                # ``_of`` written out: the call would cost as much as a leaf.
+                entries[key] = level = allocate(TensorDict)
+                level._data = below
+                level._batch_size = size
+                level._device = device
+                level._names = self._names
+                level._locked = False
             else:
                 return None
         return entries
@@ -144,6 +150,5 @@ def _as_mapping(source: object) -> Mapping[Any, Any]:
     return source
 
 
-_level = TensorDict._of
 containers.dense = TensorDict
 register_pytree(TensorDict)

@@ -85,15 +85,16 @@ class DenseKeys(DenseStorage):
                 pass
         return key in self._data if type(key) is str else super().__contains__(key)
 
+    # No argument is keyword-only here, as Python calls such a function more slowly.
     def set(
-        self, key: NestedKey, item: Any, inplace: bool = False, *, non_blocking: bool = False
+        self, key: NestedKey, item: Any, inplace: bool = False, non_blocking: bool = False
     ) -> Self:
         if type(item) is Tensor and not inplace:
-            size = self._batch_size
+            size, device = self._batch_size, self._device
             # The commonest case of ``_set_tensor``, for which that call would add a third.
-            if type(key) is str and len(size) == 1 and self._device is None and not self._locked:
+            if type(key) is str and len(size) == 1 and not self._locked:
                 try:
-                    if item.shape[0] == size[0]:
+                    if item.shape[0] == size[0] and (device is None or item.device == device):
                         self._data[key] = item
                         return self
                 except (IndexError, RuntimeError):
@@ -156,12 +157,13 @@ class DenseKeys(DenseStorage):
         if type(key) is not str:
             if type(key) is not tuple:
                 return False
-            below, parts, key = node, key, None
-            for key in parts:
-                if type(key) is not str or type(below) is not type(self):
+            parts, key = key, None
+            for part in parts:
+                if key is not None and type(node := node._data.get(key)) is not type(self):
                     return False
-                node = below
-                below = node._data.get(key)
+                if type(part) is not str:
+                    return False
+                key = part
             if key is None:
                 return False
         size = node._batch_size

@@ -81,7 +81,7 @@ class DenseRows(DenseTree):
                 if index.step is not None:
                     return None
                 length = len(range(old[0])[index])
-            elif index.ndim != 1 or not index.is_cpu:
+            elif index.ndim != 1:
                 return None
             else:
                 if index.dtype is torch.bool and index.shape[0] == old[0]:
@@ -90,24 +90,29 @@ class DenseRows(DenseTree):
                     return None
                 length = index.shape[0]
             size = Size((length,) if len(old) == 1 else (length, *old[1:]))
+        if type(index) is Tensor and index.is_cpu and (self._device is None or self.is_cpu):
+            try:
+                return self._take(index, True, size, names)
+            except (IndexError, RuntimeError):
+                pass
         try:
-            return self._take(index, type(index) is Tensor, size, names)
+            return self._take(index, False, size, names)
         except (IndexError, RuntimeError):
             return None
 
-    def _take(self, index: Any, is_vector: bool, size: Size, names: Names | None) -> Self:
+    def _take(self, index: Any, selects: bool, size: Size, names: Names | None) -> Self:
         entries: dict[str, Any] = {}
         for key, value in self._data.items():
             if type(value) is Tensor or (
                 type(value) is not type(self) and getattr(value, "_is_memmap", False)
             ):
-                entries[key] = _index_select(value, 0, index) if is_vector else value[index]
+                entries[key] = _index_select(value, 0, index) if selects else value[index]
             elif (
                 type(value) is type(self)
                 and value._batch_size == self._batch_size
                 and value._names == self._names
             ):
-                entries[key] = value._take(index, is_vector, size, names)
+                entries[key] = value._take(index, selects, size, names)
             else:
                 entries[key] = move_entry(value, parse_index(index, self._batch_size), size)
         return self._like(entries, size, self._device, names)
