@@ -323,3 +323,35 @@ def test_a_view_of_a_lazy_stack_sees_the_keys_that_it_adds():
     view["b"] = vec(1, 2)
     view["n", "c"] = vec(1, 2)
     assert (td["b"].tolist(), view["n", "c"].tolist()) == ([5, 1, 2], [1, 2])
+
+
+def episodes():
+    return lazy_stack([TensorDict(a=vec(n=n), note="x", batch_size=[n]) for n in (2, 3)])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda td, dim: td.flip(dim),
+        lambda td, dim: td.roll(1, dim),
+        lambda td, dim: td.repeat(*[1] * dim, 2),
+        lambda td, dim: td.repeat_interleave(2, dim),
+        lambda td, dim: td.unsqueeze(-1).repeat(*[1] * dim, 1, 2).flatten(dim),
+    ],
+)
+def test_an_operation_along_a_dimension_that_varies_acts_on_each_member(operation):
+    result = operation(episodes(), 1)
+    assert result.batch_size == (2, -1)
+    for mine, member in zip(result, episodes(), strict=True):
+        assert_holds(mine, operation(member, 0))
+
+
+def test_episodes_of_unequal_lengths_are_reshaped_written_and_densified():
+    td = episodes().set_("a", [vec(5, 2), vec(7, 3)])
+    assert td.reshape(-1)["a"].tolist() == [5, 6, 7, 8, 9]
+    assert td.densify(torch.jagged)["note"] == ["x", "x"]
+
+
+def test_densify_leaves_an_unbatched_tensor_unbatched():
+    td = lazy_of(0, 1).set("table", tensordict.UnbatchedTensor(vec(n=5)))
+    assert td.densify()[1]["table"].shape == td.densify()["table"].shape == (5,)

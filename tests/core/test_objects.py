@@ -285,3 +285,7 @@ def test_an_entry_with_one_object_takes_others_by_row():
     td = TensorDict(mode="train", batch_size=[2])
     td.get("mode")[0] = "test"
     assert td["mode"] == ["test", "train"]
+
+
+def test_a_column_is_read_backwards_as_a_list_is():
+    assert NonTensorStack(*"abc")[::-1].tolist() == ["c", "b", "a"]

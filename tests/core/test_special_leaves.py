@@ -150,3 +150,9 @@ def test_where_chooses_the_rows_of_a_nested_tensor(layout):
     assert chosen(build([7], [8, 9], [7])) == [[1, 2], [8, 9], [4, 5, 6]]
     assert chosen(0) == [[1, 2], [0], [4, 5, 6]]
     assert chosen(torch.tensor([[7], [8], [9]])) == [[1, 2], [8], [4, 5, 6]]
+
+
+def test_masked_rows_of_a_jagged_leaf_are_filled_in_place():
+    leaf = torch.nested.nested_tensor([torch.ones(2), torch.ones(1)], layout=torch.jagged)
+    TensorDict(ids=leaf, batch_size=[2]).masked_fill_(torch.tensor([True, False]), 0)
+    assert leaf.values().tolist() == [0, 0, 1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from tensordict_core._arguments import (
     DeviceLike,
     SizeLike,
     as_device,
+    as_dims,
     as_names,
     as_size,
 )
@@ -227,6 +228,12 @@ class LazyStackedTensorDict(TensorDictBase):
             return sum(member.numel() for member in self._stacked_members)
         return super().numel()
 
+    def reshape(self, *args: SizeLike, shape: SizeLike | None = None) -> Self:
+        """Act as :meth:`TensorDictBase.reshape`. ``reshape(-1)`` also joins unequal members."""
+        if -1 in self._batch_size and as_dims(args if shape is None else (shape,)) == [-1]:
+            return self.flatten()
+        return super().reshape(*args, shape=shape)
+
     def flatten(
         self, start_dim: int | None = None, end_dim: int | None = None, *, inplace: bool = False
     ) -> Self:
@@ -255,9 +262,7 @@ class LazyStackedTensorDict(TensorDictBase):
             if self._stack_dim == 0:
                 if type(index) is int and -len(members) <= index < len(members):
                     return members[index]
-                # The members are a list, which unlike a tensor can be read backwards.
-                if type(index) is slice and (index.step or 1) < 0:
-                    index = list(range(len(members))[index])
+                index = lazy_rows.allow_backwards(index, len(members))
             return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[Self]:
@@ -327,15 +332,32 @@ class LazyStackedTensorDict(TensorDictBase):
     def _describe(self, key: str) -> Entry | Stub | None:
         return lazy_entries.describe(self, key)
 
-    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
-        members = self._stacked_members
-        if isinstance(value, Tensor) and value.is_nested and self._stack_dim == 0:
+    def _by_member(self, value: Any) -> list[Any] | None:
+        """Return the items of a list or a nested tensor that has one entry for each member."""
+        if self._stack_dim or not self._stacked_members:
+            return None
+        if isinstance(value, Tensor) and value.is_nested:
             value = list(value.unbind(0))
-        one_each = self._stack_dim == 0 and isinstance(value, list) and len(value) == len(members)
-        if one_each and value and all(isinstance(item, (Tensor, Node, str)) for item in value):
-            pairs = zip(members, value, strict=True)
-            return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
-        return super()._admit(key, value, transfer)
+        if not isinstance(value, list) or len(value) != len(self._stacked_members):
+            return None
+        return value if all(isinstance(item, (Tensor, Node, str)) for item in value) else None
+
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
+        items = self._by_member(value)
+        if items is None:
+            return super()._admit(key, value, transfer)
+        pairs = zip(self._stacked_members, items, strict=True)
+        return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
+
+    def _as_source(self, values: Mapping[Any, Any], size: Size) -> Any:
+        columns = [items for items in map(self._by_member, values.values()) if items is not None]
+        if size != self._batch_size or not columns or len(columns) != len(values):
+            return super()._as_source(values, size)
+        rows = [
+            member._as_source(dict(zip(values, row, strict=True)), member._batch_size)
+            for member, *row in zip(self._stacked_members, *columns, strict=True)
+        ]
+        return LazyStackedTensorDict._of(rows, 0, None)
 
     def _put(self, key: str, value: Entry) -> None:
         members, dim = self._stacked_members, self._stack_dim

@@ -37,10 +37,6 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     if is_branch(first) and (len(kinds) == 1 or all(map(is_branch, values))):
         return restack(values, dim, stack._stack_dim_name)
     if all(isinstance(value, Node) and value._is_objects for value in values):
-        if all(value._is_shared_object for value in values) and any(
-            value._batch_size != first._batch_size for value in values
-        ):
-            values = [value._fitted(first._batch_size[:dim]) for value in values]
         return values[0]._stack(values, dim)
     if all(isinstance(value, UnbatchedTensor) for value in values):
         rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]

@@ -67,6 +67,10 @@ def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
         n if old is None or old in changed else own[old]
         for n, old in zip(lengths, dims, strict=True)
     ]
+    if min(size, default=0) < 0 and -1 not in own:
+        # A dimension that varies has changed, and only the move knows what becomes of it.
+        size = list(fn(torch.zeros(own).unsqueeze(dim)).shape)
+        del size[place]
     return (Copying if type(move) is Copying else Move)(
         lambda leaf: fn(leaf.unsqueeze(dim)).squeeze(place),
         move.ndim - 1,
@@ -152,6 +156,12 @@ def cut(stack: Any, dim: int, lengths: Sequence[int] | None) -> list[Any]:
     columns = [member._cut(dim - (dim > own), lengths) for member in members]
     place = own - (lengths is None and dim < own)
     return [containers.lazy._of(list(row), place, name) for row in zip(*columns, strict=True)]
+
+
+def allow_backwards(index: Any, length: int) -> Any:
+    """Write out a slice with a negative step, which a list of rows takes and a tensor does not."""
+    backwards = type(index) is slice and (index.step or 1) < 0
+    return list(range(length)[index]) if backwards else index
 
 
 def split_index(index: Index, dim: int) -> tuple[Any, tuple[Any, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Size, Tensor
@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
 from tensordict_core._base import TensorDictBase
+from tensordict_core._containers.lazy_rows import allow_backwards
 from tensordict_core._containers.object_values import same_object
 from tensordict_core._containers.object_views import (
     Origin,
@@ -385,6 +386,11 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         """
         self._hold([*self._unbind(0), *tensordict])
 
+    if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
+
+        def __getitem__(self, index):
+            return super().__getitem__(allow_backwards(index, len(self)))
+
     def _hold(self, rows: list[Any]) -> None:
         self._check_unlocked()
         stack = NonTensorStack(*rows)
@@ -402,10 +408,13 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         return self.tolist(as_linked_list=True)
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
-        return self._of(convert(self._flat()), self._batch_size)
+        twin = self._of(convert(self._flat()), self._batch_size)
+        if self._device is not None or self._names is not None:
+            twin._device, twin._names = self._device, self._names
+        return twin
 
     def _copy(self) -> Self:
-        if isinstance(self._rows, Tensor):
+        if isinstance(self._rows, Tensor) and is_dynamo_compiling():
             return cast(Self, self._picking(self._cells, self._rows))
         return self._with(list)
 

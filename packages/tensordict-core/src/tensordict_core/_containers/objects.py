@@ -261,7 +261,10 @@ class ObjectColumn(TensorCollection):
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         size = max([item._batch_size for item in items], key=len)
-        items = [item._fitted(size) if item._is_shared_object else item for item in items]
+        items = [
+            item._fitted(size) if item._is_shared_object and item.ndim < len(size) else item
+            for item in items
+        ]
         if any(item._batch_size != size for item in items):
             # Rows hold lists of unequal lengths: keep the dimensions that all have.
             size = _leading_common([item._batch_size for item in items], dim)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Size
 
 from tensordict_core._jagged import nest
 from tensordict_core._move import batch_dim
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
-from tensordict_core._ops.join import Join
+from tensordict_core._ops.join import Join, stack_entries
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
+from tensordict_core._unbatched import UnbatchedTensor
 
 
 class Densify(Join):
@@ -39,13 +41,16 @@ class Densify(Join):
             }
             unchanged = all(parts[key] is value for key, value in entries.items())
             return self if unchanged else self._rebuild(parts, self._device)
-        members = [Densify.densify(member, layout) for member in self._members()]
+        members = [
+            m if m._stack_dim is None else Densify.densify(m, layout) for m in self._members()
+        ]
         keys = dict.fromkeys([key for member in members for key in member._keys()])
-        entries = {key: _densified(members, key, self._stack_dim, layout) for key in keys}
+        size = self._batch_size
+        entries = {key: _densified(members, key, self._stack_dim, size, layout) for key in keys}
         return self._like(entries, self._batch_size, self._device, self._names)
 
 
-def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> Entry:
+def _densified(members: list[Any], key: str, dim: int, size: Size, layout: torch.layout) -> Entry:
     found = [member._get(key) for member in members]
     model = next(value for value in found if value is not None)
     if isinstance(model, Node):
@@ -57,6 +62,10 @@ def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> 
         ]
         stack = rows[0]._stack_lazily(rows, dim)
         return stack if model._is_objects else stack.densify(layout)
+    if isinstance(model, UnbatchedTensor):
+        return stack_entries(key, [value for value in found if value is not None], dim, size)
+    if all(value is not None and value.shape == model.shape for value in found):
+        return torch.stack(found, dim)
     ndim = min(len(members[0]._batch_size), model.ndim - 1)
     blank = (
         model.new_zeros((*model.shape[:ndim], 0, *model.shape[ndim + 1 :])) if model.ndim else None
@@ -64,8 +73,6 @@ def _densified(members: list[Any], key: str, dim: int, layout: torch.layout) -> 
     leaves: list[Any] = [blank if value is None else value for value in found]
     if any(leaf is None for leaf in leaves):
         raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
-    if all(leaf.shape == model.shape for leaf in leaves):
-        return torch.stack(leaves, dim)
     if dim:
         raise RuntimeError(f"Cannot nest {key!r}: a nested tensor needs the stack dimension first.")
     return nest(leaves, layout)

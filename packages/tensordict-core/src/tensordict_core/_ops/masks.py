@@ -14,11 +14,18 @@ from tensordict_core._jagged import where_nested
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts, with_ndim
 from tensordict_core._ops.comparison import Comparison
-from tensordict_core._ops.elementwise import Leading, compute_in_place, kernel
+from tensordict_core._ops.elementwise import Kernel, Leading, compute_in_place, kernel
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
-_MASKED_FILL, _MASKED_FILL_ = kernel("masked_fill"), kernel("masked_fill_", fusable=False)
+
+def _fill_in_place(leaf: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if leaf.is_nested:  # torch has no in-place kernel for it.
+        return leaf.copy_(leaf.masked_fill(mask, value))
+    return leaf.masked_fill_(mask, value)
+
+
+_MASKED_FILL, _MASKED_FILL_ = kernel("masked_fill"), Kernel(_fill_in_place)
 
 
 class Masks(Comparison):

@@ -30,7 +30,11 @@ class Rearrange(Shape):
         self, fn: Callable[[Tensor], Tensor], size: Sequence[int], changed: Sequence[int]
     ) -> Self:
         ndim = len(self._batch_size)
-        return self._rebatch(Copying(fn, ndim, Size(size), range(ndim), changed))
+        # A length that varies still does once it is multiplied.
+        lengths = (
+            Size([max(length, -1) for length in size]) if -1 in self._batch_size else Size(size)
+        )
+        return self._rebatch(Copying(fn, ndim, lengths, range(ndim), changed))
 
     def flip(self, dims: SizeLike) -> Self:
         """Reverse the rows along the batch dimensions ``dims``. A ``with`` block writes back."""
@@ -153,7 +157,9 @@ class Rearrange(Shape):
 
         def repeat(leaf: Tensor) -> Tensor:
             counts = repeats.to(leaf.device) if isinstance(repeats, Tensor) else repeats
-            return leaf.repeat_interleave(counts, at, output_size=size[at])
+            return leaf.repeat_interleave(
+                counts, at, output_size=size[at] if size[at] >= 0 else None
+            )
 
         result = source._rearranged(repeat, size, (at,))
         return self._become(result) if inplace else result._locked_like(self)
