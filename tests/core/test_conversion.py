@@ -320,6 +320,12 @@ def test_some_entries_join_into_another(make_open):
     }
 
 
+def test_a_join_may_go_inside_an_entry_that_it_replaces():
+    td = TensorDict({"a": {"x": grid(2)}, "b": {"x": grid(2, start=5)}}, [2])
+    td.stack_tensors("a", "b", out_key=("a", "both"), dim=1)
+    assert td.to_dict(convert_tensors=True) == {"a": {"both": {"x": [[0, 5], [1, 6]]}}}
+
+
 def test_a_failed_join_loses_nothing():
     td = TensorDict({"a": grid(2, 1), "n": {"b": grid(2, 1)}}, [2])
     before = td.clone()

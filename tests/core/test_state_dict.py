@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.containers import assert_holds, grid, sample
-from tensordict import MetaData, NonTensorStack, TensorClass, TensorDict
+from tensordict import MetaData, NonTensorStack, TensorClass, TensorDict, TensorDictParams
 
 
 class Shot(TensorClass):
@@ -137,3 +137,13 @@ torch.save([td.state_dict(), td.state_dict(flatten=False)], sys.argv[1] + "/thei
     for state in torch.load(tmp_path / "theirs.pt"):
         target = labelled("old", 5).set(("n", "id"), NonTensorStack("new", "b"))
         assert_holds(target.load_state_dict(state), labelled())
+
+
+def test_a_plain_dict_takes_the_tensors_and_refuses_to_lose_objects():
+    owner = torch.nn.Module()
+    owner.extra = TensorDictParams({"n": {"w": grid(2)}})
+    assert list(owner.state_dict(destination={})) == ["extra.n.w"]
+    destination = {}
+    with pytest.raises(TypeError, match=r"'n\.task'"):
+        labelled().state_dict(destination)
+    assert not destination

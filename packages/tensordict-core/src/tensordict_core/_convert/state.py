@@ -22,12 +22,17 @@ PER_ROW = "_rows"
 def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> None:
     """Add the tree to a state dict that may hold other things, or raise before it changes."""
     own = state_of(node, keep_vars, flatten)
-    if not hasattr(state, "_metadata"):
-        state._metadata = OrderedDict()
+    if hasattr(state, "__dict__"):
+        records = vars(state).setdefault("_metadata", OrderedDict())
+        for key, record in own._metadata.items():
+            records[prefix + key if key else prefix.removesuffix(".")] = record
+    elif lost := [key for key, record in own._metadata.items() if _holds_objects(record)]:
+        raise TypeError(
+            f"A {type(state).__name__} cannot take the non-tensor data at {lost}. Pass an "
+            "OrderedDict as destination."
+        )
     for key, value in own.items():
         state[prefix + key] = value
-    for key, record in own._metadata.items():
-        state._metadata[prefix + key if key else prefix.removesuffix(".")] = record
 
 
 def state_of(node: Node, keep_vars: bool, flatten: bool) -> Any:
@@ -60,6 +65,10 @@ def _add_level(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bo
             records[name] = _record(value)
             if not value._is_objects:
                 _add_level(value, state, f"{name}.", keep_vars, flatten)
+
+
+def _holds_objects(record: dict[str, Any]) -> bool:
+    return PER_ROW in record or any(value is not None for value in record.get(SHARED, {}).values())
 
 
 def _record(node: Any) -> dict[str, Any]:

@@ -143,13 +143,15 @@ class Conversion(Construction):
         which ``torch.save`` keeps.
 
         Args:
-            destination: An ``OrderedDict`` to add to and return.
+            destination: A dictionary to add to and return. A plain ``dict`` has no attributes, so
+                it takes the tensors alone.
             prefix: Text to put before every key.
             keep_vars: Do not detach the tensors.
             flatten: Join nested keys with dots. Otherwise each level is a state dict of its own.
 
         Raises:
             KeyError: If joining gives two entries the same name.
+            TypeError: If there are non-tensor entries, and ``destination`` is a plain ``dict``.
 
         Examples:
             >>> import torch
@@ -236,6 +238,10 @@ class Conversion(Construction):
             dim: A dimension of the entries, where the batch dimensions count too.
             keep_entries: Do not remove the entries.
 
+        Raises:
+            KeyError: If one of ``keys`` is missing.
+            RuntimeError: If the entries do not fit together, or a lock forbids the change.
+
         Examples:
             >>> import torch
             >>> from tensordict import TensorDict
@@ -264,9 +270,11 @@ class Conversion(Construction):
         joined = join([self.get(key, NO_DEFAULT) for key in keys], dim)
         if any(self._branch(path[:-1]).is_locked for path in removed):
             raise locked_error()
-        self.set(target, joined)
+        # The result may lie inside an entry that it replaces, or hold the place of several.
+        top = min([path for path in removed if target[: len(path)] == path], default=target)
+        self.set(top, joined if top == target else {target[len(top) :]: joined})
         for path in removed:
-            if path[: len(target)] != target:
+            if path[: len(top)] != top and self._look_at(path) is not None:
                 self.del_(path)
         return self
 
