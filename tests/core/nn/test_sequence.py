@@ -151,3 +151,13 @@ def test_edits_keep_the_keys_and_the_selection_true():
         named["first"]
     with pytest.raises(IndexError, match="index 1"):
         named[1]
+
+
+def test_adding_and_popping_keep_the_keys_true():
+    sequence = TensorDictSequential(step(["x"], "y"))
+    sequence.append(step(["y"], "z")).insert(0, step(["a"], "x")).extend([step(["b"], "w")])
+    assert (sequence.in_keys, sequence.out_keys) == (["a", "b"], ["x", "y", "z", "w"])
+    assert sequence.pop().out_keys == ["w"]
+    assert (sequence.in_keys, sequence(a=0)) == (["a"], (1, 2, 3))
+    with pytest.raises(TypeError, match="have names"):
+        TensorDictSequential({"first": step(["a"], "x")}).append(step(["x"], "y"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from torch import nn
 
@@ -26,8 +26,8 @@ class TensorDictSequential(TensorDictModule):
     """Runs modules one after another, each on the tensordict that the one before returned.
 
     Its ``in_keys`` are the keys that are read before anything writes them, and its ``out_keys``
-    are all the keys written. Index it by position, slice or name; assigning and deleting keep the
-    keys up to date.
+    are all the keys written. Index it by position, slice or name. Adding, replacing and deleting
+    a module keep the keys up to date.
 
     Args:
         *modules: The modules, or one list of them, or one dict from name to module. A callable
@@ -163,6 +163,12 @@ class TensorDictSequential(TensorDictModule):
 
         Raises:
             ValueError: If that leaves no module.
+
+        Examples:
+            >>> from tensordict.nn import TensorDictModule, TensorDictSequential
+            >>> steps = [TensorDictModule(abs, "x", "y"), TensorDictModule(abs, "x", "z")]
+            >>> TensorDictSequential(*steps).select_subsequence(out_keys=["z"]).out_keys
+            ['z']
         """
         given = shortest_keys(self.in_keys if in_keys is None else in_keys)
         wanted = shortest_keys(self.out_keys if out_keys is None else out_keys)
@@ -197,6 +203,46 @@ class TensorDictSequential(TensorDictModule):
         if index not in names:
             raise KeyError(f"No module is named {index!r}. The sequence has {names}.")
         return index
+
+    def append(self, module: Any) -> Self:
+        """Act as :meth:`insert` at the end, for ``module``."""
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Any]) -> Self:
+        """Act as :meth:`insert` at the end, for each of ``modules``."""
+        return self._spliced(len(self), modules)
+
+    def insert(self, index: int, module: Any) -> Self:
+        """Add a module, bring the keys up to date, and return this sequence.
+
+        Args:
+            index: The position before which it goes, as for a list.
+            module: What the constructor takes as one module.
+
+        Raises:
+            TypeError: If the modules have names. Assign to a new name instead.
+            ValueError: If ``module`` is not callable.
+        """
+        return self._spliced(index, [module])
+
+    def pop(self, index: int | str = -1) -> Any:
+        """Remove the module at a position or a name, ``index``, as ``del`` does, and return it.
+
+        Raises:
+            IndexError: If there is no such position.
+            KeyError: If there is no such name.
+        """
+        module = self[index]
+        del self[index]
+        return module
+
+    def _spliced(self, index: int, added: Iterable[Any]) -> Self:
+        if isinstance(self.module, nn.ModuleDict):
+            raise TypeError("These modules have names. Add one with sequence[name] = module.")
+        modules = list(self._in_order())
+        modules[index:index] = [_as_module(module) for module in added]
+        self._replace_steps(dict(enumerate(modules)))
+        return self
 
     def __len__(self) -> int:
         return len(self.module)
