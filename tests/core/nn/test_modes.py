@@ -61,6 +61,25 @@ def test_a_decorated_generator_has_the_mode_only_while_it_runs():
     assert set_interaction_type("mean")(interaction_type)() == "mean"
 
 
+def test_a_decorated_generator_gets_what_is_thrown_into_it():
+    closed_under = []
+
+    @set_interaction_type("mode")
+    def careful():
+        try:
+            yield
+        except ValueError:
+            yield interaction_type()
+        finally:
+            closed_under.append(interaction_type())
+
+    steps = careful()
+    next(steps)
+    assert steps.throw(ValueError()) == "mode"
+    steps.close()
+    assert (closed_under, interaction_type()) == (["mode"], None)
+
+
 def test_a_mode_can_be_set_without_a_block():
     mode = set_composite_lp_aggregate(True)
     mode.set()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
 from tensordict_core.nn._keys import shortest_keys
-from tensordict_core.nn._modes import F, Mode, ModeBlock
+from tensordict_core.nn._switch import F, Mode, ModeBlock
 from tensordict_keys import NestedKey
 
 Skipping: TypeAlias = bool | list[NestedKey]
