@@ -1,63 +1,20 @@
-"""Small tools that code written for the ``tensordict.utils`` module expects."""
+"""Reports that a user asks for, and the logger that shows them."""
 
 from __future__ import annotations
 
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ContextDecorator
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
-
-from torch import Tensor
-
-from tensordict_core import TensorCollection
-
-__all__ = ["expand_as_right", "expand_right", "logger", "print_directory_tree", "timeit"]
-
-T = TypeVar("T", bound=Tensor | TensorCollection)
+from typing import ClassVar, Self
 
 logger = logging.getLogger("tensordict")
 # Only the reports below write here, and a user who asks for one expects to see it.
 logger.setLevel(logging.INFO)
 logger.addHandler(logging.StreamHandler())
 logger.propagate = False
-
-
-def expand_right(tensor: T, shape: Sequence[int]) -> T:
-    """Expand a tensor or tensordict to ``shape`` with no copy, adding dimensions at the end.
-
-    Raises:
-        RuntimeError: If its dimensions do not broadcast to the first ones of ``shape``.
-
-    Examples:
-        >>> import torch
-        >>> from tensordict.utils import expand_right
-        >>> expand_right(torch.tensor([1, 2]), (2, 3))
-        tensor([[1, 1, 1],
-                [2, 2, 2]])
-    """
-    value: Any = tensor
-    for _ in range(len(shape) - tensor.ndim):
-        value = value.unsqueeze(-1)
-    expanded: T = value.expand(tuple(shape))
-    return expanded
-
-
-def expand_as_right(tensor: T, dest: Tensor | TensorCollection) -> T:
-    """Expand ``tensor`` as :func:`expand_right` does, to the shape of ``dest``.
-
-    Raises:
-        RuntimeError: If its dimensions do not broadcast to the first ones of ``dest``.
-    """
-    pairs = zip(tensor.shape, dest.shape, strict=False)
-    if tensor.ndim > dest.ndim or any(have not in (1, want) for have, want in pairs):
-        raise RuntimeError(
-            f"tensor shape is incompatible with dest shape: {list(tensor.shape)} does not "
-            f"broadcast to the start of {list(dest.shape)}."
-        )
-    return expand_right(tensor, dest.shape)
 
 
 def print_directory_tree(
@@ -96,6 +53,13 @@ class timeit(ContextDecorator):
 
     Args:
         name: Which total.
+
+    Examples:
+        >>> from tensordict.utils import timeit
+        >>> with timeit("load"):
+        ...     rows = list(range(1000))
+        >>> timeit.print()  # Logs a line such as "load took 0.0140 msec (1 runs, 0.0000 sec)".
+        >>> timeit.erase()
     """
 
     # By name: the number of runs, and their seconds.
