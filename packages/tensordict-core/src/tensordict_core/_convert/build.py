@@ -154,7 +154,7 @@ def is_none(entry: Any) -> bool:
 
 
 def register_dataclass_converter(converter: Callable[..., Any]) -> None:
-    """Name the function that ``from_dataclass(as_tensorclass=True)`` hands its arguments to."""
+    """Have ``from_dataclass(as_tensorclass=True)`` hand its arguments to ``converter``."""
     _dataclass_converters[:] = [converter]
 
 

@@ -25,7 +25,15 @@ def from_dict(
     batch_size: SizeLike | None = None,
     names: Sequence[str | None] | None = None,
 ) -> TensorDict:
-    """Build a tensordict from a nested dictionary: see :meth:`TensorDict.from_dict`."""
+    """Build a tensordict from the nested dictionary ``d``, without copying its tensors.
+
+    The keywords and the errors are those of :meth:`TensorDict.from_dict`.
+
+    Examples:
+        >>> from tensordict import from_dict
+        >>> from_dict({"n": {"x": [1, 2]}}, auto_batch_size=True).batch_size
+        torch.Size([2])
+    """
     return TensorDict.from_dict(
         d,
         auto_batch_size=auto_batch_size,
@@ -51,6 +59,9 @@ def make_tensordict(
         device: Where the tensors are moved to.
         auto_batch_size: Without ``batch_size``, take the longest shape that all entries start with.
         **kwargs: More entries.
+
+    Raises:
+        RuntimeError: If an entry does not start with ``batch_size``.
     """
     entries = kwargs if input_dict is None else {**kwargs, **input_dict}
     return from_dict(entries, batch_size=batch_size, device=device, auto_batch_size=auto_batch_size)

@@ -47,6 +47,7 @@ def collate(
         KeyError: If a sample lacks a tensor that is named.
         ValueError: If the options contradict each other or the samples, or if there are
             ``nested_keys`` and another entry varies in shape.
+        TypeError: If ``pad_keys`` is no mapping, or ``nested_keys`` is a string.
 
     Examples:
         >>> import torch

@@ -31,6 +31,7 @@ def merge_tensordicts(
 
     Raises:
         RuntimeError: If there are fewer than two, or an entry does not fit the batch size.
+        TypeError: If one is no tensordict.
 
     Examples:
         >>> import torch

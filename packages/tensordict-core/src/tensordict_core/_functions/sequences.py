@@ -1,4 +1,4 @@
-"""Pads samples of unequal lengths into one batch, and cuts such a batch back into samples."""
+"""Pads samples of unequal lengths into one batch."""
 
 from __future__ import annotations
 
@@ -51,7 +51,19 @@ def pad(
     inplace: bool = False,
     safe: bool = True,
 ) -> T:
-    """Add rows at the ends of the batch dimensions: see :meth:`TensorDictBase.pad`."""
+    """Add rows at the ends of the batch dimensions, as :meth:`TensorDictBase.pad` does.
+
+    Args:
+        tensordict: What to pad.
+        pad_size: How many rows come before and after, for each dimension in turn.
+        value: What the new rows of a tensor hold.
+        inplace: Change and return ``tensordict``.
+        safe: With ``inplace``, first make sure that every leaf can be padded.
+
+    Raises:
+        RuntimeError: As for the method.
+        TypeError: If ``tensordict`` is no tensordict.
+    """
     check_container(tensordict, "The input of pad")
     return tensordict.pad(pad_size, value, inplace, safe)
 

@@ -26,6 +26,14 @@ def isin(
     Raises:
         KeyError: If either has no tensor under ``key``.
         ValueError: If their numbers of batch dimensions differ, or ``dim`` is none of them.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from tensordict.utils import isin
+        >>> rows = TensorDict(id=torch.tensor([4, 7, 9]), batch_size=[3])
+        >>> isin(rows, rows[1:], "id")
+        tensor([False,  True,  True])
     """
     wanted, known = _identity(input, key), _identity(reference, key)
     if input.ndim != reference.ndim:
@@ -52,6 +60,14 @@ def remove_duplicates(
     Raises:
         KeyError: If there is no tensor under ``key``.
         ValueError: If ``dim`` is not a batch dimension.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from tensordict.utils import remove_duplicates
+        >>> rows = TensorDict(id=torch.tensor([7, 4, 7]), x=torch.arange(3), batch_size=[3])
+        >>> remove_duplicates(rows, "id")["x"]
+        tensor([1, 0])
     """
     identity = _identity(input, key)
     dim = batch_dim(dim, input.ndim)

@@ -17,6 +17,8 @@ def from_module(
 ) -> TensorDictBase:
     """Act as :meth:`TensorDict.from_module`, but lock the result unless ``lock`` is false.
 
+    The arguments and the errors are otherwise the same.
+
     Examples:
         >>> from torch import nn
         >>> from tensordict import from_module

@@ -166,6 +166,13 @@ class Consolidation(TensorLike):
 
         Raises:
             UnstorableError: If a tensor or a non-tensor value cannot be stored without pickle.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> message = TensorDict(x=torch.arange(3), note="hello").to_bytes()
+            >>> TensorDict.from_bytes(message)["note"]
+            'hello'
         """
         return cast(_Bytes, consolidate_package().to_bytes(self, checksum=checksum))
 

@@ -59,6 +59,8 @@ class Construction(TensorLike):
             names: The names of the batch dimensions.
 
         Raises:
+            RuntimeError: If an entry does not start with ``batch_size``.
+            TypeError: If ``input_dict`` is no mapping.
             ValueError: If both ``batch_size`` and ``batch_dims`` are given.
 
         Examples:
@@ -115,6 +117,9 @@ class Construction(TensorLike):
             batch_dims: Likewise.
             device: Likewise.
             batch_size: Likewise.
+
+        Raises:
+            ValueError: If the batch size is asked for in two ways, or ``obj`` contains itself.
 
         Examples:
             >>> import torch
@@ -191,7 +196,12 @@ class Construction(TensorLike):
     ) -> Self:
         """Build a tensordict with the keys ``"0"``, ``"1"`` and so on from the items of ``obj``.
 
-        The options are those of :meth:`from_dict`.
+        Args:
+            obj: The items, which are converted as :meth:`from_any` does it.
+            auto_batch_size: Give each level the longest shape that its entries start with.
+            batch_dims: Do so, with at most this many dimensions.
+            device: Where the tensors are moved to.
+            batch_size: The batch size, in place of those two.
 
         Raises:
             TypeError: If ``batch_size`` comes with ``auto_batch_size`` or ``batch_dims``.
@@ -211,10 +221,21 @@ class Construction(TensorLike):
     ) -> Self:
         """Build a tensordict from the fields of a named tuple, or of what ``torch.max`` returns.
 
-        The options are those of :meth:`from_dict`.
+        Args:
+            named_tuple: The fields, which are converted as :meth:`from_any` does it.
+            auto_batch_size: Give each level the longest shape that its entries start with.
+            batch_dims: Do so, with at most this many dimensions.
+            device: Where the tensors are moved to.
+            batch_size: The batch size, in place of those two.
 
         Raises:
             TypeError: If it is no named tuple, or the batch size is asked for in two ways.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> TensorDict.from_namedtuple(torch.tensor([3, 8]).max(0))["indices"]
+            tensor(1)
         """
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
         return cls._built(build.named_fields(named_tuple), how, device)
@@ -245,6 +266,13 @@ class Construction(TensorLike):
         Raises:
             TypeError: If it is no such instance, if the batch size is asked for in two ways, or
                 if ``dest_cls`` comes without ``as_tensorclass``.
+
+        Examples:
+            >>> from dataclasses import make_dataclass
+            >>> from tensordict import TensorDict
+            >>> Point = make_dataclass("Point", ["x", "y"])
+            >>> TensorDict.from_dataclass(Point(1.0, 2.0))["y"]
+            tensor(2.)
         """
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
         if as_tensorclass:
@@ -274,10 +302,23 @@ class Construction(TensorLike):
 
         A field of numbers shares the array's memory if torch can view it, and is copied if it is
         misaligned, read-only or in another byte order. Any other field becomes one object per row.
-        The options are those of :meth:`from_dict`.
+
+        Args:
+            struct_array: A NumPy array with named fields.
+            auto_batch_size: Give each level the longest shape that its entries start with.
+            batch_dims: Do so, with at most this many dimensions.
+            device: Where the tensors are moved to.
+            batch_size: The batch size, in place of those two.
 
         Raises:
             TypeError: If the array has no fields, or the batch size is asked for in two ways.
+
+        Examples:
+            >>> import numpy as np
+            >>> from tensordict import TensorDict
+            >>> records = np.array([(1, 0.5), (2, 1.5)], dtype=[("id", "i4"), ("x", "f4")])
+            >>> TensorDict.from_struct_array(records)
+            TensorDict(batch_size=[2], fields={id: i32[], x: f32[]})
         """
         if not is_struct_array(struct_array):
             raise TypeError("from_struct_array expects a NumPy array with named fields.")
@@ -296,10 +337,16 @@ class Construction(TensorLike):
         """Build a tensordict from which :meth:`to_pytree` rebuilds a nest of Python containers.
 
         Each level notes its class, a list, tuple or dictionary, in the entry ``"_pytree_type"``.
-        Numbers and arrays become tensors. The options are those of :meth:`from_dict`.
+
+        Args:
+            pytree: The nest. Its numbers and arrays become tensors.
+            batch_size: The batch size.
+            auto_batch_size: Without ``batch_size``, take the longest shape that the leaves share.
+            batch_dims: Do so, with at most this many dimensions.
 
         Raises:
             NotImplementedError: If a leaf is anything else but a tensor or a tensordict.
+            ValueError: If both ``batch_size`` and ``batch_dims`` are given.
 
         Examples:
             >>> import torch
@@ -320,6 +367,9 @@ class Construction(TensorLike):
         Args:
             keys: The keys, which may be nested.
             value: A number gives each key its own tensor. A tensor is shared by all keys.
+
+        Raises:
+            KeyError: If a key is not valid.
         """
         return cast(Self, cls._adopt(containers.dense(dict.fromkeys(keys, value))))
 

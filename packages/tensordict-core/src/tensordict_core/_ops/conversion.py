@@ -110,6 +110,11 @@ class Conversion(Construction):
 
         Raises:
             ValueError: If a key cannot be the name of a field.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> TensorDict(arm={"angle": 0.5}).to_namedtuple().arm.angle
+            tensor(0.5000)
         """
         return export.to_namedtuple(self, dest_cls)
 
@@ -190,6 +195,14 @@ class Conversion(Construction):
 
         Raises:
             RuntimeError: If keys or shapes do not match, or a lock forbids a change.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(weight=torch.zeros(1, 2))
+            >>> layer = torch.nn.Linear(2, 1, bias=False)
+            >>> torch.equal(td.load_state_dict(layer.state_dict())["weight"], layer.weight)
+            True
         """
         load_state(self, state_dict, strict, assign, from_flatten)
         return self
@@ -210,6 +223,13 @@ class Conversion(Construction):
 
         Raises:
             RuntimeError: If the tensors do not fit together, or ``sorted`` has other keys.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(b=torch.ones(1), a=torch.zeros(2))
+            >>> td.cat_from_tensordict(sorted=True)
+            tensor([0., 0., 1.])
         """
         leaves = _ordered(keyed_tensors(self, "cat_from_tensordict"), sorted)
         return join_leaves(torch.cat, leaves, dim, out=out)

@@ -67,10 +67,21 @@ class Distributed(TensorLike):
         return_early: bool = False,
         consolidated: bool = False,
     ) -> Any:
-        """Act as ``send``, and return the last tag used (``None`` with ``consolidated``).
+        """Act as :meth:`send`, or start the transfer and return at once.
 
-        With ``return_early``, return a list of work objects at once instead. Leave the tensors
-        alone until their ``wait()`` has returned. That is also where errors are raised.
+        Args:
+            dst: The global rank of the receiver.
+            group: The process group. By default, the world.
+            group_dst: The rank of the receiver within ``group``, instead of ``dst``.
+            init_tag: As in :meth:`send`.
+            pseudo_rand: As in :meth:`send`.
+            return_early: Do not wait. Leave the tensors alone until ``wait()`` of each work object
+                has returned. That is then where the errors of :meth:`send` are raised.
+            consolidated: As in :meth:`send`.
+
+        Returns:
+            With ``return_early``, a list of work objects. Otherwise the last tag used, or ``None``
+            with ``consolidated``.
         """
         return consolidate_package().isend(
             self,
@@ -136,10 +147,17 @@ class Distributed(TensorLike):
         pseudo_rand: bool = False,
         consolidated: bool = False,
     ) -> list[Any] | None:
-        """Act as ``recv``. With ``return_premature``, return a list of work objects at once.
+        """Act as :meth:`recv`, or have a thread receive and return at once.
 
-        A thread then receives. The entries are there once ``wait()`` has returned, which is also
-        where errors are raised.
+        Args:
+            src: The global rank of the sender.
+            group: The process group. By default, the world.
+            group_src: The rank of the sender within ``group``, instead of ``src``.
+            return_premature: Return a list of work objects at once. The entries are there once
+                ``wait()`` has returned, which is then where the errors of :meth:`recv` are raised.
+            init_tag: That of the sender.
+            pseudo_rand: That of the sender.
+            consolidated: As in :meth:`recv`.
         """
         works: list[Any] | None = consolidate_package().irecv(
             self,
@@ -190,6 +208,9 @@ class Distributed(TensorLike):
             group: The process group. By default, the world.
             device: The device of the result. By default, the one that the group receives on.
             use_broadcast: That of the sender.
+
+        Raises:
+            RuntimeError: If the sender could not encode its data, or called another operation.
         """
         received = consolidate_package().from_remote_init(src, group, device, use_broadcast)
         return cast(Self, cls._adopt(received))
@@ -242,6 +263,9 @@ class Distributed(TensorLike):
 
         Args:
             group: The process group. By default, that of all ranks.
+
+        Raises:
+            UnstorableError: On a rank that cannot encode an entry. Others get a ``RuntimeError``.
         """
         gathered: list[Any] = consolidate_package().all_gather(self, group=group)
         return gathered
@@ -299,10 +323,18 @@ class Distributed(TensorLike):
         *,
         bucket_bytes: int | None = None,
     ) -> list[Any] | None:
-        """Act as ``all_reduce``, but only the global rank ``dst`` changes.
+        """Act as :meth:`all_reduce`, but change the tensors of one rank only.
 
-        With ``async_op`` the buckets are reduced at the same time. With ``return_premature`` as
-        well, their work objects are returned instead of waited for.
+        Args:
+            dst: The global rank that gets the results.
+            op: A ``torch.distributed.ReduceOp``. By default, the sum.
+            async_op: Reduce the buckets at the same time.
+            return_premature: With ``async_op``, return their work objects instead of waiting.
+            group: The process group. By default, the world.
+            bucket_bytes: The size of a bucket, 25 MiB by default. A larger leaf goes alone.
+
+        Raises:
+            RankMismatchError: On every rank, if they differ. It names the key, and nothing changes.
         """
         works: list[Any] | None = consolidate_package().reduce(
             self, dst, op, async_op, return_premature, group, bucket_bytes=bucket_bytes
@@ -318,5 +350,9 @@ class Distributed(TensorLike):
 
         Returns:
             A ``TensorDictStore``, or for a lazy stack a ``LazyStackedTensorDictStore``.
+
+        Raises:
+            StoreUnavailableError: If the server cannot be reached.
+            TypeError: If an entry cannot be stored. The message names it, and nothing is written.
         """
         return consolidate_package().TensorDictStore.from_tensordict(self, device=device, **options)

@@ -122,6 +122,19 @@ class Files(TensorLike):
         An existing file keeps its content if its dtype and its rows are those of the new
         tensor, so this also reopens a buffer. Non-tensor entries take the values of this container.
 
+        Args:
+            prefix: The directory. By default ``saved_path``, or else anonymous shared memory.
+            copy_existing: Allow tensors that are mapped from other files to serve as models.
+            existsok: Allow the files of an earlier save to be reopened or replaced.
+            num_threads: Make this many files at a time.
+            return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
+            robust_key: As for :meth:`memmap`.
+
+        Raises:
+            RuntimeError: If ``copy_existing`` or ``existsok`` forbids the write.
+            UnstorableError: If an entry cannot be stored.
+            OSError: If a file cannot be made.
+
         Examples:
             >>> import torch
             >>> from tensordict import TensorDict
@@ -151,7 +164,27 @@ class Files(TensorLike):
         atomic: bool = True,
         checksum: bool = False,
     ) -> Self:
-        """Act as :meth:`memmap` with ``atomic=True``. Passing false raises ``ValueError``."""
+        """Act as :meth:`memmap`, but keep the old data until the new is complete and on the disk.
+
+        Args:
+            prefix: The directory. An earlier save there is replaced.
+            copy_existing: Allow tensors that are mapped from other files to be copied.
+            num_threads: Write this many files at a time.
+            return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
+            robust_key: As for :meth:`memmap`.
+            atomic: Must be true. :meth:`memmap` makes the other kind of write.
+            checksum: Store checksums for ``load_memmap(verify=True)``.
+
+        Raises:
+            ValueError: If ``atomic`` is false. The other errors are those of :meth:`memmap`.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> saved = TensorDict(step=torch.tensor(7)).save("checkpoint")
+            >>> TensorDict.load("checkpoint")["step"].item()
+            7
+        """
         result = consolidate_package().save(
             self,
             prefix,
@@ -206,6 +239,9 @@ class Files(TensorLike):
             copy_data: If false, take only its shape and its dtype.
             existsok: Allow a stray file with the name of the new one to be replaced.
             robust_key: As for :meth:`memmap`.
+
+        Raises:
+            RuntimeError: As for :meth:`make_memmap`.
         """
         result = consolidate_package().make_memmap_from_tensor(
             self, key, tensor, copy_data=copy_data, existsok=existsok, robust_key=robust_key
@@ -274,8 +310,16 @@ class Files(TensorLike):
     ) -> Self:
         """Act as :meth:`load_memmap` with ``out=self``. Nested containers stay the same objects.
 
+        Args:
+            prefix: The directory.
+            robust_key: As for :meth:`memmap`.
+            allow_pickle: Load objects that are stored as pickles, which can run any code.
+            mode: With ``"r+"``, in-place writes reach the files. With ``"r"``, they do not.
+            verify: Read all the data, and compare it with its checksums.
+
         Raises:
-            RuntimeError: If this container is locked, and not because it is memory-mapped.
+            RuntimeError: If this container is locked, and not because it is memory-mapped. The
+                other errors are those of :meth:`load_memmap`.
         """
         return self.load_memmap(
             prefix,

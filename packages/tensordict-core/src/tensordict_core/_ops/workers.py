@@ -110,7 +110,16 @@ class Workers(TensorLike):
         """Act as :meth:`map`, but yield the result of each chunk. Workers stay a few chunks ahead.
 
         With ``shuffle``, each chunk is a copy of rows that ``generator`` draws without replacement,
-        and results come as they are ready. Closing the iterator stops the pool that it made.
+        and results come as they are ready. The other arguments and the errors are those of
+        :meth:`map`, except that there is no ``out`` and ``index_with_generator`` is true by
+        default. Closing the iterator stops the pool that it made.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.tensor([1.0, 4.0, 9.0]), batch_size=[3]).memmap()
+            >>> [chunk["x"] for chunk in td.map_iter(TensorDict.sqrt, num_workers=1, chunksize=2)]
+            [tensor([1., 2.]), tensor([3.])]
         """
         results: Iterator[T] = consolidate_package().iterate_chunks(
             self,

@@ -80,6 +80,13 @@ class TensorDictModuleBase(nn.Module):
 
         Raises:
             ValueError: If one is not in ``out_keys``.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> from tensordict.nn import TensorDictModule
+            >>> parts = TensorDictModule(lambda x: (x // 10, x % 10), "x", ["tens", "units"])
+            >>> list(parts.select_out_keys("units")(TensorDict(x=42)).keys())
+            ['x', 'units']
         """
         selected, source = shortest_keys(out_keys), list(self.out_keys_source)
         known = shortest_keys(self.out_keys)

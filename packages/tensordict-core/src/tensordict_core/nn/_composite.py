@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Size
 from torch.distributions import Distribution, constraints
 
-from tensordict_core import TensorDict, TensorDictBase
+from tensordict_core import TensorCollection, TensorDict
 from tensordict_core._arguments import as_size
 from tensordict_core.nn._keys import as_argument, with_suffix
 from tensordict_core.nn._modes import composite_lp_aggregate
@@ -53,7 +53,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
 
     def __init__(
         self,
-        params: TensorDictBase,
+        params: TensorCollection,
         distribution_map: Mapping[Any, Callable[..., Any]],
         *,
         name_map: Mapping[Any, NestedKey] | None = None,
@@ -76,7 +76,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
     @classmethod
     def from_distributions(
         cls,
-        params: TensorDictBase,
+        params: TensorCollection,
         distributions: Mapping[Any, Any],
         *,
         name_map: Mapping[Any, NestedKey] | None = None,
@@ -158,7 +158,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
             return sample, summed(list(scores.values()), sample.ndim)
         return sample, _table(scores, "_log_prob", sample.batch_size, None)
 
-    def _scores(self, sample: Any) -> dict[NestedKey, Any]:
+    def _scores(self, sample: TensorCollection) -> dict[NestedKey, Any]:
         return {key: dist.log_prob(sample[key]) for key, dist in self.dists.items()}
 
     def log_prob(self, sample: Any) -> Any:
@@ -175,7 +175,9 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
             return summed(list(self._scores(sample).values()), sample.ndim)
         return self.log_prob_composite(sample)
 
-    def log_prob_composite(self, sample: Any, *, include_sum: bool | None = None) -> Any:
+    def log_prob_composite(
+        self, sample: TensorCollection, *, include_sum: bool | None = None
+    ) -> Any:
         """Return a tensordict with a ``<key>_log_prob`` entry for each component.
 
         Args:

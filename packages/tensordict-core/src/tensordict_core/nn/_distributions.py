@@ -103,6 +103,12 @@ class OneHotCategorical(Categorical):
 
     Raises:
         ValueError: Unless exactly one of ``logits`` and ``probs`` is given.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict.nn import OneHotCategorical
+        >>> OneHotCategorical(probs=torch.tensor([0.0, 1.0, 0.0])).sample()
+        tensor([0, 1, 0])
     """
 
     num_params = 1

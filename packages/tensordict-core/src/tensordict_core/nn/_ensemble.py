@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from tensordict_core import TensorDict, TensorDictBase, TensorDictParams, lazy_stack
+from tensordict_core import (
+    TensorCollection,
+    TensorDict,
+    TensorDictBase,
+    TensorDictParams,
+    lazy_stack,
+)
 from tensordict_core.nn._base import TensorDictModuleBase
 
 
@@ -55,7 +61,7 @@ class EnsembleModule(TensorDictModuleBase):
             return run(self.params_td, tensordict=tensordict)  # vmap leaves keywords alone.
         return run(self.params_td, tensordict)
 
-    def _run_copy(self, weights: Any, tensordict: Any) -> Any:
+    def _run_copy(self, weights: Any, tensordict: TensorCollection) -> Any:
         with weights.to_module(self.module):
             return self.module(tensordict.copy())
 

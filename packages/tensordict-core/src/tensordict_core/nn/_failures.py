@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensordict_core import TensorCollection
 from tensordict_core.nn._keys import absent_keys
 
 _LONGEST_NAME = 200
 
 
-def explain(error: Exception, module: Any, callee: object, tensordict: Any) -> None:
+def explain(error: Exception, module: Any, callee: object, tensordict: TensorCollection) -> None:
     """Note on ``error`` that it arose in ``module``, which was calling ``callee``.
 
     Raises:
@@ -31,7 +32,7 @@ def describe(module: Any, callee: object) -> str:
     )
 
 
-def missing_inputs_error(who: str, missing: list[Any], tensordict: Any) -> KeyError:
+def missing_inputs_error(who: str, missing: list[Any], tensordict: TensorCollection) -> KeyError:
     """Return the error for inputs that a module cannot do without."""
     return KeyError(
         f"Some tensors that are necessary for the module call are missing: {missing}, wanted by "

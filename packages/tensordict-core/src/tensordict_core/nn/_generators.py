@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Generator, Tensor
 
+from tensordict_core import TensorCollection
 from tensordict_core.nn._keys import as_argument
 from tensordict_keys import NestedKey, is_key, unravel_key
 
@@ -33,7 +34,9 @@ def as_generator(generator: Any) -> Generator | NestedKey | None:
 
 
 def resolve_generator(
-    source: Generator | NestedKey | None, tensordict: Any, parameter_keys: list[NestedKey]
+    source: Generator | NestedKey | None,
+    tensordict: TensorCollection,
+    parameter_keys: list[NestedKey],
 ) -> tuple[Generator | None, Reseed | None]:
     """Return the generator for one call, and what stores the next seed if ``source`` names one.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from tensordict_core import TensorCollection
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.reading import python_value
 from tensordict_keys import NestedKey, is_key, key_path, shortest_key, unravel_key
@@ -50,6 +51,6 @@ def as_argument(entry: Any) -> Any:
     return python_value(entry) if isinstance(entry, Node) and entry._is_objects else entry
 
 
-def absent_keys(tensordict: Any, keys: Iterable[NestedKey]) -> list[NestedKey]:
+def absent_keys(tensordict: TensorCollection, keys: Iterable[NestedKey]) -> list[NestedKey]:
     """Return those of ``keys`` that name no entry."""
     return [key for key in keys if tensordict._look_at(key_path(key)) is None]

@@ -143,7 +143,7 @@ class TensorDictModule(TensorDictModuleBase):
 
     @dispatch(auto_batch_size=False)
     def _forward_any(
-        self, tensordict: Any, *args: Any, tensordict_out: Any = None, **kwargs: Any
+        self, tensordict: TensorCollection, *args: Any, tensordict_out: Any = None, **kwargs: Any
     ) -> Any:
         if is_skipped(self, tensordict):
             return tensordict
@@ -156,7 +156,7 @@ class TensorDictModule(TensorDictModuleBase):
             explain(error, self, self.module, tensordict)
             raise
 
-    def _check_inputs(self, tensordict: Any, surplus: tuple[Any, ...]) -> None:
+    def _check_inputs(self, tensordict: TensorCollection, surplus: tuple[Any, ...]) -> None:
         if surplus:
             raise ValueError(
                 f"{describe(self, self.module)} got {len(surplus)} positional argument(s) too "
@@ -165,7 +165,7 @@ class TensorDictModule(TensorDictModuleBase):
         if missing := absent_keys(tensordict, self.in_keys):
             raise missing_inputs_error(describe(self, self.module), missing, tensordict)
 
-    def _call_on(self, tensordict: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_on(self, tensordict: TensorCollection, kwargs: dict[str, Any]) -> Any:
         options = self._get_kwargs or {}
         values = [as_argument(tensordict.get(key, None, **options)) for key in self.in_keys]
         callee = self.module if self.method is None else getattr(self.module, self.method)
@@ -185,7 +185,7 @@ class TensorDictModule(TensorDictModuleBase):
         return () if result is None else (result,)
 
     def _write_to_tensordict(
-        self, tensordict: Any, tensors: Sequence[Any], tensordict_out: Any = None
+        self, tensordict: TensorCollection, tensors: Sequence[Any], tensordict_out: Any = None
     ) -> Any:
         keys = self.out_keys_source
         if len(tensors) != len(keys):
@@ -198,7 +198,7 @@ class TensorDictModule(TensorDictModuleBase):
                 tensordict_out.set(key, tensors[position])
         return tensordict_out
 
-    def _destination(self, tensordict: Any) -> Any:
+    def _destination(self, tensordict: TensorCollection) -> Any:
         if self.inplace == "empty":
             return tensordict.empty()
         return TensorDict() if self.inplace is False else tensordict

@@ -204,7 +204,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         """The keys of the values, without those of the log-probabilities."""
         return list(self._out_keys)
 
-    def get_dist(self, tensordict: Any) -> Any:
+    def get_dist(self, tensordict: TensorCollection) -> Any:
         """Return the distribution that the parameters in ``tensordict`` describe.
 
         Raises:
@@ -223,15 +223,15 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             explain(error, self, self.distribution_class, tensordict)
             raise
 
-    def build_dist_from_params(self, tensordict: Any) -> Any:
+    def build_dist_from_params(self, tensordict: TensorCollection) -> Any:
         """Act as ``get_dist(tensordict)``."""
         return self.get_dist(tensordict)
 
-    def _require(self, tensordict: Any, keys: list[NestedKey]) -> None:
+    def _require(self, tensordict: TensorCollection, keys: list[NestedKey]) -> None:
         if missing := absent_keys(tensordict, keys):
             raise missing_inputs_error(describe(self, self.distribution_class), missing, tensordict)
 
-    def log_prob(self, tensordict: Any, *, dist: Any = None) -> Any:
+    def log_prob(self, tensordict: TensorCollection, *, dist: Any = None) -> Any:
         """Score the value that ``tensordict`` holds at the output keys.
 
         Args:
@@ -255,7 +255,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         tensordict.update(scores)
         return summed([scores], scores.ndim)
 
-    def _stored_sample(self, dist: Any, tensordict: Any) -> Any:
+    def _stored_sample(self, dist: Any, tensordict: TensorCollection) -> Any:
         if isinstance(dist, CompositeDistribution):
             return tensordict
         self._require(tensordict, self._out_keys)
@@ -284,7 +284,10 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
     @dispatch(auto_batch_size=False)
     def forward(
-        self, tensordict: Any, tensordict_out: Any = None, _requires_sample: bool = True
+        self,
+        tensordict: TensorCollection,
+        tensordict_out: Any = None,
+        _requires_sample: bool = True,
     ) -> Any:
         """Write a value, and its log-probability if that was asked for.
 
@@ -295,6 +298,10 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
         Returns:
             The tensordict that got the results, expanded if ``num_samples`` is set.
+
+        Raises:
+            KeyError: If a parameter is missing.
+            NotImplementedError: If the distribution lacks the statistic that is asked for.
         """
         if is_skipped(self, tensordict):
             return tensordict
@@ -333,7 +340,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         kind = interaction_type or self._interaction_type()
         return value_of(dist, kind, as_size(self.num_samples), self.n_empirical_estimate)
 
-    def _write_sample(self, tensordict: Any, sample: Any) -> None:
+    def _write_sample(self, tensordict: TensorCollection, sample: Any) -> None:
         if isinstance(sample, TensorCollection):
             tensordict.update(sample)
             return
@@ -345,7 +352,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         for key, value in zip(self._out_keys, values, strict=True):
             tensordict.set(key, value)
 
-    def _write_scores(self, tensordict: Any, scores: Any) -> None:
+    def _write_scores(self, tensordict: TensorCollection, scores: Any) -> None:
         keys = self._score_keys()
         if isinstance(scores, TensorCollection):
             tensordict.update(self._update_td_lp(scores))
@@ -359,7 +366,9 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
                 "under set_composite_lp_aggregate(True) to store a joint one."
             )
 
-    def _resolve_generator(self, tensordict: Any) -> tuple[torch.Generator | None, Reseed | None]:
+    def _resolve_generator(
+        self, tensordict: TensorCollection
+    ) -> tuple[torch.Generator | None, Reseed | None]:
         """Return the generator of this call, and what stores the next seed if one is due."""
         return resolve_generator(self._generator, tensordict, self.in_keys)
 

@@ -145,7 +145,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     @dispatch(auto_batch_size=False)
     def forward(
         self,
-        tensordict: Any,
+        tensordict: TensorCollection,
         tensordict_out: Any = None,
         _requires_sample: bool | None = None,
         **kwargs: Any,
@@ -174,12 +174,16 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             result = self._run_all([last], result, kwargs)
         return self._delivered(tensordict, result, tensordict_out)
 
-    def _run_all(self, modules: list[Any], tensordict: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_all(
+        self, modules: list[Any], tensordict: TensorCollection, kwargs: dict[str, Any]
+    ) -> Any:
         for module in modules:
             tensordict = self._run(module, tensordict, **_arguments_for(module, kwargs))
         return tensordict
 
-    def get_dist_params(self, tensordict: Any, tensordict_out: Any = None, **kwargs: Any) -> Any:
+    def get_dist_params(
+        self, tensordict: TensorCollection, tensordict_out: Any = None, **kwargs: Any
+    ) -> Any:
         """Run all modules but the last, and return the tensordict that has their outputs.
 
         Probabilistic modules among them follow :attr:`default_interaction_type`, unless
@@ -201,7 +205,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         written = self._compute_in_and_out_keys(first)[1]
         return tensordict_out.update(result.select(*written, strict=False))
 
-    def build_dist_from_params(self, tensordict: Any) -> Any:
+    def build_dist_from_params(self, tensordict: TensorCollection) -> Any:
         """Return the last distribution, from the parameters that ``tensordict`` already holds.
 
         Raises:
@@ -209,7 +213,9 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         """
         return self._last_random_module().get_dist(tensordict)
 
-    def get_dist(self, tensordict: Any, tensordict_out: Any = None, **kwargs: Any) -> Any:
+    def get_dist(
+        self, tensordict: TensorCollection, tensordict_out: Any = None, **kwargs: Any
+    ) -> Any:
         """Return the distribution of the sample, given the inputs.
 
         With ``return_composite`` it is a :class:`CompositeDistribution`, in which each component
@@ -231,7 +237,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         return list(self._in_order())[-1].get_dist(params)
 
     def _joint_dist(
-        self, tensordict: Any, kwargs: dict[str, Any], keep_samples: bool
+        self, tensordict: TensorCollection, kwargs: dict[str, Any], keep_samples: bool
     ) -> CompositeDistribution:
         self._last_random_module()
         modules, result = _flattened(self), tensordict.copy()
@@ -248,7 +254,12 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         return CompositeDistribution.from_distributions(result, dists)
 
     def log_prob(
-        self, tensordict: Any, tensordict_out: Any = None, *, dist: Any = None, **kwargs: Any
+        self,
+        tensordict: TensorCollection,
+        tensordict_out: Any = None,
+        *,
+        dist: Any = None,
+        **kwargs: Any,
     ) -> Any:
         """Score the sample that ``tensordict`` holds.
 

@@ -111,6 +111,9 @@ class NormalParamExtractor(nn.Module):
         scale_mapping: Names the function, of :func:`mappings`, that makes the scale positive.
         scale_lb: The least scale.
 
+    Raises:
+        NotImplementedError: If ``scale_mapping`` names no function.
+
     Examples:
         >>> import torch
         >>> from tensordict.nn import NormalParamExtractor
@@ -139,6 +142,16 @@ class AddStateIndependentNormalScale(nn.Module):
         device: Where the weight lives.
         make_param: With ``False`` the weight is a buffer, which no optimiser sees.
         init_value: The weight's first value, before the mapping.
+
+    Raises:
+        NotImplementedError: If ``scale_mapping`` names no function.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict.nn import AddStateIndependentNormalScale
+        >>> loc, scale = AddStateIndependentNormalScale(2)(torch.zeros(5, 2))
+        >>> scale.shape
+        torch.Size([5, 2])
     """
 
     state_independent_scale: Tensor

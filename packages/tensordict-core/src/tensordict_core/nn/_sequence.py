@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from torch import nn
 
-from tensordict_core import LazyStackedTensorDict
+from tensordict_core import LazyStackedTensorDict, TensorCollection
 from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
@@ -112,7 +112,7 @@ class TensorDictSequential(TensorDictModule):
         modules = self.module
         return dict(modules.items() if isinstance(modules, nn.ModuleDict) else enumerate(modules))
 
-    def _run(self, module: Any, tensordict: Any, **kwargs: Any) -> Any:
+    def _run(self, module: Any, tensordict: TensorCollection, **kwargs: Any) -> Any:
         if not self.partial_tolerant or not absent_keys(tensordict, module.in_keys):
             return module(tensordict, **kwargs)
         if isinstance(tensordict, LazyStackedTensorDict):
@@ -122,12 +122,12 @@ class TensorDictSequential(TensorDictModule):
                     member.update(result)
         return tensordict
 
-    def _workspace(self, tensordict: Any, tensordict_out: Any) -> Any:
+    def _workspace(self, tensordict: TensorCollection, tensordict_out: Any) -> Any:
         """Return what the modules write into: the input, if it is to get all that they write."""
         keeps_all = tensordict_out is None and self._all_out_keys is None
         return tensordict if keeps_all and self.inplace in (None, True) else tensordict.copy()
 
-    def _delivered(self, tensordict: Any, result: Any, tensordict_out: Any) -> Any:
+    def _delivered(self, tensordict: TensorCollection, result: Any, tensordict_out: Any) -> Any:
         keys = self.out_keys
         if tensordict_out is None:
             if self.inplace is not None:

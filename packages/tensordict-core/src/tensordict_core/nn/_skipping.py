@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
+from tensordict_core import TensorCollection
 from tensordict_core.nn._keys import shortest_keys
 from tensordict_core.nn._switch import F, Mode, ModeBlock
 from tensordict_keys import NestedKey
@@ -68,7 +69,7 @@ class set_skip_existing(ModeBlock[Skipping]):
         """Return the method ``func(module, tensordict, ...)`` with the check in front of it."""
 
         @functools.wraps(func)
-        def forward(module: Any, tensordict: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(module: Any, tensordict: TensorCollection, *args: Any, **kwargs: Any) -> Any:
             if is_skipped(module, tensordict, self.in_key_attr, self.out_key_attr):
                 return tensordict
             return func(module, tensordict, *args, **kwargs)
@@ -77,7 +78,10 @@ class set_skip_existing(ModeBlock[Skipping]):
 
 
 def is_skipped(
-    module: Any, tensordict: Any, in_key_attr: str = "in_keys", out_key_attr: str = "out_keys"
+    module: Any,
+    tensordict: TensorCollection,
+    in_key_attr: str = "in_keys",
+    out_key_attr: str = "out_keys",
 ) -> bool:
     """Tell whether the current mode lets ``module`` return ``tensordict`` as it is."""
     mode = skipping.get()

@@ -57,6 +57,16 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
 
     Args:
         td_module: Gives the wrapper its keys, its ``forward`` and any attribute that it lacks.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule, TensorDictModuleWrapper
+        >>> class Halved(TensorDictModuleWrapper):
+        ...     def forward(self, td):
+        ...         return self.td_module(td).set("y", td["y"] / 2)
+        >>> halved = Halved(TensorDictModule(abs, "x", "y"))
+        >>> halved.out_keys, halved(TensorDict(x=-3.0))["y"]
+        (['y'], tensor(1.5000))
     """
 
     def __init__(self, td_module: TensorDictModuleBase) -> None:
