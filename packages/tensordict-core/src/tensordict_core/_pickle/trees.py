@@ -43,7 +43,7 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
 
 def own_attributes(node: Node) -> dict[str, Any]:
     """Return the attributes that a user or a subclass has set on a container."""
-    if node._remote:
+    if node._remote or vars(node).keys() <= _STORAGE:
         return {}
     kind = type(node)
     return {
@@ -53,11 +53,14 @@ def own_attributes(node: Node) -> dict[str, Any]:
     }
 
 
-# Attributes that the containers set on an instance without declaring them on the class.
+# The attributes of a dense level, and others that are not declared on a class.
 _STORAGE = frozenset(
     [
         "_data",
         "_batch_size",
+        "_device",
+        "_names",
+        "_locked",
         "_source",
         "_tensordict",
         "_cells",

@@ -39,9 +39,14 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
     entries = (
         node._entries() if dim is not None and _for_vmap() and _is_even(node) else node._parts()
     )
-    children, shapes, fixed, unshaped = [], [], {}, {}
+    shapes: list[Size | None] = []
+    children, fixed, unshaped = [], {}, {}
     for key, value in entries.items():
-        if type(value) is Tensor or type(value) is Parameter or type(key) is int:
+        if (type(value) is Tensor or type(value) is Parameter) and not value.is_nested:
+            children.append(value)
+            shapes.append(value.shape)
+            continue
+        if type(key) is int:
             child = value
         elif not _is_child(value):
             fixed[key] = _kept(value, len(size))
@@ -81,8 +86,7 @@ def _is_child(entry: Any) -> bool:
     if not isinstance(entry, Node):
         return not isinstance(entry, UnbatchedTensor) or not _for_vmap()
     if not entry._is_objects:
-        values = entry._layout().values()
-        return any(type(value) is Tensor or _is_child(value) for value in values)
+        return any(_is_child(value) for value in entry._layout().values())
     return was_leaf(entry) if _is_shared(entry) else not _for_vmap()
 
 
