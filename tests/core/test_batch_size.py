@@ -180,3 +180,37 @@ def test_rows_are_not_written_into_an_entry_that_grew_on_its_own():
     with pytest.raises(RuntimeError, match="'words' was resized on its own"):
         td[-1] = {"x": 1.0, "words": "z"}
     assert td["x"].tolist() == [0, 0]
+
+
+def _grow_a_stack(td):
+    td["n"] = td["n"].to_lazystack()
+    td["n"].append(td["n"][0].clone())
+
+
+def _grow_a_column(td):
+    td["n"] = ["a", "b"]
+    td.get("n").append("c")
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [_grow_a_stack, _grow_a_column, lambda td: td["n"].repeat(2, inplace=True)],
+)
+@pytest.mark.parametrize(
+    "read",
+    [lambda td: td[-1], lambda td: td[[1]], lambda td: td.flip(0), lambda td: td.unbind(0)],
+)
+def test_the_rows_of_an_entry_that_was_resized_on_its_own_are_refused(resize, read):
+    td = TensorDict({"n": {"x": torch.zeros(2)}}, [2])
+    resize(td)
+    with pytest.raises(RuntimeError, match="'n' was resized on its own"):
+        read(td)
+
+
+def test_a_level_with_a_shorter_batch_size_is_read_while_its_leaves_still_fit():
+    td = TensorDict({"n": {"x": torch.zeros(3, 2)}}, [3, 2])
+    td["n"].batch_size = [3]
+    assert td.unbind(1)[0]["n"].batch_size == td[:, 0]["n"].batch_size == (3,)
+    td["n", "y"] = torch.zeros(3, 5)
+    with pytest.raises(RuntimeError, match="resized on its own"):
+        td[:, 0]

@@ -256,6 +256,10 @@ def uneven():
     "densify",
     [
         lambda td: td.contiguous(),
+        lambda td: td.to_tensordict(),
+        lambda td: torch.stack([td.exclude(("n", "extra")).contiguous(), td]),
+        lambda td: TensorDict(td["n"], batch_size=[2]),
+        lambda td: TensorDict(batch_size=[2]).update(td["n"]),
         lambda td: TensorDict(agents=td).contiguous(),
         lambda td: TensorDict(agents=td).flatten_keys(),
         lambda td: TensorDict(agents=td, batch_size=[2, 1]),
@@ -273,6 +277,11 @@ def test_a_dense_result_says_which_keys_it_leaves_out(densify):
 def test_listing_the_common_keys_or_stacking_them_alone_does_not_warn():
     assert [key for key, _ in uneven().items(True, True)] == ["a"]
     assert type(uneven().exclude(("n", "extra")).contiguous()) is TensorDict
+
+
+def test_cat_keeps_the_members_of_a_lazy_stack_that_does_not_come_first():
+    joined = torch.cat([TensorDict(a=grid(1, 5), batch_size=[1]), uneven()])
+    assert ("n", "extra") in joined[1]
 
 
 def test_flattening_keys_in_place_refuses_to_lose_an_entry():

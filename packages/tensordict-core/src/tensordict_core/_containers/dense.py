@@ -20,6 +20,7 @@ from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._node.kernels import Node
+from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import row_count
 from tensordict_core._transfer import BLOCKING, Transfer
@@ -143,8 +144,8 @@ def _refuse_varying_size(entries: Mapping[str, Any], size: Size) -> None:
 
 
 def _as_mapping(source: object) -> Mapping[Any, Any]:
-    if isinstance(source, Node):
-        return source._entries()
+    if isinstance(source, Batch):
+        return source._dense_entries()
     if not isinstance(source, Mapping):
         raise ValueError(f"The source must be a mapping or a tensordict, not {type(source)}.")
     return source

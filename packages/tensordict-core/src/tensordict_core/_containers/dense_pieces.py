@@ -52,7 +52,7 @@ class DensePieces(DenseRows):
                 elif type(value) is kind and value._batch_size == old:
                     column = value._cut_into(sizes, dim, lengths)
                 else:
-                    column = cut_entry(value, old, dim, lengths)
+                    column = cut_entry(self._aligned(key, value), old, dim, lengths)
                 for row, part in zip(rows, column):
                     row[key] = part
         except Exception as error:

@@ -49,9 +49,9 @@ class DenseRows(DenseTree):
                         entries[key] = quick(value)
                     except (IndexError, RuntimeError):
                         entries[key] = move_entry(value, move, size)
-                elif type(value) is kind:
+                elif type(value) is kind and value._batch_size == self._batch_size:
                     entries[key] = value._rebatch(move)
-                elif (moved := move_entry(value, move, size)) is not None:
+                elif (moved := move_entry(self._aligned(key, value), move, size)) is not None:
                     entries[key] = moved
             except Exception as error:
                 blame(error, key, value)
@@ -114,7 +114,8 @@ class DenseRows(DenseTree):
             ):
                 entries[key] = value._take(index, selects, size, names)
             else:
-                entries[key] = move_entry(value, parse_index(index, self._batch_size), size)
+                rows = parse_index(index, self._batch_size)
+                entries[key] = move_entry(self._aligned(key, value), rows, size)
         return self._like(entries, size, self._device, names)
 
     def _map(

@@ -143,12 +143,17 @@ class Node(Storage):
         batch_size = move.size_of(self._batch_size)
         for key, value in self._parts().items():
             try:
-                if (moved := move_entry(value, move, batch_size)) is not None:
+                if (moved := move_entry(self._aligned(key, value), move, batch_size)) is not None:
                     entries[key] = moved
             except Exception as error:
                 blame(error, key, value)
                 raise
         return self._like(entries, batch_size, self._device, move.names_of(self._names))
+
+    def _aligned(self, key: str, value: Entry) -> Entry:
+        """Return an entry whose rows are about to move. One that lost these rows is refused."""
+        entry: Any = value
+        return entry._under(key, self._batch_size) if isinstance(value, Node) else entry
 
     def _get_at(self, key: str, index: Index) -> Entry:
         return move_entry(self._get(key), index, index.size_of(self._batch_size))

@@ -69,7 +69,7 @@ class Copies(Casts):
         node = self._snapshot()
         fresh = self._stack_dim is not None or self._reads_are_copies()
         entries = {}
-        for key, value in node._entries().items():
+        for key, value in node._dense_entries().items():
             if isinstance(value, Tensor):
                 entries[key] = value if fresh else value.clone()
             else:

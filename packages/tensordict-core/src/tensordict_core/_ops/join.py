@@ -166,7 +166,7 @@ class Join(Split):
         """Concatenate ``items``, of which this container is the first."""
         size = cat_size(items, dim)
         inner = self._stack_dim
-        if inner == dim:
+        if dim in [item._stack_dim for item in items]:
             members = [row for item in items for row in item._unbind(dim)]
             copies = [member._map(torch.clone) for member in members]
             return self._restack(copies, dim, self._name_of(dim))
@@ -235,7 +235,7 @@ def _check_kinds(values: list[Any]) -> None:
 
 def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:
     """Return each key with its entry in every item."""
-    rows = [item._entries() for item in items]
+    rows = [item._dense_entries() for item in items]
     first = rows[0]
     if [len(row) for row in rows].count(len(first)) == len(rows):
         try:

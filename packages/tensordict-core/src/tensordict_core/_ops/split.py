@@ -116,7 +116,8 @@ class Split(Rearrange):
         pieces: list[dict[str, Any]] = [{} for _ in sizes]
         for key, value in self._parts().items():
             try:
-                for piece, part in zip(pieces, cut_entry(value, old, dim, lengths)):
+                parts = cut_entry(self._aligned(key, value), old, dim, lengths)
+                for piece, part in zip(pieces, parts):
                     piece[key] = part
             except Exception as error:
                 blame(error, key, value)

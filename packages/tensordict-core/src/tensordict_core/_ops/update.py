@@ -282,7 +282,7 @@ class Update(Indexing):
             if self._stack_dim is not None and len(source._batch_size) > self._stack_dim:
                 self._update_members(source, options, only)
                 return
-            source = source._entries()
+            source = source._dense_entries()
         for key, value in list(source.items()):
             if type(key) is not str:
                 key, *rest = key_path(key)

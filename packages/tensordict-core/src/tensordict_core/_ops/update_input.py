@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def with_keywords(source: Any, keywords: dict[str, Any]) -> Any:
         merged.update(keywords)
     except RuntimeError:
         # A keyword has to fit the container that is updated, not the input.
-        return {**source._entries(), **keywords}
+        return {**cast(Any, source)._dense_entries(), **keywords}
     return merged
 
 
