@@ -205,7 +205,7 @@ class _Reader:
         ):
             raise self.bad(path, f"{brief(keys)} is not one distinct key for each entry")
         fitting, uses = self.fitting[frame], self.uses
-        for key, entry in zip(keys, entries, strict=False):
+        for key, entry in zip(keys, entries):
             if type(entry) is int and entry in fitting:
                 uses[entry] += 1
                 continue

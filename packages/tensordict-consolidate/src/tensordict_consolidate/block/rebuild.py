@@ -110,7 +110,7 @@ class _Builder:
         if kind == LEVEL:
             size, names, device, locked, cls = self.frames[entry[1]]
             entries = {}
-            for key, child in zip(entry[2], entry[3], strict=False):
+            for key, child in zip(entry[2], entry[3]):
                 entries[key] = take[child]() if type(child) is int else self.entry(child, size)
             node = TensorDict._of(entries, size, device, names)
             if cls is not None:

@@ -104,7 +104,7 @@ class _Writer:
 
     def level(self, entry: Tree, cls: str) -> str:
         take, leaves, objects, nested = self.take, [], [], []
-        for key, child in zip(entry[2], entry[3], strict=False):
+        for key, child in zip(entry[2], entry[3]):
             if "<NJT" in key:
                 raise _CannotHold(f"the key {key!r}")
             if type(child) is int:
