@@ -97,7 +97,7 @@ def consolidate(
         >>> is_consolidated(consolidate(TensorDict(gain=torch.ones(2)), "gains.td", atomic=True))
         True
     """
-    del metadata
+    del metadata  # Both values get what ``True`` asks for.
     threads = num_threads or 0
     request = _Request(
         path=None if filename is None else os.path.realpath(filename),

@@ -73,16 +73,11 @@ def new_block(
     """Return a block that holds a copy of ``members``, and the views of those copies."""
     block = allocate(description.nbytes, device, shared=shared, pinned=pinned)
     views = leaf_views(block, description.slabs)
-    if not block.is_meta:
-        threads = max(num_threads, 1)
-        copies = list(_copies(block, description.slabs, members, views, threads))
-        _run(copies, block, members, threads, non_blocking)
-    return block, views
+    if block.is_meta:
+        return block, views
+    threads = max(num_threads, 1)
+    copies = list(_copies(block, description.slabs, members, views, threads))
 
-
-def _run(
-    copies: list[Copy], block: Tensor, members: Members, threads: int, non_blocking: bool
-) -> None:
     def run(share: list[Copy]) -> None:
         with copying(block.is_inference()):
             for copy, target, source in share:
@@ -90,13 +85,14 @@ def _run(
 
     if threads == 1:
         run(copies)
-        return
+        return block, views
     shares = split_evenly(copies, [target.nbytes for _, target, _ in copies], threads)
     # Other threads queue their work on the default stream, which need not be the caller's.
     devices = {block.device, *(tensor.device for tensors in members for tensor in tensors)}
     wait_for(devices)
     run_jobs([functools.partial(run, share) for share in shares], threads)
     wait_for(devices)
+    return block, views
 
 
 def wait_for(devices: set[torch.device]) -> None:

@@ -18,6 +18,7 @@ from tensordict_consolidate.common.errors import FormatError
 from tensordict_consolidate.common.files import Identity, identity_of
 
 # From here on page faults cost more than the copy, and huge pages take most of them away.
+# A virtual machine that hands free memory back to its host makes their first use dear again.
 _HUGE_BYTES = 8 << 20
 _WIDEST_DTYPE = 16
 
