@@ -214,3 +214,21 @@ def test_a_level_with_a_shorter_batch_size_is_read_while_its_leaves_still_fit():
     td["n", "y"] = torch.zeros(3, 5)
     with pytest.raises(RuntimeError, match="resized on its own"):
         td[:, 0]
+
+
+@pytest.mark.parametrize("index", [-1, torch.tensor([-1])])
+def test_rows_are_not_written_into_a_level_that_grew_on_its_own(index):
+    td = TensorDict({"n": {"x": torch.zeros(2)}}, [2])
+    new = td[index] + 1
+    td["n"].repeat(2, inplace=True)
+    with pytest.raises(RuntimeError, match="'n' was resized on its own"):
+        td[index] = new
+    assert not td["n", "x"].any()
+
+
+def test_iteration_gives_a_view_of_every_row_of_a_long_batch():
+    td = TensorDict(x=torch.arange(150), word=[str(at) for at in range(150)], batch_size=[150])
+    assert [(int(row["x"]), row["word"]) for row in td] == [(at, str(at)) for at in range(150)]
+    for row in td:
+        row["x"].neg_()
+    assert td["x"].tolist() == [-at for at in range(150)]

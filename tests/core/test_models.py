@@ -174,6 +174,11 @@ def test_fast_paths_equal_the_general_path(tree, other, path, value, index, opti
         lambda td: td.unbind(0)[1],
         lambda td: td.split([0, 2])[1],
         lambda td: td.reshape(1, 2).chunk(2, 1)[1],
+        lambda td: list(td)[1],
+        lambda td: td.clone().set_(path, value),
+        lambda td: td.clone().update(TensorDict(other, [2]), inplace=True),
+        lambda td: td.update({path[:2]: value, path[-2:]: grid(2)}),
+        lambda td: td.lock_().select(path[0], path[-2:]).update(other),
         lambda td: td.clone(),
         lambda td: td.to(torch.float64),
     ]

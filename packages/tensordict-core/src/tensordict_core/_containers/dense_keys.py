@@ -15,6 +15,7 @@ from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._containers.dense_storage import DenseStorage
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.update import PLAIN, Options
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
@@ -136,6 +137,28 @@ class DenseKeys(DenseStorage):
         self._data[key] = level
         return True
 
+    def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
+        old = self._data.get(key)
+        if type(old) is Tensor and type(value) is Tensor:
+            try:
+                if old.shape == value.shape:
+                    old.copy_(value, non_blocking)
+                    return
+            except RuntimeError:  # The general path names the key.
+                pass
+        super()._set_in_place(key, value, non_blocking, may_add)
+
+    def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
+        size, device = self._batch_size, self._device
+        if (
+            type(value) is Tensor
+            and not value.is_nested
+            and (not size or value.shape[: len(size)] == size)
+            and (device is None or value.device == device)
+        ):
+            return value
+        return super()._admit(key, value, transfer)
+
     def _contains_node(self, node: Node) -> bool:
         for value in self._data.values():
             if type(value) is not Tensor and is_branch(value) and value._contains_node(node):
@@ -189,6 +212,9 @@ class DenseKeys(DenseStorage):
         ndim, plain = len(size), True
         rows = size[0] if ndim else None
         for key, value in source.items():
+            if type(key) is tuple and len(key) == 2 and type(value) is Tensor:  # noqa: SIM102
+                if type(key[0]) is type(key[1]) is str and key[0] not in source:
+                    key, value = key[0], {key[1]: value}
             if type(key) is str and type(value) is Tensor:
                 try:
                     if (

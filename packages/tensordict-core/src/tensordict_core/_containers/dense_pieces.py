@@ -6,7 +6,7 @@ to the general path. A property test holds the two equal.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,7 @@ from tensordict_core._errors import blame
 from tensordict_core._ops.join import cat_entries, stack_entries
 from tensordict_core._ops.split import cut_entry, piece_names, piece_sizes
 
+_ROWS_AT_ONCE = 64
 _cat, _stack = torch.cat, torch.stack
 _split, _unbind = torch.split_with_sizes, torch.unbind
 
@@ -27,6 +28,11 @@ class DensePieces(DenseRows):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         return self._cut_into(piece_sizes(self._batch_size, dim, lengths), dim, lengths)
+
+    def _each_row(self) -> Iterator[Self]:
+        # Cutting is twice as quick as indexing. A few rows at a time keep the first one near.
+        for start in range(0, self._batch_size[0], _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE]._cut(0, None)
 
     def _cut_into(self, sizes: list[Size], dim: int, lengths: Sequence[int] | None) -> list[Self]:
         kind, old, device, names = type(self), self._batch_size, self._device, self._names

@@ -154,15 +154,10 @@ class DenseRows(DenseTree):
                     continue
                 else:
                     new = like_source(fn(value), value)
-                if (
-                    type(new) is Tensor
-                    and not new.is_nested
-                    and (not size or new.shape[: len(size)] == size)
-                    and (device is None or new.device == device)
-                ):
-                    entries[key] = new
-                elif new is not None:
-                    entries[key] = self._new_child()._admit(key, new, BLOCKING)
+                if new is not None:
+                    # A result of another kind may give its names to the level that admits it.
+                    level = self if type(new) is Tensor else self._new_child()
+                    entries[key] = level._admit(key, new, BLOCKING)
         except Exception as error:
             blame(error, key, value)
             raise

@@ -51,7 +51,7 @@ class DenseTree(DenseKeys):
         strict: bool = True,
         as_tensordict: bool = False,
     ) -> Self:
-        if inplace or self._locked:
+        if inplace:
             return super().select(
                 *keys, inplace=inplace, strict=strict, as_tensordict=as_tensordict
             )
@@ -59,7 +59,7 @@ class DenseTree(DenseKeys):
         entries: dict[Any, Any] = {}
         for key in keys:
             if type(key) is str and key in data:
-                entries[key] = data[key]
+                entries[key] = self._shareable(data[key]) if self._locked else data[key]
                 continue
             if type(key) is tuple and len(key) == 2:
                 outer: Any = key[0]
@@ -78,9 +78,9 @@ class DenseTree(DenseKeys):
         return self._like(entries, self._batch_size, self._device, self._names)
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
-        if inplace or self._locked:
+        if inplace:
             return super().exclude(*keys, inplace=inplace)
-        data: dict[Any, Any] = self._data.copy()
+        data: dict[Any, Any] = self._copy()._data if self._locked else self._data.copy()
         for key in keys:
             if type(key) is str:
                 data.pop(key, None)

@@ -47,7 +47,11 @@ def pair_plain(
                     return False
                 mine.append(target)
                 theirs.append(value)
-            elif not pair_plain(target, value, mine, theirs, exact, by_ndim):
+                continue
+            size, below = node._batch_size, target._batch_size
+            if below != size and below[: len(size)] != size:  # It was resized on its own.
+                return False
+            if not pair_plain(target, value, mine, theirs, exact, by_ndim):
                 return False
     except (AttributeError, KeyError):  # A leaf of another kind, or a key that is missing.
         return False
@@ -68,9 +72,11 @@ def may_overlap(target: Tensor, value: Tensor) -> bool:
     """Tell whether a copy could overwrite rows before it has read them. torch misses some cases."""
     if is_compiling() or in_transform():
         return True  # Tensors have no address there.
-    if value.layout is not torch.strided:
-        return False
-    return target.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
+    return value.layout is torch.strided and _same_storage(target, value)
+
+
+def _same_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def share_storage(targets: Sequence[Node], sources: Sequence[Node]) -> bool:
@@ -113,6 +119,32 @@ def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None 
                 if size and may_overlap(target, value):
                     return False
         _copy_each(targets, values, non_blocking)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+def scatter_plain(node: Node, source: Node, rows: Index) -> bool:
+    """Write ``source`` into the ``rows`` of an advanced index, if no leaf needs converting."""
+    targets: list[Tensor] = []
+    values: list[Tensor] = []
+    if is_compiling() or in_transform() or source._batch_size != rows.size:
+        return False
+    if not pair_plain(node, source, targets, values, False, False):
+        return False
+    before, after, items = rows.ndim, len(rows.size), rows.items
+    try:
+        for target, value in zip(targets, values):
+            if (
+                target.dtype is not value.dtype
+                or target.device != value.device
+                or target.shape[before:] != value.shape[after:]
+                or _same_storage(target, value)  # A sparse tensor has none, and raises.
+            ):
+                return False
+        rows.check_bounds()
+        for target, value in zip(targets, values):
+            target[items] = value
     except (IndexError, RuntimeError):
         return False
     return True

@@ -164,9 +164,13 @@ class Apply(Densify):
         result = self if job.inplace else self._like(entries, size, device, names)
         mine = self._entries() if job.inplace or self._stack_dim is not None else self._parts()
         wrote = False
+        direct = job.is_leaf is None and not job.named and len(others) == 0
         for key, value in list(mine.items()) if job.inplace else mine.items():
             try:
-                new = _result_for(job, key, value, others, prefix, size)
+                if direct and type(value) is Tensor:
+                    new = job.fn(value)
+                else:
+                    new = _result_for(job, key, value, others, prefix, size)
                 if new is None:
                     continue
                 wrote = True

@@ -72,7 +72,9 @@ class Device(Masks):
         """Return the tensors, with stubs for those that are remote."""
         found = []
         for value in self._layout().values():
-            if isinstance(value, Device):
+            if type(value) is Tensor:
+                found.append(value)
+            elif isinstance(value, Device):
                 found += value._leaf_outlines()
             elif value.dtype is not None:
                 found.append(value)

@@ -135,8 +135,10 @@ class Entries(Writes):
             RuntimeError: If the value does not fit the entry.
         """
         path = key_path(key)
-        self._require_outline(path)
-        self._branch(path[:-1])._set_in_place(path[-1], item, non_blocking, may_add=False)
+        parent = self._branch(path[:-1])
+        if parent is None or path[-1] not in parent._keys():
+            raise self._missing(path)
+        parent._set_in_place(path[-1], item, non_blocking, may_add=False)
         return self
 
     def set_non_tensor(self, key: NestedKey, value: Any) -> Self:

@@ -15,7 +15,7 @@ from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_plain
+from tensordict_core._node.pairs import copy_plain, scatter_plain
 from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.batch import rows_shape
@@ -75,6 +75,9 @@ class Indexing(Renaming):
             raise TypeError(
                 "iteration over a 0-d tensordict. For its entries, use keys(), values() or items()."
             )
+        return self._each_row()
+
+    def _each_row(self) -> Iterator[Self]:
         size = self._batch_size
         return (self._index(parse_index(row, size)) for row in range(size[0]))
 
@@ -134,10 +137,10 @@ class Indexing(Renaming):
         self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
     ) -> None:
         rows = parse_index(index, self._batch_size)
-        if (
-            isinstance(value, Node)
-            and not rows.advanced
-            and copy_plain(self, value, non_blocking, rows)
+        if isinstance(value, Node) and (
+            scatter_plain(self, value, rows)
+            if rows.advanced
+            else copy_plain(self, value, non_blocking, rows)
         ):
             return
         self._write(rows, self._rows_from(value, rows), may_add, non_blocking)

@@ -48,6 +48,8 @@ class Listing(Entries):
             >>> list(TensorDict({"arm": {"angle": 0.5}, "step": 3}).keys(include_nested=True))
             [('arm', 'angle'), 'arm', 'step']
         """
+        if not (include_nested or leaves_only or sort):
+            return TopKeys(self)
         if include_nested and leaves_only and is_leaf is None and not sort:
             return LeafKeys(self)
         return Keys(self, include_nested, leaves_only, is_leaf, sort)
@@ -103,7 +105,10 @@ class Listing(Entries):
         return not self._is_objects and self._has_no_leaf()
 
     def _has_no_leaf(self) -> bool:
-        return all(is_branch(value) and value._has_no_leaf() for value in self._layout().values())
+        for value in (self._data or self._layout()).values():
+            if type(value) is Tensor or not (is_branch(value) and value._has_no_leaf()):
+                return False
+        return True
 
     def _read_all(
         self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
@@ -194,6 +199,13 @@ def _leaf_count(node: Node) -> int:
     return count
 
 
+def _key_count(node: Node) -> int:
+    count = 0
+    for value in node._outline().values():
+        count += 1 if type(value) is Tensor or not is_branch(value) else 1 + _key_count(value)
+    return count
+
+
 def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
     for value in node._entries().values():
         if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
@@ -216,16 +228,15 @@ class Keys(KeysView[Any]):
         self._sort = sort
 
     def _listed(self) -> list[Any]:
-        node = self._node
-        if not (self._nested or self._leaves_only or self._sort):
-            return list(node._keys())
-        found = node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
+        found = self._node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
         return [key for key, _ in found]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._listed())
 
     def __len__(self) -> int:
+        if self._nested and not self._leaves_only and self._is_leaf is None:
+            return _key_count(self._node)
         return len(self._listed())
 
     def __contains__(self, key: object) -> bool:
@@ -243,7 +254,24 @@ class Keys(KeysView[Any]):
         return entry is not None and (self._is_leaf or default_is_leaf)(class_of(entry))
 
     def __repr__(self) -> str:
-        return f"keys({self._listed()})"
+        return f"keys({[*self]})"
+
+
+class TopKeys(Keys):
+    """The keys of one level."""
+
+    _nested = _leaves_only = _sort = False
+    _is_leaf = None
+
+    def __init__(self, node: Listing) -> None:
+        self._node = node
+
+    def __iter__(self) -> Iterator[Any]:
+        # A copy lets the caller add and remove entries on the way.
+        return iter([*self._node._keys()])
+
+    def __len__(self) -> int:
+        return len(self._node._keys())
 
 
 class LeafKeys(Keys):

@@ -41,12 +41,7 @@ class Memory(Device):
 
     def is_shared(self) -> bool:
         """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""
-        return (
-            self._all_leaves(
-                lambda leaf: not _is_mapped(leaf) and all(p.is_shared() for p in _dense_parts(leaf))
-            )
-            is True
-        )
+        return self._all_leaves(_is_shared) is True
 
     def is_memmap(self) -> bool:
         """Tell whether the tensors are memory-mapped."""
@@ -80,6 +75,12 @@ class Memory(Device):
 
 def _is_mapped(leaf: Tensor) -> bool:
     return getattr(leaf, "_is_memmap", False)
+
+
+def _is_shared(leaf: Tensor) -> bool:
+    if type(leaf) is Tensor:
+        return bool(leaf.is_shared())
+    return not _is_mapped(leaf) and all(part.is_shared() for part in _dense_parts(leaf))
 
 
 def _dense_parts(leaf: Tensor) -> list[Tensor]:

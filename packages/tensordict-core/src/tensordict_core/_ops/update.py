@@ -42,6 +42,7 @@ class Options(NamedTuple):
 
 
 PLAIN = Options()
+IN_PLACE = Options(inplace=True)
 
 
 class Update(Indexing):
@@ -155,7 +156,8 @@ class Update(Indexing):
     ) -> Self:
         """Copy each entry of the input into the one that exists here, also under a lock.
 
-        Between consolidated containers of one layout, this is one copy per dtype.
+        Between consolidated containers of one layout, this is one copy per dtype. If a value does
+        not fit, some others may be written: ``update_atomic(..., inplace=True)`` takes them back.
 
         Args:
             input_dict_or_td: A tensordict, or a mapping that may be nested and have tuple keys.
@@ -277,6 +279,8 @@ class Update(Indexing):
 
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if isinstance(source, Update):
+            if options == IN_PLACE and only is None and self._copy_quickly(source, False):
+                return
             if options.resize:
                 self._resize_for(source, options, only)
             if self._stack_dim is not None and len(source._batch_size) > self._stack_dim:
