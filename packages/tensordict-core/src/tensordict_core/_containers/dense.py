@@ -15,8 +15,8 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
-from tensordict_core._containers.dense_pieces import DensePieces
 from tensordict_core._containers.dense_storage import allocate
+from tensordict_core._containers.dense_tree import DenseTree
 from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._node.kernels import Node
@@ -26,7 +26,7 @@ from tensordict_core._torch_private import row_count
 from tensordict_core._transfer import BLOCKING, Transfer
 
 
-class TensorDict(DensePieces):
+class TensorDict(DenseTree):
     """A tree of tensors that share their first dimensions, and that acts as one tensor.
 
     Args:

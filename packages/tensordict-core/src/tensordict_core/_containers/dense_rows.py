@@ -14,7 +14,7 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tensordict_core._arguments import NO_BATCH, NO_DEFAULT, NoDefault
-from tensordict_core._containers.dense_tree import DenseTree
+from tensordict_core._containers.dense_storage import DenseStorage
 from tensordict_core._errors import blame
 from tensordict_core._index import Index, parse_index
 from tensordict_core._move import Move, Names, names_or_none
@@ -28,7 +28,7 @@ from tensordict_core._unbatched import like_source
 _index_select = torch.index_select
 
 
-class DenseRows(DenseTree):
+class DenseRows(DenseStorage):
     """Walks the tree with as few Python calls per level and per leaf as it can."""
 
     def _collect(self, found: list[Tensor], copies: list[tuple[Any, Any]] | None) -> None:
@@ -65,6 +65,7 @@ class DenseRows(DenseTree):
     _index = _read
 
     def _first_rows(self, index: Any) -> Self | None:
+        """Index the first batch dimension, or return ``None`` to leave it to the general path."""
         old, names = self._batch_size, self._names
         if not old or old[0] < 0:
             return None

@@ -11,14 +11,14 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from tensordict_core._containers.dense_keys import DenseKeys
+from tensordict_core._containers.dense_merge import DenseMerge
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._registry import containers
 from tensordict_keys import KeyPath, NestedKey, key_tree
 
 
-class DenseTree(DenseKeys):
+class DenseTree(DenseMerge):
     """Builds new trees with as few Python calls per level as it can."""
 
     def _branch(self, path: Sequence[str]) -> Any:
