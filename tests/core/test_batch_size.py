@@ -6,6 +6,7 @@ import torch
 import tensordict
 from support.containers import assert_holds, grid, sample
 from tensordict import TensorDict
+from tensordict_core import IndexView
 
 
 def test_assigning_reaches_the_levels_that_are_too_short():
@@ -164,6 +165,12 @@ def test_viewing_as_another_dtype():
     assert TensorDict(a=grid(2, 2), batch_size=[2]).view(torch.uint8)["a"].shape == (2, 8)
     with pytest.raises(RuntimeError, match="incompatible"):
         sample(2).view(torch.uint8)
+
+
+def test_the_names_of_a_view_reach_its_levels_and_not_its_parent():
+    td = TensorDict({"n": {"x": torch.zeros(3)}}, [3])
+    view = IndexView(td, [0, 2]).rename_("picked")
+    assert (view["n"].names, td["n"].names) == (["picked"], [None])
 
 
 def test_a_level_of_a_locked_tensordict_keeps_the_dimensions_of_its_parent():

@@ -289,3 +289,9 @@ def test_an_entry_with_one_object_takes_others_by_row():
 
 def test_a_column_is_read_backwards_as_a_list_is():
     assert NonTensorStack(*"abc")[::-1].tolist() == ["c", "b", "a"]
+
+
+def test_a_tensor_that_is_copied_into_objects_gives_each_row_its_own_part(make_in_memory):
+    td = make_in_memory(TensorDict(x=grid(2, 2), note="a", batch_size=[2, 2]))
+    td.set_("note", grid(2, 2, 3))
+    assert td[1, 0]["note"].tolist() == [6, 7, 8]

@@ -307,3 +307,11 @@ def test_reductions_compile_as_one_graph():
     torch.testing.assert_close(total, summary(td)[1])
     for got, wanted in zip(parts, summary(td)[0], strict=True):
         assert_holds(got, wanted)
+
+
+@pytest.mark.parametrize("dim", [0, 1, "feature"])
+def test_a_lazy_stack_of_equal_tensors_reduces_to_a_dense_tensordict(dim):
+    td = TensorDict({"x": grid(2, 3, 4), "n": {"y": grid(2, 3)}}, [2, 3], names=["env", "time"])
+    result = td.to_lazystack().sum(dim)
+    assert (type(result), result.names) == (TensorDict, td.sum(dim).names)
+    assert_holds(result, td.sum(dim))

@@ -342,3 +342,9 @@ def test_copies_in_place_are_differentiable_with_any_number_of_leaves(count, row
     assert read.grad.tolist() == ([2, 2] if row is None else [0, 2])
     assert overwritten.grad.tolist() == ([0, 0] if row is None else [3, 0])
     assert not first["k0"].requires_grad and not second["k0"].requires_grad
+
+
+def test_a_value_meets_the_first_dimensions_of_a_level_that_has_more():
+    td = TensorDict(n=TensorDict(x=torch.zeros(2, 2), batch_size=[2, 2]), batch_size=[2])
+    td.update_({"n": {"x": torch.tensor([1.0, 2.0])}})
+    assert td["n", "x"].tolist() == [[1, 1], [2, 2]]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from tensordict_core._move import Move
 from tensordict_core._torch_private import nested_sizes, ragged_dim
@@ -33,6 +34,19 @@ def leaf_shape(leaf: Tensor) -> Size:
 def common_shape(shapes: Sequence[Sequence[int]]) -> list[int]:
     """Return the sizes that shapes of one length agree on, and -1 for the others."""
     return [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=False)]
+
+
+def stacked_if_alike(values: list[Any], dim: int) -> Tensor | None:
+    """Return the stack of ordinary tensors of one shape, and ``None`` for any other values."""
+    if list(map(type, values)).count(Tensor) != len(values):
+        return None
+    # A graph cannot catch the error of a tensor.
+    if is_compiling() and any(value.shape != values[0].shape for value in values):
+        return None
+    try:
+        return None if values[0].is_nested else torch.stack(values, dim)
+    except RuntimeError:
+        return None
 
 
 def nest(rows: Sequence[Tensor], layout: torch.layout) -> Tensor:

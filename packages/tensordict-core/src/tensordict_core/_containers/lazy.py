@@ -20,7 +20,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers import lazy_entries, lazy_rows, lazy_writes
-from tensordict_core._errors import batch_error
+from tensordict_core._errors import batch_error, locked_error
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import common_shape
@@ -28,6 +28,7 @@ from tensordict_core._kinds import default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Parts, Stub
+from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
@@ -134,10 +135,15 @@ class LazyStackedTensorDict(TensorDictBase):
                 inner = common_shape([member._batch_size for member in members])
             self._device = members[0]._device
         else:
-            inner = (*self._batch_size[:dim], *self._batch_size[dim + 1 :])
+            inner = self._member_size()
         size = list(inner)
         size.insert(dim, len(members))
         self._batch_size = Size(size)
+
+    def _member_size(self) -> Size:
+        """Return the batch size of a member, with -1 where they differ."""
+        size, dim = self._batch_size, self._stack_dim
+        return size[:dim] + size[dim + 1 :]
 
     @property
     def tensordicts(self) -> list[Any]:
@@ -162,7 +168,11 @@ class LazyStackedTensorDict(TensorDictBase):
         self._stack_dim_name = name
 
     def insert(self, index: int, tensordict: Any) -> None:
-        """Add a member before position ``index``.
+        """Add a member.
+
+        Args:
+            index: The position before which it goes, as in a list.
+            tensordict: The new member, which is held by reference.
 
         Raises:
             RuntimeError: If the stack is locked.
@@ -174,13 +184,26 @@ class LazyStackedTensorDict(TensorDictBase):
     def append(self, tensordict: Any) -> None:
         """Add a member at the end. The errors are those of ``insert``.
 
+        A parent does not grow with it, and refuses to move rows until its batch size fits again.
+
         Args:
             tensordict: The new member, which is held by reference.
+
+        Examples:
+            >>> from tensordict import TensorDict, lazy_stack
+            >>> steps = lazy_stack([TensorDict(reward=1)])
+            >>> steps.append(TensorDict(reward=2))
+            >>> steps["reward"]
+            tensor([1, 2])
         """
         self._add_members(len(self._stacked_members), [tensordict])
 
     def extend(self, tensordict: Iterable[Any] | TensorDictBase) -> None:
-        """Add members at the end: a list of them, or a tensordict's rows along ``stack_dim``."""
+        """Add members at the end, all or none. The errors are those of ``insert``.
+
+        Args:
+            tensordict: The members, or a tensordict whose rows along ``stack_dim`` they are.
+        """
         new = tensordict._unbind(self._stack_dim) if is_branch(tensordict) else list(tensordict)
         self._add_members(len(self._stacked_members), new)
 
@@ -188,13 +211,11 @@ class LazyStackedTensorDict(TensorDictBase):
         self._check_unlocked()
         members, dim, size = self._stacked_members, self._stack_dim, self._batch_size
         _check_members(new, False)
-        inner = (*size[:dim], *size[dim + 1 :])
+        inner = self._member_size()
         for member in new:
             self._refuse_cycle(str(position), member)
             sizes = member._batch_size
-            fits = len(sizes) == len(inner) and all(
-                b in (-1, a) for a, b in zip(sizes, inner, strict=True)
-            )
+            fits = len(sizes) == len(inner) and starts_with(sizes, inner)
             if (members or inner) and not fits:
                 raise ValueError(
                     f"Batch sizes in tensordicts differ: {list(inner)} and {list(sizes)}."
@@ -212,7 +233,12 @@ class LazyStackedTensorDict(TensorDictBase):
     def get_nestedtensor(
         self, key: NestedKey, default: Any = NO_DEFAULT, *, layout: torch.layout | None = None
     ) -> Any:
-        """Return a leaf as a nested tensor with one row per member, strided unless ``layout``.
+        """Return a leaf as a nested tensor with one row per member.
+
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            default: What to return for a missing key.
+            layout: That of the result. By default, ``torch.strided``.
 
         Raises:
             KeyError: If the key is missing and there is no default.
@@ -229,7 +255,15 @@ class LazyStackedTensorDict(TensorDictBase):
         return super().numel()
 
     def reshape(self, *args: SizeLike, shape: SizeLike | None = None) -> Self:
-        """Act as :meth:`TensorDictBase.reshape`. ``reshape(-1)`` also joins unequal members."""
+        """Act as :meth:`TensorDictBase.reshape`. ``reshape(-1)`` also joins unequal members.
+
+        Args:
+            *args: The new batch size, as integers or one sequence. One size may be -1.
+            shape: The same, by keyword.
+
+        Raises:
+            RuntimeError: If the number of rows would change.
+        """
         if -1 in self._batch_size and as_dims(args if shape is None else (shape,)) == [-1]:
             return self.flatten()
         return super().reshape(*args, shape=shape)
@@ -243,6 +277,9 @@ class LazyStackedTensorDict(TensorDictBase):
             start_dim: The first dimension to merge. By default, the first of all.
             end_dim: The last dimension to merge. By default, the last of all.
             inplace: As in :meth:`TensorDictBase.flatten`.
+
+        Raises:
+            IndexError: If a dimension is not a batch dimension, or the end precedes the start.
         """
         ndim, dim = len(self._batch_size), self._stack_dim
         end = batch_dim(-1 if end_dim is None else end_dim, ndim)
@@ -289,7 +326,9 @@ class LazyStackedTensorDict(TensorDictBase):
     @property
     def _locked(self) -> bool:
         members = self._stacked_members
-        return all(member._locked for member in members) if members else self._locked_itself
+        if not members:
+            return self._locked_itself
+        return members[0]._locked and all(member._locked for member in members)
 
     @_locked.setter
     def _locked(self, value: bool) -> None:
@@ -372,12 +411,17 @@ class LazyStackedTensorDict(TensorDictBase):
             rows = [value.select(dim, at) for at in range(len(members))]
         else:
             rows = value._unbind(dim)
-        for member in members:
-            member._check_unlocked()
-            member._refuse_cycle(key, value)
-        entries = [
-            member._admit(key, row, BLOCKING) for member, row in zip(members, rows, strict=True)
-        ]
+        inner = self._member_size()
+        # The rows of a tensor that fits the stack fit the members that are as it took them.
+        fitting = (containers.dense, inner, self._device) if type(value) is Tensor else ()
+        entries = []
+        for member, row in zip(members, rows, strict=True):
+            if member._locked:
+                raise locked_error()
+            if (type(member), member._batch_size, member._device) != fitting:
+                member._refuse_cycle(key, value)
+                row = member._admit(key, row, BLOCKING)
+            entries.append(row)
         for member, entry in zip(members, entries, strict=True):
             member._put(key, entry)
 
@@ -395,8 +439,7 @@ class LazyStackedTensorDict(TensorDictBase):
     def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
         if parts:
             return self._of(list(parts.values()), self._stack_dim, self._stack_dim_name)
-        dim, size = self._stack_dim, self._batch_size
-        inner = (*size[:dim], *size[dim + 1 :])
+        dim, inner = self._stack_dim, self._member_size()
         return type(self)(
             stack_dim=dim, batch_size=inner, device=device, stack_dim_name=self._stack_dim_name
         )
@@ -411,6 +454,10 @@ class LazyStackedTensorDict(TensorDictBase):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         return lazy_rows.cut(self, dim, lengths)
+
+    def _stacked_if_plain(self) -> Any | None:
+        members = self._stacked_members
+        return lazy_entries.plainly_stacked(members, self._stack_dim, self._stack_dim_name)
 
     def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
         if not lazy_writes.copy_plainly(self, index, value, non_blocking):

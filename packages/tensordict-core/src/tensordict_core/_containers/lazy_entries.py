@@ -9,14 +9,15 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._errors import StackError
-from tensordict_core._jagged import common_shape, leaf_shape
+from tensordict_core._jagged import common_shape, leaf_shape, stacked_if_alike
 from tensordict_core._kinds import class_of
 from tensordict_core._move import names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
 from tensordict_core._node.reading import exclusive_keys
+from tensordict_core._ops.join import stack_entries
 from tensordict_core._registry import containers
-from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._unbatched import UnbatchedTensor
 
 
 def stack_of(stack: Any, key: str, values: list[Any]) -> Entry | None:
@@ -39,11 +40,9 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     if all(isinstance(value, Node) and value._is_objects for value in values):
         return values[0]._stack(values, dim)
     if all(isinstance(value, UnbatchedTensor) for value in values):
-        rows = [containers.dense._of({key: value}, Size(), None, None) for value in values]
-        return for_batch(rows[0]._stack(rows, 0)._get(key), stack._batch_size)
-    if all(isinstance(value, Tensor) for value in values):  # noqa: SIM102
-        if all(leaf_shape(value) == leaf_shape(first) for value in values):
-            return torch.stack(values, dim)
+        return stack_entries(key, values, dim, stack._batch_size)
+    if all(isinstance(value, Tensor) and _shape(value) == _shape(first) for value in values):
+        return torch.stack(values, dim)
     raise StackError(
         f"Failed to stack tensors within a tensordict under the key {key!r}: the members hold "
         f"{list(dict.fromkeys([_summary(value) for value in values]))}. Read them with "
@@ -70,49 +69,25 @@ def common_keys(stack: Any) -> list[str]:
     return [key for key in levels[0] if key in shared]
 
 
-def plainly_stacked(stack: Any) -> Any | None:
-    """Return a dense copy if the members hold nothing but tensors that stack, or else ``None``."""
-    members = stack._stacked_members
-    if not members or is_dynamo_compiling():
+def plainly_stacked(levels: list[Any], dim: int, name: str | None) -> Any | None:
+    """Return the dense stack of levels that hold nothing but tensors that stack, or ``None``."""
+    if is_dynamo_compiling() or set(map(type, levels)) != {containers.dense}:
         return None
-    columns: list[tuple[dict[str, Entry], str, list[Tensor]]] = []
-    dense = _level_like(members, stack._stack_dim, stack._stack_dim_name, columns)
-    if dense is not None:
-        for entries, key, leaves in columns:
-            entries[key] = torch.stack(leaves, stack._stack_dim)
-    return dense
-
-
-def _level_like(levels: list[Any], dim: int, name: str | None, columns: list[Any]) -> Any | None:
-    """Return the dense level without its tensors, and add to ``columns`` what to stack into it."""
-    first = levels[0]
-    if set(map(type, levels)) != {containers.dense}:
-        return None
-    rows, old = [level._data for level in levels], first._batch_size
+    first, rows = levels[0], [level._data for level in levels]
     if len({level._batch_size for level in levels}) > 1 or len(set(map(len, rows))) > 1:
         return None
-    entries: dict[str, Entry] = dict.fromkeys(first._data)
-    for key in entries:
+    entries = {}
+    for key in rows[0]:
         values = [row.get(key) for row in rows]
-        if set(map(type, values)) == {Tensor}:
-            if not _are_alike(values):
-                return None
-            columns.append((entries, key, values))
-        elif (level := _level_like(values, dim, name, columns)) is not None:
-            entries[key] = level
-        else:
+        entry = stacked_if_alike(values, dim)
+        if entry is None and (entry := plainly_stacked(values, dim, name)) is None:
             return None
+        entries[key] = entry
+    old = first._batch_size
     inner = first._names or (None,) * len(old)
     names = names_or_none((*inner[:dim], name, *inner[dim:]))
     size = Size((*old[:dim], len(levels), *old[dim:]))
     return containers.dense._of(entries, size, first._device, names)
-
-
-def _are_alike(leaves: list[Tensor]) -> bool:
-    try:
-        return len({(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves}) == 1
-    except RuntimeError:  # A strided nested tensor has no shape.
-        return False
 
 
 def is_even(stack: Any) -> bool:

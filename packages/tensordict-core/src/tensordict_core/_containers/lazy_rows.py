@@ -10,7 +10,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._containers.lazy_entries import is_even, plainly_stacked, restack
+from tensordict_core._containers.lazy_entries import is_even, restack
 from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, advanced_span, check_position, parse_index
 from tensordict_core._jagged import same_memory
@@ -22,15 +22,18 @@ from tensordict_keys import key_tree
 
 
 def rebatch(stack: Any, move: Move) -> Any:
-    """Change the batch dimensions, and stay lazy."""
+    """Change the batch dimensions. Views stay lazy, and so do members that cannot be stacked."""
     dim, members = stack._stack_dim, stack._members()
     size = move.size_of(stack._batch_size)
     if not members or (0 in size and not move.keeps(dim) and not move.mixes):
         return _without_rows(stack, move)
-    if not move.keeps(dim):
-        return _across_members(stack, move)
-    if move.mixes and (dense := plainly_stacked(stack)) is not None:
+    if move.mixes and (dense := stack._stacked_if_plain()) is not None:
         return dense._rebatch(move)
+    if not move.keeps(dim):
+        # A graph cannot read from a tensor which members are picked.
+        if move.mixes or (is_dynamo_compiling() and is_even(stack)):
+            return stack._stacked()._rebatch(move)
+        return _regroup(stack, move)
     place = move.place_of(dim)
     moved, seen, own = [], None, move
     for position, member in enumerate(members):
@@ -44,14 +47,6 @@ def rebatch(stack: Any, move: Move) -> Any:
             blame(error, position)
             raise
     return containers.lazy._of(moved, place, stack._stack_dim_name)
-
-
-def _across_members(stack: Any, move: Move) -> Any:
-    """Do a move that disturbs the stack dimension."""
-    # A graph cannot read from a tensor which members are picked.
-    if move.mixes or (is_dynamo_compiling() and is_even(stack)):
-        return stack._stacked()._rebatch(move)
-    return _regroup(stack, move)
 
 
 def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
@@ -93,7 +88,7 @@ def _regroup(stack: Any, move: Move) -> Any:
     placed = move.fn(numbers)
     is_view, order = same_memory(placed, numbers), placed.reshape(-1).tolist()
     # A copy of single rows would have a member for each, which is slow to make and to use.
-    if not is_view and len(moved) > 1 and (dense := plainly_stacked(stack)) is not None:
+    if not is_view and len(moved) > 1 and (dense := stack._stacked_if_plain()) is not None:
         return dense._rebatch(move)
     places = [at for at, dim in enumerate(move.dims) if dim is None or dim in moved]
     names = move.names_of(stack._names)

@@ -17,12 +17,14 @@ from tensordict_core._containers.object_values import same_object
 from tensordict_core._containers.object_views import (
     Origin,
     gave_view,
+    is_news,
     origin_in,
+    restorer,
     window_of,
-    windows_up_from,
+    write_through,
 )
 from tensordict_core._containers.objects import ObjectColumn
-from tensordict_core._index import EVERYTHING, Index, whole
+from tensordict_core._index import EVERYTHING, Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim
 from tensordict_core._ops.rearrange import Copying
@@ -148,8 +150,8 @@ class NonTensorDataBase(ObjectColumn):
         # An advanced index may name a row twice, so only one row is sure to be covered.
         count = 1 if index.advanced else index.size.numel()
         is_view = self._origin is not None and self._mirror is None
-        if is_view and self._is_news(column) and window_of(self)[0] is not self:
-            self._write_through(index, column, count)
+        if is_view and is_news(self, column) and window_of(self)[0] is not self:
+            write_through(self, index, column, count)
         elif self._stays_shared(count, column):
             self._cells[self._at] = column._content()
             if self._mirror is not None:
@@ -157,30 +159,6 @@ class NonTensorDataBase(ObjectColumn):
         else:
             self._become_stack(self._flat(), None)._written(index, column)
         return self
-
-    def _is_news(self, column: ObjectColumn) -> bool:
-        """Tell whether a write could change this entry, or one that it is a view of."""
-        entry: Any = self
-        while entry._is_shared_object and entry._stays_shared(-1, column):
-            if entry._origin is None:
-                return False
-            entry = entry._origin[0]
-        return True
-
-    def _write_through(self, index: Index, column: ObjectColumn, count: int) -> None:
-        """Write rows of this view into the entry that owns them, and into the views between."""
-        *views, (root, _) = windows_up_from(self)
-        if root._is_shared_object and root._stays_shared(count, column):
-            root._written(whole(root._batch_size), column)
-        else:
-            if root._is_shared_object:
-                root._become_stack(root._flat(), None)
-            root._view(views[0][1])._written(index, column)
-        for view, cells in views:
-            if view._stays_shared(count, column):
-                view._cells[view._at] = column._content()
-            elif not root._is_shared_object:
-                view._become_stack(root._cells, cells)
 
     def _become_stack(self, cells: list[Any], rows: Tensor | None) -> NonTensorStack:
         """Turn into a stack in place, so that every container that holds this entry sees it."""
@@ -190,21 +168,7 @@ class NonTensorDataBase(ObjectColumn):
         return cast(NonTensorStack, stack)
 
     def _restorer(self) -> Callable[[], object]:
-        if self._mirror is not None:
-            return super()._restorer()
-        entries = [entry for entry, _ in windows_up_from(self)]
-        root = entries[-1]
-        states = [(e, type(e), dict(vars(e)), e.data) for e in entries if e._is_shared_object]
-        restore_root = None if root._is_shared_object else root._restorer()
-
-        def restore() -> None:
-            for entry, kind, attributes, data in states:
-                entry.__class__, entry.__dict__ = kind, attributes
-                entry._cells[entry._at] = data
-            if restore_root is not None:
-                restore_root()
-
-        return restore
+        return restorer(self) if self._mirror is None else super()._restorer()
 
 
 class NonTensorData(NonTensorDataBase):
@@ -328,7 +292,11 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
     @classmethod
     def from_nontensordata(cls, non_tensor: NonTensorDataBase) -> Self:
-        """Build one with the object of ``non_tensor`` in each of its rows."""
+        """Build one with the same object in each row.
+
+        Args:
+            non_tensor: The entry that gives the object and the batch size.
+        """
         return cls._of(non_tensor._flat(), non_tensor._batch_size)
 
     @property
@@ -365,13 +333,16 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         Args:
             index: The position that the new row gets.
             tensordict: An object, or a non-tensor entry with the batch size of one row.
+
+        Raises:
+            RuntimeError: If this entry is locked.
         """
         rows = self._unbind(0)
         rows.insert(index, tensordict)
         self._hold(rows)
 
     def append(self, tensordict: Any) -> None:
-        """Add a row at the end.
+        """Add a row at the end. The errors are those of ``insert``.
 
         Args:
             tensordict: The row, as ``insert`` takes it.
@@ -379,7 +350,7 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         self.insert(self._batch_size[0], tensordict)
 
     def extend(self, tensordict: Iterable[Any]) -> None:
-        """Add rows at the end.
+        """Add rows at the end. The errors are those of ``insert``.
 
         Args:
             tensordict: The rows, each as ``insert`` takes it.

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._index import Index
+from tensordict_core._index import Index, whole
 from tensordict_core._jagged import same_memory
 from tensordict_core._move import Move
 from tensordict_core._ops.rearrange import Copying
@@ -72,3 +72,44 @@ def windows_up_from(entry: Any) -> list[tuple[Any, Tensor]]:
                 return [(entry, cells), *above]
         entry._origin = None
     return [(entry, entry._positions())]
+
+
+def is_news(entry: Any, column: Any) -> bool:
+    """Tell whether writing ``column`` could change ``entry``, or one that it is a view of."""
+    while entry._is_shared_object and entry._stays_shared(-1, column):
+        if entry._origin is None:
+            return False
+        entry = entry._origin[0]
+    return True
+
+
+def write_through(entry: Any, index: Index, column: Any, count: int) -> None:
+    """Write ``count`` or more rows of a view into their owner, and into the views between."""
+    *views, (root, _) = windows_up_from(entry)
+    if root._is_shared_object and root._stays_shared(count, column):
+        root._written(whole(root._batch_size), column)
+    else:
+        if root._is_shared_object:
+            root._become_stack(root._flat(), None)
+        root._view(views[0][1])._written(index, column)
+    for view, cells in views:
+        if view._stays_shared(count, column):
+            view._cells[view._at] = column._content()
+        elif not root._is_shared_object:
+            view._become_stack(root._cells, cells)
+
+
+def restorer(shared: Any) -> Callable[[], object]:
+    """Return a function that takes back the writes into a shared object, and makes it one again."""
+    entries = [entry for entry, _ in windows_up_from(shared)]
+    states = [(e, type(e), dict(vars(e)), e.data) for e in entries if e._is_shared_object]
+    restore_root = None if entries[-1]._is_shared_object else entries[-1]._restorer()
+
+    def restore() -> None:
+        for entry, kind, attributes, data in states:
+            entry.__class__, entry.__dict__ = kind, attributes
+            entry._cells[entry._at] = data
+        if restore_root is not None:
+            restore_root()
+
+    return restore

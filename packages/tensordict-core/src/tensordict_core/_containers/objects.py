@@ -109,18 +109,30 @@ class ObjectColumn(TensorCollection):
     ) -> Any:
         """Return the object that all rows share, or nested lists as ``tolist`` makes them.
 
-        ``convert_tensors`` is that of ``tolist``. A column has no fields or nested levels, which
-        ``retain_none`` and ``tolist_first`` concern.
+        Args:
+            retain_none: Concerns fields, of which a column has none.
+            convert_tensors: As in ``tolist``.
+            tolist_first: Concerns nested tensordicts, of which a column has none.
         """
         rows = self._fitted(Size()) if self._is_shared_object else self
         return rows.tolist(convert_tensors=convert_tensors)
 
     def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
-        """Return the content for the key ``"data"``, as a class with that one field would."""
+        """Return the content for the key ``"data"``, as a class with that one field would.
+
+        Args:
+            key: The key. A column has no other.
+            default: What to return for any other key.
+            **ragged: As in :meth:`TensorDictBase.get`.
+        """
         return self._content() if key == "data" else super().get(key, default, **ragged)
 
     def to_tensordict(self, *, retain_none: bool | None = None) -> Any:
-        """Return a copy of this entry. It has no fields, which ``retain_none`` concerns."""
+        """Return a copy of this entry.
+
+        Args:
+            retain_none: Concerns fields, of which a column has none.
+        """
         return self._copy()
 
     def __eq__(self, other: object) -> Any:

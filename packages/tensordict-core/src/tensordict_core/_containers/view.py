@@ -87,18 +87,14 @@ class IndexView(TensorDictBase):
         entry = self._parent._describe(key)
         if entry is None:
             return None
-        return (
-            IndexView(entry, self._rows)
-            if is_branch(entry)
-            else self._parent._get_at(key, self._rows)
-        )
+        return self._level(entry) if is_branch(entry) else self._parent._get_at(key, self._rows)
 
     def _describe(self, key: str) -> Entry | Stub | None:
         entry = self._parent._describe(key)
         if entry is None or isinstance(entry, UnbatchedTensor):
             return entry
         if is_branch(entry):
-            return IndexView(entry, self._rows)
+            return self._level(entry)
         if isinstance(entry, Node):
             return Stub(type(entry), self._rows.size_of(entry._batch_size), None, self._device)
         shape = leaf_shape(entry) if isinstance(entry, Tensor) else entry.shape
@@ -147,6 +143,13 @@ class IndexView(TensorDictBase):
         if rows._names != (names := index.names_of(self._names)):
             rows._set_names(names)
         return rows
+
+    def _level(self, entry: Any) -> IndexView:
+        """Return the same window on a nested level, with the names that this one was given."""
+        view = IndexView(entry, self._rows)
+        if self._names is not None or view._names is not None:
+            view._names = view._names_under(self._names, len(self._batch_size))
+        return view
 
     def _write_parent(self, rows: Index, key: str, value: Entry, may_add: bool) -> None:
         source = containers.dense._of({key: value}, rows.size, None, None)

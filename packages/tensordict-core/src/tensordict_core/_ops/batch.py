@@ -74,7 +74,14 @@ class Batch(Locking):
     @overload
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Size | int:
-        """Return the batch size, or its item ``dim``."""
+        """Return the batch size, or one of its items.
+
+        Args:
+            dim: The batch dimension whose length to return.
+
+        Raises:
+            IndexError: If ``dim`` is not a batch dimension.
+        """
         size = self._batch_size
         return size if dim is None else size[batch_dim(dim, len(size))]
 
@@ -189,12 +196,22 @@ class Batch(Locking):
 
     def _dense_entries(self) -> dict[str, Entry]:
         """Act as ``_entries`` for a dense result, and warn of the keys that it will lack."""
-        if self._stack_dim is not None and (left_out := exclusive_keys(self)):
+        entries = self._entries()
+        if self._stack_dim is None or all(
+            member._stack_dim is None and len(member._keys()) == len(entries)
+            for member in self._members()
+        ):
+            return entries
+        if left_out := exclusive_keys(self):
             _warn_caller(
                 f"The keys {left_out} are left out, because only some members of the lazy stack "
                 "have them. Keep them with densify(), or exclude them first."
             )
-        return self._entries()
+        return entries
+
+    def _stacked_if_plain(self) -> Any | None:
+        """Return a dense copy, if this is a lazy stack of nothing but tensors that stack."""
+        return None
 
     def _under(self, key: str, size: Size) -> Self:
         """Return this entry as the parent of batch size ``size`` that holds it has to see it.
@@ -229,10 +246,14 @@ class Batch(Locking):
         self._set_names(as_names(value, len(self._batch_size)))
 
     def refine_names(self, *names: str | EllipsisType | None) -> Self:
-        """Name dimensions that have no name yet, in place. One ``...`` stands for several.
+        """Name dimensions that have no name yet, in place, and return this container.
+
+        Args:
+            *names: A name or ``None`` for each batch dimension. One ``...`` stands for several.
 
         Raises:
             RuntimeError: If a dimension has another name already.
+            ValueError: If the number of names is wrong, or one comes twice.
         """
         wanted = self._without_ellipsis(names)
         current = self._names or (None,) * len(self._batch_size)
@@ -244,12 +265,20 @@ class Batch(Locking):
         return self
 
     def rename_(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
-        """Rename dimensions in place: all by position, or some as ``old="new"``.
+        """Rename dimensions in place, and return this container.
 
-        ``rename_(None)`` drops every name.
+        Args:
+            *names: A name for each batch dimension. One ``...`` stands for several that stay, and
+                a lone ``None`` drops every name.
+            **rename_map: New names for some dimensions, as ``old="new"``.
 
         Raises:
             ValueError: If both forms are given, an old name is unknown or a name comes twice.
+
+        Examples:
+            >>> from tensordict import TensorDict
+            >>> TensorDict(batch_size=[2, 5], names=["env", "t"]).rename_(t="time").names
+            ['env', 'time']
         """
         if names and rename_map:
             raise ValueError("Pass the names either by position or by keyword, not both.")
@@ -264,7 +293,7 @@ class Batch(Locking):
         return self
 
     def rename(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
-        """Act as ``rename_``, on a new tree over the same leaves."""
+        """Act as ``rename_``, with its arguments and errors, on a new tree of the same leaves."""
         return self._copy().rename_(*names, **rename_map)
 
     def _without_ellipsis(self, names: Sequence[Any]) -> list[str | None]:

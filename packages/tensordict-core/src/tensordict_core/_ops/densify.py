@@ -21,7 +21,14 @@ class Densify(Join):
     """From dense to lazy and back."""
 
     def to_lazystack(self, dim: int = 0) -> Any:
-        """Return a lazy stack of the views along the batch dimension ``dim``."""
+        """Return a lazy stack whose members are views of the rows.
+
+        Args:
+            dim: The batch dimension that becomes the stack dimension.
+
+        Raises:
+            IndexError: If ``dim`` is not a batch dimension.
+        """
         dim = batch_dim(dim, len(self._batch_size))
         rows = self._unbind(dim)
         if not rows:
@@ -29,10 +36,24 @@ class Densify(Join):
         return rows[0]._stack_lazily(rows, dim, self._name_of(dim), False)
 
     def densify(self, layout: torch.layout = torch.strided) -> Any:
-        """Return this tree with its lazy stacks made dense.
+        """Return this tree with its lazy stacks made dense. No key is left out.
 
-        Leaves whose shapes differ become nested tensors of the given ``layout``. A member that
-        lacks a tensor gets one with no elements.
+        Leaves whose shapes differ become nested tensors. A member that lacks a tensor gets one with
+        no elements, and one that lacks an object gets ``None``.
+
+        Args:
+            layout: That of the nested tensors.
+
+        Raises:
+            RuntimeError: If only some members have a scalar, or a leaf has to be nested and the
+                stack dimension is not the first.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict, lazy_stack
+            >>> stack = lazy_stack([TensorDict(ids=torch.ones(2)), TensorDict()])
+            >>> [row.tolist() for row in stack.densify(torch.jagged)["ids"].unbind()]
+            [[1.0, 1.0], []]
         """
         if self._stack_dim is None:
             entries = self._parts()
@@ -44,8 +65,7 @@ class Densify(Join):
         members = [
             m if m._stack_dim is None else Densify.densify(m, layout) for m in self._members()
         ]
-        keys = dict.fromkeys([key for member in members for key in member._keys()])
-        size = self._batch_size
+        size, keys = self._batch_size, self._all_keys()
         entries = {key: _densified(members, key, self._stack_dim, size, layout) for key in keys}
         return self._like(entries, self._batch_size, self._device, self._names)
 

@@ -37,11 +37,14 @@ class Masks(Comparison):
         Args:
             mask: Booleans over the first batch dimensions.
             value: A number.
+
+        Raises:
+            RuntimeError: If the mask does not fit the batch size.
         """
         return self._computed(_MASKED_FILL, Leading(self._per_row(mask)), value)
 
     def masked_fill_(self, mask: Tensor, value: Any) -> Self:
-        """Act as ``masked_fill``, in place."""
+        """Act as ``masked_fill``, with its arguments and errors, in place."""
         compute_in_place(self, _MASKED_FILL_, (Leading(self._per_row(mask)), value), {})
         return self
 
@@ -66,6 +69,7 @@ class Masks(Comparison):
 
         Raises:
             KeyError: If only one tensordict has a tensor under some key, and there is no ``pad``.
+            RuntimeError: If the condition does not fit the batch size.
 
         Examples:
             >>> import torch

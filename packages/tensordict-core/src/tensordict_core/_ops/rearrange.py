@@ -37,7 +37,14 @@ class Rearrange(Shape):
         return self._rebatch(Copying(fn, ndim, lengths, range(ndim), changed))
 
     def flip(self, dims: SizeLike) -> Self:
-        """Reverse the rows along the batch dimensions ``dims``. A ``with`` block writes back."""
+        """Reverse the order of the rows. A ``with`` block writes back.
+
+        Args:
+            dims: The batch dimensions to reverse.
+
+        Raises:
+            IndexError: If one is not a batch dimension.
+        """
         along = self._dims(dims)
         result = self._rearranged(lambda leaf: leaf.flip(along), self._batch_size, along)
         return result._locked_like(self)._writing_back(self, lambda td: td.flip(along))
@@ -61,6 +68,9 @@ class Rearrange(Shape):
             shifts: By how many places, for each of ``dims``.
             dims: The batch dimensions. By default, the rows in row-major order.
             inplace: Replace the leaves of this container, and return it.
+
+        Raises:
+            IndexError: If one of ``dims`` is not a batch dimension.
         """
         steps, size = list(as_size(shifts)), self._batch_size
         along = list(range(len(size))) if dims is None else self._dims(dims)
@@ -79,6 +89,10 @@ class Rearrange(Shape):
 
     def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
         """Turn the batch ``k`` quarters in the plane of two dimensions. ``with`` writes back.
+
+        Args:
+            k: The number of quarter turns, from the first dimension toward the second.
+            dims: The two batch dimensions.
 
         Raises:
             RuntimeError: If ``dims`` are not two different batch dimensions.
@@ -176,6 +190,13 @@ class Rearrange(Shape):
 
         Raises:
             RuntimeError: If ``index`` does not fit, or ``out`` comes with ``inplace``.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(word=[["a", "b"], ["c", "d"]], batch_size=[2, 2])
+            >>> td.gather(1, torch.tensor([[1], [0]]))["word"]
+            [['b'], ['c']]
         """
         check_tensor(index, "index")
         old = self._batch_size

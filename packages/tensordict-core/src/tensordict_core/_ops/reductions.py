@@ -99,6 +99,9 @@ class Reductions(TensorLike):
             dtype: The dtype in which to compute, and of the result.
             key_transform: As in :meth:`sum`.
 
+        Raises:
+            RuntimeError: If a leaf holds integers or booleans, and no ``dtype`` is given.
+
         Examples:
             >>> import torch
             >>> from tensordict import TensorDict
@@ -109,7 +112,7 @@ class Reductions(TensorLike):
         result = norms(self, dtype)
         if key_transform is not None:
             result = walks.with_keys(result, key_transform)
-        return cast(Self, result if out is None else out.update(result, inplace=True))
+        return cast(Self, result._into(out))
 
     def logsumexp(
         self,
@@ -130,7 +133,7 @@ class Reductions(TensorLike):
         """
         dims = given_dims(dim) or tuple(range(len(self._batch_size))) or (0,)
         result = run(self, _LOGSUMEXP, dims, keepdim, False)
-        return cast(Self, result if out is None else out.update(result, inplace=True))
+        return cast(Self, result._into(out))
 
     def softmax(self, dim: int, dtype: torch.dtype | None = None) -> Self:
         """Return :func:`torch.softmax` of each tensor along a batch dimension.

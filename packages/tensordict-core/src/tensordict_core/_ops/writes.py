@@ -76,6 +76,10 @@ class Writes(Admission):
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         if isinstance(source, Writes):
             pairs = list(source._dense_entries().items())
+            own, ndim = len(source._batch_size), len(index.size)
+            if 0 < own < ndim:
+                # This level has more batch dimensions, and torch would pair the last ones.
+                pairs = [(k, with_ndim(v, ndim, own) if type(v) is Tensor else v) for k, v in pairs]
         else:
             outline = self._outline().items()
             pairs = [(key, source) for key, old in outline if _takes_raw_values(old)]
@@ -101,6 +105,8 @@ class Writes(Admission):
         if is_branch(value):
             raise WriteError(f"Cannot write a tensordict into the leaf {key!r}.")
         if type(target) is not Tensor and is_non_tensor(class_of(target)):
+            if aligned and isinstance(value, Tensor):
+                value = _one_object_per_row(value, index.size)
             step = self._objects_step(key, index, target, value)
         elif isinstance(value, Node):
             raise WriteError(f"Cannot write Python objects into the tensor {key!r}.")
@@ -161,6 +167,14 @@ class Writes(Admission):
         target._check_write(column)
         # Looked up late, since an earlier step may turn a shared object into a stack.
         return lambda: target._written(index, column)
+
+
+def _one_object_per_row(value: Tensor, size: Size) -> Any:
+    """Cut a tensor that goes into an entry of objects, or every row would get the whole batch."""
+    if not size or isinstance(value, UnbatchedTensor):
+        return value
+    rows = value.flatten(0, len(size) - 1).unbind(0)
+    return containers.object_column._of(list(rows), size)
 
 
 def _takes_raw_values(entry: Entry) -> bool:

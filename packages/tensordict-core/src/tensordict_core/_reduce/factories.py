@@ -153,11 +153,11 @@ def running_extreme(name: str, what: str) -> signatures.RunningExtreme:
 
 def truth(name: str, decisive: bool) -> signatures.Truth:
     """Return ``all`` or ``any``. One leaf that gives ``decisive`` settles the answer."""
-    fn = getattr(torch, name)
+    fn = getattr(Tensor, name)
     reduction = Reduction(name, fn)
 
     def method(self: Node, dim: int | Sequence[int] | None = None) -> Any:
-        if dims := batch_dims(self, given_dims(dim)):
+        if dim is not None and (dims := batch_dims(self, given_dims(dim))):
             return run(self, reduction, dims, False, False)
         return decisive if walks.some_leaf_gives(self, fn, decisive) else not decisive
 

@@ -14,6 +14,7 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._errors import blame
+from tensordict_core._jagged import stacked_if_alike
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch, move_entry
 from tensordict_core._node.protocol import Entry
@@ -24,7 +25,7 @@ from tensordict_core._unbatched import UnbatchedTensor, for_batch
 LeafFunction = Callable[[Tensor], Tensor]
 
 
-def over_elements(node: Node, fn: LeafFunction, levels: Sequence[Node] | None = None) -> Any:
+def over_elements(node: Any, fn: LeafFunction, levels: Sequence[Node] | None = None) -> Any:
     """Return a tree with no batch dimensions, of what ``fn`` makes of all elements of each key.
 
     The members of a lazy stack are pooled by key, so they may differ in shapes and in keys.
@@ -32,6 +33,9 @@ def over_elements(node: Node, fn: LeafFunction, levels: Sequence[Node] | None = 
     """
     if node._is_objects:
         return _reduced_pool([node], fn)
+    if levels is None and node._stack_dim is not None:
+        dense = node._stacked_if_plain()
+        node = node if dense is None else dense
     entries = {}
     for key, values in _pooled(levels or [node]).items():
         try:
@@ -51,7 +55,10 @@ def _pooled(levels: Sequence[Node]) -> dict[str, list[Entry]]:
     for level in levels:
         if level._stack_dim is None:
             for key, value in level._parts().items():
-                pools.setdefault(key, []).append(value)
+                if key in pools:
+                    pools[key].append(value)
+                else:
+                    pools[key] = [value]
         else:
             for key, values in _pooled(level._members()).items():
                 pools.setdefault(key, []).extend(values)
@@ -60,9 +67,9 @@ def _pooled(levels: Sequence[Node]) -> dict[str, list[Entry]]:
 
 def _reduced_pool(values: list[Entry], fn: LeafFunction) -> Entry | None:
     first = values[0]
-    if type(first) is Tensor and _are_alike(values):
-        return fn(torch.stack(values))
-    if all(is_branch(value) for value in values):
+    if (stacked := stacked_if_alike(values, 0)) is not None:
+        return fn(stacked)
+    if is_branch(first) and (len(set(map(type, values))) == 1 or all(map(is_branch, values))):
         return over_elements(first, fn, values)
     if all(isinstance(value, Tensor) for value in values):
         if isinstance(first, UnbatchedTensor):
@@ -73,11 +80,6 @@ def _reduced_pool(values: list[Entry], fn: LeafFunction) -> Entry | None:
     if len(values) == 1 and first._is_shared_object:
         return first._rebatch(Move(torch.sum, len(first._batch_size), NO_BATCH, (), mixes=True))
     return None
-
-
-def _are_alike(values: list[Entry]) -> bool:
-    is_plain = all(type(value) is Tensor and not value.is_nested for value in values)
-    return is_plain and all(value.shape == values[0].shape for value in values)
 
 
 def joined(leaves: Sequence[Tensor]) -> Tensor:
@@ -103,7 +105,7 @@ def some_leaf_gives(node: Node, fn: LeafFunction, answer: bool) -> bool:
         if type(value) is not Tensor and isinstance(value, Node):
             if some_leaf_gives(value, fn, answer):
                 return True
-        elif bool(fn(flat_values(value) if value.is_nested else value)) is answer:
+        elif fn(flat_values(value) if value.is_nested else value).item() == answer:
             return True
     return False
 
@@ -153,8 +155,10 @@ def keeping_dims(node: Node, fn: LeafFunction, lead: Size, method: str) -> Any:
     return node._like(entries, move.size, node._device, move.names_of(node._names))
 
 
-def over_features(node: Node, fn: LeafFunction) -> Any:
+def over_features(node: Any, fn: LeafFunction) -> Any:
     """Return the tree of what ``fn`` makes of each leaf, whose features are its last dimension."""
+    if node._stack_dim is not None and (dense := node._stacked_if_plain()) is not None:
+        node = dense
     parts, ndim = {}, len(node._batch_size)
     for key, value in node._parts().items():
         try:
