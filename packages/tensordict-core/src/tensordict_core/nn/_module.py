@@ -121,7 +121,8 @@ class TensorDictModule(TensorDictModuleBase):
             ValueError: If there are more positional arguments than inputs.
         """
         unusual = args or kwargs or tensordict_out is not None or self._has_options
-        if unusual or not isinstance(tensordict, TensorCollection) or skipping.get():
+        may_skip = skipping.shared or skipping.thread.held  # Cheaper than ``get``, and as safe.
+        if unusual or may_skip or not isinstance(tensordict, TensorCollection):
             given = args if tensordict is NO_DEFAULT else (tensordict, *args)
             return self._forward_any(*given, tensordict_out=tensordict_out, **kwargs)
         # The usual call, which ``_forward_any`` would serve too, only slower.
