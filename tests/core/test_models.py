@@ -224,3 +224,22 @@ def test_rows_are_counted_under_a_default_device():
         assert td["a"].is_meta
         with pytest.raises(RuntimeError, match="batch dimension mismatch"):
             TensorDict({"a": torch.zeros(3)}, [2])
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        grid(2, 2).t(),
+        grid(1).expand(2, 3),
+        torch.complex(grid(2), grid(2)).conj(),
+        grid(2, 2).to_sparse(),
+        grid(2).requires_grad_(),
+        torch.zeros(2, 2, 2, 2).to(memory_format=torch.channels_last),
+    ],
+    ids=["transposed", "expanded", "conjugate", "sparse", "differentiable", "channels_last"],
+)
+def test_a_clone_of_the_tree_equals_a_clone_of_each_leaf(leaf):
+    clone = TensorDict({"plain": grid(2), "n": {"odd": leaf}}, [2]).clone()
+    torch.testing.assert_close(clone["n", "odd"], leaf.clone(), check_stride=not leaf.is_sparse)
+    assert clone["n", "odd"].requires_grad == leaf.requires_grad
+    assert not clone["plain"].requires_grad

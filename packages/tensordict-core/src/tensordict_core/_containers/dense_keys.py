@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
-from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._arguments import NO_BATCH, NO_DEFAULT
 from tensordict_core._containers.dense_pieces import DensePieces
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import copy_rows_plain
 from tensordict_core._node.protocol import Entry
 from tensordict_core._transfer import Transfer
 from tensordict_keys import KeyPath, NestedKey, key_path
@@ -105,7 +106,8 @@ class DenseKeys(DensePieces):
             if type(value) is not type(self) or not self._set_level(index, value):
                 self._set_path((index,), value, False, False)
         elif type(index) is int:
-            self._write_rows(index, value, True)
+            if type(value) is not type(self) or not self._set_row(index, value):
+                self._write_rows(index, value, True)
         else:
             _general_setitem(self, index, value)
 
@@ -116,6 +118,13 @@ class DenseKeys(DensePieces):
             if type(value) is type(self) and len(path) == 1 and self._set_level(path[0], value):
                 return
         super()._set_path(path, value, inplace, non_blocking)
+
+    def _set_row(self, row: int, source: Self) -> bool:
+        """Copy a level of this class into one row, unless more than that is needed."""
+        size = self._batch_size
+        if not size or not -size[0] <= row < size[0]:
+            return False
+        return copy_rows_plain(self, source, row, NO_BATCH if len(size) == 1 else size[1:], False)
 
     def _set_level(self, key: str, level: Self) -> bool:
         """Store a level of this class as it is, unless more than that is needed."""

@@ -27,7 +27,9 @@ class DensePieces(DenseRows):
     """Works out the batch sizes once for the tree, and not once for each level."""
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
-        return self._cut_into(piece_sizes(self._batch_size, dim, lengths), dim, lengths)
+        sizes = piece_sizes(self._batch_size, dim, lengths)
+        # torch reads a tuple sooner than a list.
+        return self._cut_into(sizes, dim, None if lengths is None else tuple(lengths))
 
     def _each_row(self) -> Iterator[Self]:
         # Cutting is twice as quick as indexing. A few rows at a time keep the first one near.

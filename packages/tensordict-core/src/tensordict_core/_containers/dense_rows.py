@@ -6,7 +6,8 @@ entry, and every failure, to the general path. A property test holds the two equ
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -17,15 +18,18 @@ from tensordict_core._arguments import NO_BATCH, NO_DEFAULT, NoDefault
 from tensordict_core._containers.dense_storage import DenseStorage
 from tensordict_core._errors import blame
 from tensordict_core._index import Index, parse_index
+from tensordict_core._kinds import is_non_tensor
 from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, move_entry
+from tensordict_core._node.pairs import needs_no_graph
 from tensordict_core._ops.apply import Apply
-from tensordict_core._torch_private import row_count
+from tensordict_core._torch_private import foreach, row_count
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import like_source
 
 # Several times quicker than indexing. It raises for negative rows, and on other devices.
 _index_select = torch.index_select
+_clone_each = foreach("clone")
 
 
 class DenseRows(DenseStorage):
@@ -137,6 +141,31 @@ class DenseRows(DenseStorage):
             raise
         target = self._device if device is NO_DEFAULT else device
         return self._like(entries, self._batch_size, target, self._names)
+
+    def _refill(self, leaves: Iterator[Tensor]) -> Self:
+        return self._map(lambda leaf: next(leaves))
+
+    def _cloned(self, objects: Callable[[Any], Any]) -> Self:
+        leaves: list[Tensor] = []
+        if _clone_each is not None and self._collect_plain(leaves) and needs_no_graph(leaves):
+            try:
+                # ``next`` takes the old leaf as a default that it never needs.
+                return self._map(partial(next, iter(_clone_each(leaves))), NO_DEFAULT, objects)
+            except RuntimeError:  # There is no leaf, or one that the list kernel does not take.
+                pass
+        return super()._cloned(objects)
+
+    def _collect_plain(self, found: list[Tensor]) -> bool:
+        """Act as ``_collect``, but give up at anything but plain tensors, levels and objects."""
+        for value in self._data.values():
+            if type(value) is Tensor:
+                found.append(value)
+            elif type(value) is type(self):
+                if not value._collect_plain(found):
+                    return False
+            elif not is_non_tensor(value):
+                return False
+        return True
 
     def _map_checked(self, fn: Callable[[Tensor], Any]) -> Any:
         size, device, entries = self._batch_size, self._device, {}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
@@ -30,12 +30,11 @@ def pair_plain(
     With ``exact``, the keys must be the same on both sides.
     ``by_ndim`` refuses leaves of which torch would broadcast one along the batch dimensions.
     """
-    targets, values = node._data, other._data
-    if (
-        type(targets) is not dict
-        or type(values) is not dict
-        or (exact and len(targets) != len(values))
-    ):
+    targets: Any = node._data
+    values: Any = other._data
+    if type(targets) is not dict or type(values) is not dict:
+        return False
+    if exact and len(targets) != len(values):
         return False
     try:
         for key, value in values.items():
@@ -48,14 +47,18 @@ def pair_plain(
                 mine.append(target)
                 theirs.append(value)
                 continue
-            size, below = node._batch_size, target._batch_size
-            if below != size and below[: len(size)] != size:  # It was resized on its own.
+            if target._batch_size != node._batch_size and _lost_rows(target, node):
                 return False
             if not pair_plain(target, value, mine, theirs, exact, by_ndim):
                 return False
     except (AttributeError, KeyError):  # A leaf of another kind, or a key that is missing.
         return False
     return True
+
+
+def _lost_rows(level: Node, parent: Node) -> bool:
+    """Tell whether a nested level was resized on its own."""
+    return level._batch_size[: len(parent._batch_size)] != parent._batch_size
 
 
 def needs_no_graph(leaves: list[Tensor]) -> bool:
@@ -96,30 +99,47 @@ def share_storage(targets: Sequence[Node], sources: Sequence[Node]) -> bool:
     return not mine.isdisjoint(theirs)
 
 
-def copy_plain(node: Node, source: Node, non_blocking: bool, rows: Index | None = None) -> bool:
-    """Copy ``source`` into ``node``, or into a view of some ``rows``, if all shapes are equal."""
+def copy_plain(node: Node, source: Node, non_blocking: bool) -> bool:
+    """Copy ``source`` into ``node``."""
     targets: list[Tensor] = []
     values: list[Tensor] = []
-    size = node._batch_size if rows is None else rows.size
-    if source._batch_size != size or not pair_plain(
-        node, source, targets, values, False, rows is None and bool(size)
-    ):
+    size = node._batch_size
+    return (
+        source._batch_size == size
+        and pair_plain(node, source, targets, values, False, len(size) > 0)
+        # The list kernel has no derivative, for what it reads or for what it overwrites.
+        and needs_no_graph(targets + values)
+        and _copied(targets, values, non_blocking)
+    )
+
+
+def copy_rows_plain(node: Node, source: Node, item: Any, size: Size, non_blocking: bool) -> bool:
+    """Copy ``source`` into the views ``leaf[item]``, of batch size ``size``, if it fits."""
+    leaves: list[Tensor] = []
+    values: list[Tensor] = []
+    if source._batch_size != size or not pair_plain(node, source, leaves, values, False, False):
         return False
-    # The list kernel has no derivative, for what it reads or for what it overwrites.
-    if not targets or not needs_no_graph(targets + values):
+    if not needs_no_graph(leaves + values):
         return False
+    views = []
     try:
-        if rows is not None:
-            targets = list(map(rows.quick, targets))
-            # Rows are written whole or not at all.
-            for target, value in zip(targets, values):
-                # The rows of a sparse tensor are copies.
-                if target.is_sparse or not target.is_same_size(value):
-                    return False
-                if size and may_overlap(target, value):
-                    return False
-        _copy_each(targets, values, non_blocking)
+        for leaf, value in zip(leaves, values):
+            view = leaf[item]
+            # The rows of a sparse tensor are copies.
+            if not view.is_same_size(value) or view.is_sparse:
+                return False
+            if size and may_overlap(view, value):
+                return False
+            views.append(view)
     except (IndexError, RuntimeError):
+        return False
+    return _copied(views, values, non_blocking)
+
+
+def _copied(targets: list[Tensor], values: list[Tensor], non_blocking: bool) -> bool:
+    try:
+        _copy_each(targets, values, non_blocking)
+    except RuntimeError:  # Also for an empty list.
         return False
     return True
 

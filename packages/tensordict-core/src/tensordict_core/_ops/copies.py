@@ -48,10 +48,13 @@ class Copies(Casts):
         if not recurse:
             return self._copy()
         if memory_format is None:
-            return self._map(torch.clone, NO_DEFAULT, _deep_copy)
+            return self._cloned(_deep_copy)
         return self._map(
             lambda leaf: leaf.clone(memory_format=memory_format), NO_DEFAULT, _deep_copy
         )
+
+    def _cloned(self, objects: Callable[[Any], Any]) -> Self:
+        return self._map(torch.clone, NO_DEFAULT, objects)
 
     def copy(self) -> Self:
         """Return a new tree of containers over the same leaves."""

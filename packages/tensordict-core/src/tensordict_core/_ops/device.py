@@ -123,7 +123,7 @@ class Device(Masks):
             torch.float16
         """
         for arg in args if other is None else (*args, other):
-            if isinstance(arg, torch.dtype):
+            if type(arg) is torch.dtype:
                 dtype = arg
             elif isinstance(arg, bool):
                 non_blocking = arg
@@ -133,7 +133,7 @@ class Device(Masks):
                 device = arg
             else:
                 raise TypeError(f"to() takes a device, a dtype or a tensor, not {arg!r:.60}")
-        target = as_device(device)
+        target = None if device is None else as_device(device)
         if dtype is None and memory_format is None and target in (None, self._device):
             if batch_size is not None:
                 self._set_batch_size(as_size(batch_size))
@@ -146,7 +146,7 @@ class Device(Masks):
             result._set_batch_size(as_size(batch_size))
         if inplace:
             return self._become(result)
-        return result._locked_like(self)._writing_back(self, same_objects, cast=True)
+        return result._locked_like(self)._writing_back(self, same_objects, True)
 
     def _converted(
         self,

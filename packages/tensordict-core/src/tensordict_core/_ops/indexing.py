@@ -15,7 +15,7 @@ from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_plain, scatter_plain
+from tensordict_core._node.pairs import copy_rows_plain, scatter_plain
 from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.batch import rows_shape
@@ -140,7 +140,7 @@ class Indexing(Renaming):
         if isinstance(value, Node) and (
             scatter_plain(self, value, rows)
             if rows.advanced
-            else copy_plain(self, value, non_blocking, rows)
+            else copy_rows_plain(self, value, rows.items, rows.size, non_blocking)
         ):
             return
         self._write(rows, self._rows_from(value, rows), may_add, non_blocking)

@@ -48,10 +48,10 @@ class Listing(Entries):
             >>> list(TensorDict({"arm": {"angle": 0.5}, "step": 3}).keys(include_nested=True))
             [('arm', 'angle'), 'arm', 'step']
         """
-        if not (include_nested or leaves_only or sort):
-            return TopKeys(self)
         if include_nested and leaves_only and is_leaf is None and not sort:
             return LeafKeys(self)
+        if not (include_nested or leaves_only or sort):
+            return TopKeys(self)
         return Keys(self, include_nested, leaves_only, is_leaf, sort)
 
     def items(

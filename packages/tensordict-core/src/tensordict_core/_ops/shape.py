@@ -295,9 +295,9 @@ class Shape(Update):
 
 def _resolved(size: list[int], old: Sequence[int]) -> Size:
     """Return ``size`` with its -1 worked out, if it holds as many rows as ``old``."""
-    count, given = math.prod(old), list(size)
+    count, given = math.prod(old), size
     if -1 in size:
-        at = size.index(-1)
+        size, at = list(size), size.index(-1)
         known = math.prod(size[:at]) * math.prod(size[at + 1 :])
         if known > 0:
             size[at] = count // known
