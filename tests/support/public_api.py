@@ -92,7 +92,8 @@ def describe(objects):
         if inspect.isclass(obj):
             api[name] = describe_class(obj)
         else:
-            api[name] = describe_callable(obj) if inspect.isfunction(obj) else ATTRIBUTE
+            is_callable = inspect.isfunction(obj) or inspect.ismethod(obj)
+            api[name] = describe_callable(obj) if is_callable else ATTRIBUTE
     return api
 
 
