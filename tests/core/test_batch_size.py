@@ -239,3 +239,9 @@ def test_iteration_gives_a_view_of_every_row_of_a_long_batch():
     for row in td:
         row["x"].neg_()
     assert td["x"].tolist() == [-at for at in range(150)]
+
+
+@pytest.mark.parametrize(("lengths", "expected"), [([2, 3], [2, 3]), (2, [2, 2, 1])])
+def test_split_takes_its_lengths_from_a_tensor(lengths, expected):
+    pieces = TensorDict(x=torch.arange(5), batch_size=[5]).split(torch.tensor(lengths))
+    assert [len(piece["x"]) for piece in pieces] == expected

@@ -199,6 +199,7 @@ def test_only_the_levels_that_differ_are_stacked_lazily():
     with pytest.raises(RuntimeError, match="exclusive"):
         torch.stack([TensorDict(a=1), TensorDict(b=1)])
     assert type(tensordict.dense_stack_tds(lazy_of(1, 2))) is TensorDict
+    assert tensordict.dense_stack_tds([TensorDict(a=1, b=2), TensorDict(a=3)], 0)[0]["b"] == 2
 
 
 def test_densify_fills_in_what_a_member_lacks():

@@ -594,6 +594,12 @@ def map_optree():
     return lambda: td.apply(torch.neg), lambda: optree.tree_map(torch.neg, tree)
 
 
+@job("rivals")
+def vmap_rows():
+    td, tree = both(step())
+    return lambda: torch.vmap(lambda row: row)(td), lambda: torch.vmap(lambda row: row)(tree)
+
+
 # A CUDA device: 1,000 small leaves. Each job waits for the device before it ends.
 
 

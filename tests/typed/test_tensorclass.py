@@ -246,3 +246,11 @@ def test_rename_keys_keeps_a_field_that_it_empties():
     assert type(renamed) is Outer
     assert renamed.inner.x == 1
     assert list(renamed.extras.keys()) == []
+
+
+def test_an_empty_list_is_a_plain_value_in_a_record_without_rows():
+    class Cameras(TensorClass["nocast"]):
+        keys_in_use: list
+
+    assert Cameras([]).keys_in_use == []
+    assert (Cameras([]) == Cameras([])).all()

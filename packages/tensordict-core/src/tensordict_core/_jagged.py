@@ -165,3 +165,15 @@ def _take(leaf: Tensor, rows: Tensor) -> Tensor:
     shift = (offsets[rows] - packed[:-1]).repeat_interleave(lengths)
     picks = torch.arange(shift.numel(), device=shift.device) + shift
     return jagged_from_parts(values.index_select(dim - 1, picks), packed, None, dim)
+
+
+def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = False) -> Tensor:
+    """Stack tensors that may differ in any dimension, filled up to the largest."""
+    largest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
+    padded = []
+    for row in rows:
+        widths: list[int] = []
+        for have, want in zip(reversed(row.shape), reversed(largest), strict=True):
+            widths += (want - have, 0) if left else (0, want - have)
+        padded.append(torch.constant_pad_nd(row, widths, fill))
+    return torch.stack(padded, dim)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensordict_core._jagged import nest
+from tensordict_core._jagged import nest, stack_padded
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._node.kernels import Node
 
@@ -56,11 +56,4 @@ def _padded(node: Node, key: str, value: float, side: str) -> Any:
     if len({row.ndim for row in rows}) > 1:
         shapes = [list(row.shape) for row in rows]
         raise RuntimeError(f"Cannot pad {key!r}: its numbers of dimensions differ, in {shapes}.")
-    longest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
-    padded = []
-    for row in rows:
-        widths: list[int] = []
-        for have, want in zip(reversed(row.shape), reversed(longest), strict=True):
-            widths += (want - have, 0) if side == "left" else (0, want - have)
-        padded.append(torch.nn.functional.pad(row, widths, value=value) if widths else row)
-    return torch.stack(padded, node._stack_dim)
+    return stack_padded(rows, value, node._stack_dim, side == "left")

@@ -25,6 +25,8 @@ def storable(field: Field, value: Any, options: Options, size: Size) -> Any:
         converted = _as_annotated(field.settled(), value, size)
         if converted is not None:
             return converted
+    if options.nocast and not size and type(value) is list and len(value) == 0:
+        return NonTensorData(value, batch_size=size)  # It has no item to tell its kind by.
     if options.tensor_only or isinstance(value, (Tensor, Node, list)):
         return value
     if isinstance(value, dict):

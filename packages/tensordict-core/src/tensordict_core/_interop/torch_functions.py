@@ -57,7 +57,7 @@ def _where(condition: torch.Tensor, input: Any, other: Any, *, out: Any = None) 
 
 
 def dense_stack_tds(td_list: Any, dim: int | None = None) -> Any:
-    """Stack tensordicts densely, and leave the lazy stacks inside them lazy.
+    """Stack tensordicts densely where they agree. Lazy stacks inside them stay lazy.
 
     Args:
         td_list: A list of tensordicts, or a lazy stack, whose members are then stacked.
@@ -70,7 +70,7 @@ def dense_stack_tds(td_list: Any, dim: int | None = None) -> Any:
         td_list, dim = td_list._members(), td_list._stack_dim
     if dim is None:
         raise ValueError("dense_stack_tds needs dim, unless it is given a lazy stack.")
-    return _stack(td_list, dim)
+    return TensorCollection.maybe_dense_stack(td_list, dim)
 
 
 stack = TensorCollection.stack

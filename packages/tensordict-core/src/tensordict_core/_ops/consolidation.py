@@ -120,6 +120,7 @@ class Consolidation(TensorLike):
                 with ``use_buffer`` or ``non_blocking``, or ``pin_memory`` without an accelerator.
             ValueError: If ``pin_memory`` comes with another placement, ``atomic`` or ``checksum``
                 without a file, or the tensordict is over 100 levels deep.
+            BlockingIOError: If ``filename`` is an HDF5 file that is open for writing.
 
         Examples:
             >>> import torch

@@ -30,7 +30,7 @@ class Split(Rearrange):
             return self._windows(dim, None)
         return tuple(self._unbind(dim))
 
-    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+    def split(self, split_size: int | Sequence[int] | Tensor, dim: int = 0) -> tuple[Self, ...]:
         """Cut a batch dimension into pieces.
 
         Args:
@@ -47,6 +47,8 @@ class Split(Rearrange):
         """
         dim = batch_dim(dim, len(self._batch_size))
         total = self._batch_size[dim]
+        if type(split_size) is not int and isinstance(split_size, Tensor):
+            return Split.split(self, split_size.tolist(), dim)
         if not isinstance(split_size, (int, SymInt)) and isinstance(split_size, Sequence):
             lengths = list(split_size)
             if sum(lengths) != total or min(lengths, default=0) < 0:

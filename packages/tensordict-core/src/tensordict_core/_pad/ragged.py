@@ -8,7 +8,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._errors import blame
-from tensordict_core._jagged import cat_nested, jagged_parts
+from tensordict_core._jagged import cat_nested, jagged_parts, stack_padded
 from tensordict_core._node.kernels import Node, is_branch
 
 
@@ -77,12 +77,12 @@ def valid_rows(node: Node) -> Tensor:
         return torch.ones(size, dtype=torch.bool, device=node._device)
     if dim is not None:
         masks = [valid_rows(member) for member in node._members()]
-        return _padded_rows(masks, False).movedim(0, dim)
+        return stack_padded(masks, False).movedim(0, dim)
     leaf = next((leaf for leaf in node._leaves() if leaf.is_nested), None)
     if leaf is None:
         raise RuntimeError("The batch size is ragged, but no nested tensor says by how much.")
     rows = [row.new_ones(row.shape[: len(size) - 1], dtype=torch.bool) for row in leaf.unbind(0)]
-    return _padded_rows(rows, False)
+    return stack_padded(rows, False)
 
 
 def _evened(stack: Any, fill: float) -> Any:
@@ -104,18 +104,8 @@ def _fitted(entry: Any, size: Size) -> Any:
 
 def _padded(leaf: Tensor, fill: float) -> Tensor:
     if leaf.layout is not torch.jagged:
-        return _padded_rows(list(leaf.unbind(0)), fill)
+        return stack_padded(list(leaf.unbind(0)), fill)
     values, offsets, _, dim = jagged_parts(cat_nested([leaf], 0))
     lengths = offsets.diff()
     placement = Placement(lengths, int(lengths.max()) if lengths.numel() else 0)
     return placement.spread(values, dim - 1, fill)
-
-
-def _padded_rows(rows: list[Tensor], fill: float) -> Tensor:
-    """Stack tensors that may differ in any dimension."""
-    largest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
-    padded = []
-    for row in rows:
-        missing = [want - have for want, have in zip(largest, row.shape, strict=True)]
-        padded.append(torch.constant_pad_nd(row, [n for m in missing[::-1] for n in (0, m)], fill))
-    return torch.stack(padded)
