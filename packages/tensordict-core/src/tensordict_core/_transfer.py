@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 _HOST = torch.device("cpu")
-_META = torch.device("meta")
 
 
 class Transfer:
@@ -18,13 +17,12 @@ class Transfer:
             at the end, if the host could otherwise see or spoil a copy that is under way.
     """
 
-    __slots__ = ("_automatic", "_busy", "_sent", "non_blocking")
+    __slots__ = ("_automatic", "_busy", "non_blocking")
 
     def __init__(self, non_blocking: bool | None) -> None:
         self._automatic = non_blocking is None and not is_compiling()
         self.non_blocking = self._automatic or bool(non_blocking)
         self._busy: set[torch.device] = set()
-        self._sent: list[tuple[Tensor, torch.device]] = []
 
     def note(self, leaf: Tensor, device: torch.device) -> None:
         """Record that ``leaf`` is about to be copied to ``device``."""
@@ -33,8 +31,9 @@ class Transfer:
         if device == _HOST:
             if not (leaf.is_cpu or leaf.is_meta):
                 self._busy.add(leaf.device)
-        elif leaf.is_cpu:
-            self._sent.append((leaf, device))
+        # Pageable memory is staged before the call returns. Pinned memory is read later.
+        elif leaf.is_pinned() and device.type != "meta":
+            self._busy.add(device)
 
     def move(self, leaf: Tensor, device: torch.device) -> Tensor:
         """Return ``leaf`` on ``device``."""
@@ -43,16 +42,6 @@ class Transfer:
 
     def finish(self) -> None:
         """Wait for the copies that need it."""
-        # Pageable memory is staged before its copy returns, and pinned memory is read later. To
-        # ask which it is costs a tenth of a small copy, so that is left out once a device is idle.
-        idle = {_META}
-        for leaf, device in self._sent:
-            if device in idle or device in self._busy:
-                continue
-            if leaf.is_pinned():
-                self._busy.add(device)
-            elif device.type == "cuda" and torch.cuda.current_stream(device).query():
-                idle.add(device)
         for device in self._busy:
             torch.accelerator.current_stream(device).synchronize()
 
