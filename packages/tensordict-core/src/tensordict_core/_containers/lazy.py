@@ -413,12 +413,16 @@ class LazyStackedTensorDict(TensorDictBase):
             rows = value._unbind(dim)
         inner = self._member_size()
         # The rows of a tensor that fits the stack fit the members that are as it took them.
-        fitting = (containers.dense, inner, self._device) if type(value) is Tensor else ()
+        plain = containers.dense if type(value) is Tensor else None
         entries = []
         for member, row in zip(members, rows, strict=True):
             if member._locked:
                 raise locked_error()
-            if (type(member), member._batch_size, member._device) != fitting:
+            if (
+                type(member) is not plain
+                or member._batch_size != inner
+                or member._device != self._device
+            ):
                 member._refuse_cycle(key, value)
                 row = member._admit(key, row, BLOCKING)
             entries.append(row)
