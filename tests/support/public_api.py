@@ -172,7 +172,8 @@ def breaks(old, new, prefix=""):
             found.append(f"{prefix}{name} is gone")
         elif isinstance(before, dict) and isinstance(after, dict):
             found += breaks(before, after, f"{prefix}{name}.")
-        elif before != after:
+        # A built-in function is recorded as an attribute, and may become one of ours.
+        elif before != after and (prefix or before != ATTRIBUTE):
             signatures = all(isinstance(side, str) and side[0] == "(" for side in (before, after))
             if not (signatures and keeps_calls(before, after)):
                 found.append(f"{prefix}{name} changed from {before} to {after}")

@@ -51,6 +51,11 @@ SequenceKey: Any = _pytree.SequenceKey
 collate_functions: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 
 
+def is_exporting() -> bool:
+    """Act as ``torch.compiler.is_exporting``, which older compilers always take to be true."""
+    return torch.compiler._is_exporting_flag
+
+
 def foreach(name: str) -> Callable[..., Any] | None:
     """Return the kernel that runs the tensor method ``name`` over a list, if torch has one."""
     return getattr(torch, f"_foreach_{name}", None)

@@ -12,10 +12,14 @@ from tensordict_core._base import TensorDictBase
 from tensordict_core._move import Names
 from tensordict_core._node.protocol import Entry
 
-# The compiler follows this alias only from torch 2.13 on. It spares each new level a look-up.
-allocate: Callable[[type[Any]], Any] = (
-    object.__new__ if torch.__version__ >= "2.13" else lambda cls: object.__new__(cls)
-)
+
+def _allocate(cls: type[Any]) -> Any:
+    """Return an instance of ``cls`` on which no constructor has run."""
+    return object.__new__(cls)
+
+
+# The compiler follows the alias only from torch 2.13 on. It spares each new level a look-up.
+allocate: Callable[[type[Any]], Any] = object.__new__ if torch.__version__ >= "2.13" else _allocate
 
 
 class DenseStorage(TensorDictBase):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from tensordict_core._jagged import leaf_shape
@@ -23,6 +23,7 @@ from tensordict_core._torch_private import (
     UninitializedTensorMixin,
     flattening_for_vmap,
     innermost_is_vmap,
+    is_exporting,
     transform_depth,
 )
 from tensordict_core._unbatched import UnbatchedTensor
