@@ -1,6 +1,7 @@
 """A block that is a file: its views in other processes, and sources that map the target."""
 
 import copy
+import gc
 import io
 import multiprocessing
 import pickle
@@ -182,3 +183,18 @@ def test_storages_made_from_that_of_a_file_are_not_the_file(write, tmp_path):
     assert storage.new().nbytes() == 0
     assert not storage[4:8].is_shared()
     assert sent(storage[4:8]).tolist() == storage.tolist()[4:8]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_found(enabled, tmp_path):
+    path = tmp_path / "data"
+    (gc.enable if enabled else gc.disable)()
+    try:
+        TensorDict(x=torch.ones(2)).consolidate(path)
+        assert from_consolidated(path)["x"].sum() == 2
+        path.write_bytes(path.read_bytes()[:-3])
+        with pytest.raises(ValueError, match="data"):
+            from_consolidated(path)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

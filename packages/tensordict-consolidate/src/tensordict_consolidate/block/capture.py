@@ -21,6 +21,7 @@ from tensordict_consolidate.block.description import (
 )
 from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
 from tensordict_consolidate.common.classes import is_typed
+from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.dtypes import DTYPES, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
 from tensordict_consolidate.common.objects import split_objects
@@ -33,6 +34,7 @@ from tensordict_core.backend import Node, Wrapper, jagged_parts, nested_sizes
 Members: TypeAlias = list[list[Any]]
 
 
+@without_collections
 def capture(
     root: Node, *, streaming: bool = False, exact: bool = False
 ) -> tuple[Description, Members]:

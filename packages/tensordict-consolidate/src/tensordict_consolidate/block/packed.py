@@ -21,6 +21,7 @@ from tensordict_consolidate.block.fusion import Fusion
 from tensordict_consolidate.block.memory import BackingFile
 from tensordict_consolidate.block.rebuild import check_offsets, rebuild
 from tensordict_consolidate.block.views import leaf_views
+from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.errors import TooDeepError, UnstorableError
 from tensordict_core import TensorCollection
 from tensordict_core.backend import any_requires_grad
@@ -196,6 +197,7 @@ def attach(
     return root
 
 
+@without_collections
 def over_block(
     description: Description,
     block: Tensor,
@@ -210,6 +212,7 @@ def over_block(
     return attach(root, block, description, file)
 
 
+@without_collections
 def over_stored(
     description: Description,
     block: Tensor,

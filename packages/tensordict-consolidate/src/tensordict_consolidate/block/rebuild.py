@@ -22,6 +22,7 @@ from tensordict_consolidate.block.description import (
 )
 from tensordict_consolidate.block.memory import FileStorage, plain_alias
 from tensordict_consolidate.common.classes import is_typed, unknown_class
+from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.objects import COLUMN, join_objects
 from tensordict_consolidate.common.ragged import check_jagged_rows, nested_over
@@ -34,6 +35,7 @@ from tensordict_core import (
 from tensordict_core.backend import find_class, jagged_from_parts
 
 
+@without_collections
 def rebuild(
     description: Description,
     tensors: Sequence[Sequence[Tensor]],

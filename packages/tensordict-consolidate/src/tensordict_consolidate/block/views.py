@@ -8,6 +8,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.block.description import Slab
+from tensordict_consolidate.common.collector import without_collections
 
 _detach = Tensor.detach
 
@@ -39,6 +40,7 @@ def slab_view(flat: Tensor, slab: Slab) -> Tensor:
     )
 
 
+@without_collections
 def leaf_views(block: Tensor, slabs: Sequence[Slab]) -> list[list[Tensor]]:
     """Return the tensors of each slab.
 

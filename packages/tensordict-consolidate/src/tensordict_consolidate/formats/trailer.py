@@ -24,6 +24,7 @@ from tensordict_consolidate.common.checksums import (
     damaged_leaf,
     no_checksum,
 )
+from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
@@ -74,6 +75,7 @@ def ends_as_ours(path: str) -> bool:
         return file.read(len(_MARK)) == _MARK
 
 
+@without_collections
 def read_trailer(read: Read, size: int, source: object) -> Trailer:
     """Read and validate the trailer of ``size`` bytes. No leaf data is read.
 
