@@ -126,7 +126,7 @@ def copy_rows_plain(node: Node, source: Node, item: Any, size: Size, non_blockin
         for leaf, value in zip(leaves, values):
             view = leaf[item]
             # The rows of a sparse tensor are copies.
-            if not view.is_same_size(value) or view.is_sparse:
+            if view.shape != value.shape or view.is_sparse:
                 return False
             if size and may_overlap(view, value):
                 return False
