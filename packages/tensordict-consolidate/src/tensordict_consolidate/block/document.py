@@ -124,6 +124,10 @@ def _encoded_objects(description: Description) -> list[list[Any]]:
         raise
 
 
+def _are_distinct_strings(keys: list[Any]) -> bool:
+    return _ONLY_STR.issuperset(map(type, keys)) and len(set(keys)) == len(keys)
+
+
 class _Reader:
     """Reads each frame and slab where an entry first uses it, so that an error can name a key."""
 
@@ -134,6 +138,8 @@ class _Reader:
         self.uses = [0] * len(document["slabs"])
         # By frame, the slabs that are known to start with its batch size.
         self.fitting: dict[int, set[int]] = {}
+        # Those of the last level, as the layers of a model repeat them.
+        self.good_keys: list[str] = []
         self.objects: list[list[Any]] = []
         self.has_ragged = False
 
@@ -200,10 +206,11 @@ class _Reader:
         if not (
             type(keys) is list
             and type(entries) is list
-            and _ONLY_STR.issuperset(map(type, keys))
-            and len(set(keys)) == len(keys) == len(entries)
+            and len(keys) == len(entries)
+            and (keys == self.good_keys or _are_distinct_strings(keys))
         ):
             raise self.bad(path, f"{brief(keys)} is not one distinct key for each entry")
+        self.good_keys = keys
         fitting, uses = self.fitting[frame], self.uses
         for key, entry in zip(keys, entries):
             if type(entry) is int and entry in fitting:

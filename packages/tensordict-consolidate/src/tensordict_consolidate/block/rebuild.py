@@ -104,16 +104,18 @@ class _Builder:
     ) -> None:
         self.frames = frames
         self.objects = objects
-        self.take = [iter(slab).__next__ for slab in tensors]
+        self.unused = [iter(slab) for slab in tensors]
         self.were_locked: list[Any] = []
 
     def entry(self, entry: Tree, outer: Size) -> Any:
-        kind, take = entry[0], self.take
+        kind, unused = entry[0], self.unused
         if kind == LEVEL:
             size, names, device, locked, cls = self.frames[entry[1]]
             entries = {}
             for key, child in zip(entry[2], entry[3]):
-                entries[key] = take[child]() if type(child) is int else self.entry(child, size)
+                entries[key] = (
+                    next(unused[child]) if type(child) is int else self.entry(child, size)
+                )
             node = TensorDict._of(entries, size, device, names)
             if cls is not None:
                 node = _dressed(node, cls)
@@ -123,12 +125,12 @@ class _Builder:
         if kind == LAZY:
             return self.lazy(*entry[1:])
         if kind == UNBATCHED:
-            return UnbatchedTensor(take[entry[1]](), outer)
+            return UnbatchedTensor(next(unused[entry[1]]), outer)
         if kind == JAGGED:
-            values, offsets, *lengths = [take[slab]() for slab in entry[2]]
+            values, offsets, *lengths = [next(unused[slab]) for slab in entry[2]]
             return jagged_from_parts(values, offsets, lengths[0] if lengths else None, entry[1])
         if kind == NESTED:
-            return _nested(take[entry[1]](), entry[2])
+            return _nested(next(unused[entry[1]]), entry[2])
         return self.column(kind, self.frames[entry[1]], self.objects[entry[2]])
 
     def lazy(self, frame: int, dim: int, name: str | None, members: Sequence[Tree]) -> Any:
