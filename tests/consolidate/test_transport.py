@@ -1,6 +1,7 @@
 """Tensordicts between two and three real gloo ranks."""
 
 import contextlib
+import itertools
 import pickle
 import threading
 import time
@@ -319,6 +320,26 @@ def test_reductions(size):
         assert list(map(plain, td["stack"])) == list(map(plain, ragged() * size))
         assert parent["x"].tolist() == [0, size, 2, 3 * size]
         assert torch.equal(td["sparse"].to_dense(), torch.eye(2) * size)
+
+
+def test_leaves_that_overlap_are_reduced_once():
+    cuts = [
+        lambda x: (x[:-1], x[1:]),
+        lambda x: (x[:3], x),
+        lambda x: (x, x[2:3], x[4:]),
+        lambda x: (x[::2], x[1::2], x[-2:]),
+    ]
+
+    @on_ranks(2)
+    def _(rank):
+        for cut, size, bucket_bytes in itertools.product(cuts, [8, 2**19], [None, 1]):
+            frames = torch.arange(float(size))
+            # The ranks need not agree on which leaves share memory.
+            views = [view.clone() if rank else view for view in cut(frames)]
+            td = TensorDict(dict(zip("abc", views)))
+            expected = td * 2
+            td.all_reduce(bucket_bytes=bucket_bytes)
+            assert (td == expected).all()
 
 
 def test_a_subgroup_and_a_group_that_is_not_registered(tmp_path):

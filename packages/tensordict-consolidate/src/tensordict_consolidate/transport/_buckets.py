@@ -33,6 +33,30 @@ def lies_flat(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    """Return the positions of the tensors that may have memory in common with another."""
+    starts = sorted(
+        (tensor.data_ptr(), number)
+        for number, tensor in enumerate(tensors)
+        if tensor.layout is torch.strided and tensor.numel()
+    )
+    found: set[int] = set()
+    end = furthest = 0
+    for start, number in starts:
+        if start < end:
+            found |= {furthest, number}
+        if (stop := start + _span_bytes(tensors[number])) > end:
+            end, furthest = stop, number
+    return found
+
+
+def _span_bytes(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
+
+
 class Bucket:
     """Tensors that travel in one buffer: of their common dtype, or with ``raw`` of bytes.
 

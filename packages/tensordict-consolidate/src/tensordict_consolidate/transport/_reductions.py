@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut
+from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut, overlapping
 from tensordict_consolidate.transport._group import Group, is_member
 from tensordict_consolidate.transport._outline import (
     Outline,
@@ -126,18 +126,17 @@ def _steps(
 ) -> Iterator[Callable[[bool], tuple[Tensor, Callable[[], object]]]]:
     """Yield for each collective a function that gives its buffer, and what writes that back."""
     kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
-    seen: set[int] = set()
     tied: dict[int, Tensor] = {}
-    for leaf in leaves:
+    shared = overlapping(leaves)
+    for number, leaf in enumerate(leaves):
         device = group.control if group.accelerator is None else group.device_for(leaf.device)
         if leaf.layout is not torch.strided:
             yield partial(_prepare_sparse, leaf, device)
         elif leaf.numel():
-            if (address := leaf.data_ptr()) in seen:
-                # A tied leaf must be read before the result for its twin is written over it.
+            if number in shared:
+                # It must be read before the result for another leaf is written over it.
                 copy = leaf.clone()
                 tied[id(copy)], leaf = leaf, copy
-            seen.add(address)
             kinds.setdefault((leaf.dtype, device), []).append(leaf)
     for (_, device), tensors in kinds.items():
         if device.type == "cpu":
@@ -153,8 +152,7 @@ def _prepare(
     tensors: list[Tensor], tied: dict[int, Tensor], device: torch.device, copy: bool
 ) -> tuple[Tensor, Callable[[], object]]:
     bucket = Bucket(tensors, device, raw=False)
-    # With ties, no collective may run on the leaves while another's result is written to them.
-    buffer = bucket.packed(copy or bool(tied))
+    buffer = bucket.packed(copy)
 
     def write() -> None:
         bucket.unpack(buffer)
