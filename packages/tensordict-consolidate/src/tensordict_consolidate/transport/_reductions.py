@@ -26,7 +26,7 @@ from tensordict_consolidate.transport._outline import (
     to_rows,
 )
 from tensordict_consolidate.transport._parcels import reason
-from tensordict_consolidate.transport._work import Followed, wait_for
+from tensordict_consolidate.transport._work import Followed, wait_for, wait_one_behind
 from tensordict_core import TensorCollection
 
 BUCKET_BYTES = 25 << 20
@@ -57,7 +57,7 @@ def all_reduce(
     works = _reduce(td, None, op, group, bucket_bytes)
     if async_op:
         return list(works)
-    wait_for(works)
+    wait_one_behind(works)
     return None
 
 
@@ -73,7 +73,7 @@ def reduce(
 ) -> list[Followed] | None:
     """Act as :func:`all_reduce`, but change only the global rank ``dst``.
 
-    With ``async_op`` the buckets are reduced at the same time, and with ``return_premature`` their
+    With ``async_op`` all buckets are reduced at the same time, and with ``return_premature`` their
     work objects are returned. The other arguments are those of :func:`all_reduce`.
 
     Raises:
@@ -85,7 +85,10 @@ def reduce(
     works = _reduce(td, dst, op, group, bucket_bytes)
     if return_premature:
         return list(works)
-    wait_for(list(works) if async_op else works)
+    if async_op:
+        wait_for(list(works))
+    else:
+        wait_one_behind(works)
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,15 @@ import torch
 def wait_for(works: Iterable[Any]) -> None:
     for work in works:
         work.wait()
+
+
+def wait_one_behind(works: Iterator[Any]) -> None:
+    """Start each work before waiting for the one before it, so that the link is never idle."""
+    under_way: list[Any] = []
+    for work in works:
+        wait_for(under_way)
+        under_way = [work]
+    wait_for(under_way)
 
 
 class Background:
