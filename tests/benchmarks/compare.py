@@ -18,6 +18,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from support.pypi_release import install
 
+# The jobs of these groups have too little in common for a mean.
+ASIDES = ("rivals/", "losses/")
+
 VARIANTS = {
     "plain": "ten leaves of 32 rows, or 1,000 small leaves, or 128 MiB",
     "leaves": "ten times the leaves",
@@ -136,7 +139,7 @@ def main():
             f"{name:38}{seconds * 1e6:14.2f}{gain:10.2f}{f'{cost:.2f}' if cost else '':>13}",
             flush=True,
         )
-    summary = summarise({name: row for name, row in rows.items() if not name.startswith("rivals/")})
+    summary = summarise({name: row for name, row in rows.items() if not name.startswith(ASIDES)})
     print(f"\n{'group (geometric mean)':38}{'worst':>14}{'speed-up':>10}{'of baseline':>13}")
     for group, (gain, worst, cost) in summary.items():
         print(f"{group:38}{worst:14.2f}{gain:10.2f}{f'{cost:.2f}' if cost else '':>13}")

@@ -594,10 +594,81 @@ def map_optree():
     return lambda: td.apply(torch.neg), lambda: optree.tree_map(torch.neg, tree)
 
 
-@job("rivals")
+# Where the PyPI release is known to be quicker
+
+
+@job("losses")
 def vmap_rows():
     td, tree = both(step())
     return lambda: torch.vmap(lambda row: row)(td), lambda: torch.vmap(lambda row: row)(tree)
+
+
+@job("losses")
+def list_keys():
+    td, _ = both(step())
+    return lambda: list(td.keys()), None
+
+
+@job("losses")
+def set_at():
+    (td, _), row = both(step()), torch.randn(17)
+    return lambda: td.set_at_("obs", row, 3), None
+
+
+@job("losses")
+def write_scalar_row():
+    td, _ = both(step())
+    return lambda: td.__setitem__(3, 0), None
+
+
+@job("losses")
+def apply_keeping_empty():
+    td, _ = both(step())
+    return lambda: td.apply(lambda leaf: leaf, filter_empty=False), None
+
+
+@job("losses")
+def detach_locked():
+    return both(step())[0].lock_().detach, None
+
+
+@job("losses")
+def is_shared():
+    return both(step())[0].share_memory_().is_shared, None
+
+
+@job("losses")
+def list_parameters():
+    params = tensordict.TensorDictParams(both(weights(50), ())[0])
+    return lambda: list(params.parameters()), None
+
+
+def lazy_steps():
+    return tensordict.lazy_stack([both(step())[0] for _ in range(16)])
+
+
+@job("losses")
+def lazy_cat():
+    stacks = [lazy_steps(), lazy_steps()]
+    return lambda: torch.cat(stacks), None
+
+
+@job("losses")
+def lazy_transpose():
+    lazy = lazy_steps()
+    return lambda: lazy.transpose(0, 1), None
+
+
+@job("losses")
+def lazy_list_leaf_keys():
+    lazy = lazy_steps()
+    return lambda: list(lazy.keys(True, True)), None
+
+
+@job("losses")
+def lazy_set():
+    lazy, obs = lazy_steps(), torch.randn(16, BATCH, 17)
+    return lambda: lazy.set("obs", obs), None
 
 
 # A CUDA device: 1,000 small leaves. Each job waits for the device before it ends.
