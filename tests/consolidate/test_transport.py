@@ -342,6 +342,19 @@ def test_leaves_that_overlap_are_reduced_once():
             assert (td == expected).all()
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_sparse_leaf_is_reduced_once(requires_grad):
+    @on_ranks(2)
+    def _(rank):
+        for keys, async_op in itertools.product(["a", "abc"], [False, True]):
+            sparse = torch.eye(2).to_sparse().requires_grad_(requires_grad)
+            td = TensorDict(dict.fromkeys(keys, sparse))
+            for work in td.all_reduce(async_op=async_op) or ():
+                work.wait()
+            assert td["a"] is sparse
+            assert torch.equal(sparse.to_dense(), torch.eye(2) * 2), keys
+
+
 def test_a_subgroup_and_a_group_that_is_not_registered(tmp_path):
     @on_ranks(3)
     def _(rank):

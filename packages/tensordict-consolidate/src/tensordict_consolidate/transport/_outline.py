@@ -53,10 +53,10 @@ class Outline:
                 self._add(value, path)
 
     def _add_unusual(self, leaf: Tensor, path: KeyPath) -> None:
-        leaf = leaf.detach()
         if not leaf.is_nested:
             self.tensors[path] = _plain(leaf)
             return
+        leaf = leaf.detach()
         parts: Iterable[Tensor | None]
         if leaf.layout is torch.jagged:
             values, offsets, lengths, _ = jagged_parts(leaf)
@@ -91,7 +91,8 @@ class Outline:
 
 
 def _plain(leaf: Tensor) -> Tensor:
-    return leaf.as_subclass(Tensor) if leaf.layout is torch.strided else leaf
+    # A write into a detached sparse tensor would not reach the original.
+    return leaf.detach().as_subclass(Tensor) if leaf.layout is torch.strided else leaf
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

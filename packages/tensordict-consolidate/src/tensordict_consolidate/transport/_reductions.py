@@ -134,7 +134,8 @@ def _steps(
     for number, leaf in enumerate(leaves):
         device = group.control if group.accelerator is None else group.device_for(leaf.device)
         if leaf.layout is not torch.strided:
-            yield partial(_prepare_sparse, leaf, device)
+            # Copied before any result is written: it has no address that would show a tie.
+            yield partial(_prepare_sparse, leaf, leaf.detach().to(device, copy=True))
         elif leaf.numel():
             if number in shared:
                 # It must be read before the result for another leaf is written over it.
@@ -167,10 +168,15 @@ def _prepare(
 
 
 def _prepare_sparse(
-    leaf: Tensor, device: torch.device, copy: bool
+    leaf: Tensor, buffer: Tensor, _copy: bool
 ) -> tuple[Tensor, Callable[[], object]]:
-    buffer = leaf.to(device, copy=copy)
-    return buffer, lambda: buffer is leaf or leaf.copy_(buffer)
+    """Act as ``_prepare``, for a ``buffer`` that is always a copy."""
+
+    @torch.no_grad()
+    def write() -> None:
+        leaf.copy_(buffer)
+
+    return buffer, write
 
 
 def _agreed_leaves(
