@@ -252,8 +252,6 @@ def test_objects_written_in_place_reach_the_directory(tmp_path):
 
 def test_an_object_write_that_cannot_reach_the_directory_is_refused_whole(tmp_path):
     stored = labelled().memmap(tmp_path)
-    with pytest.raises(RuntimeError, match="through this view"):
-        stored[:2].update_({"a": torch.ones(2), "split": "test"})
     with pytest.raises(RuntimeError, match="pickled"):
         stored[0] = {"a": 9.0, "word": NonTensorData(lambda: 0)}
     stored[:2].update_({"split": "train"})

@@ -11,10 +11,7 @@ def rows(value, count):
 
 def test_a_directory_keeps_true_apart_from_one(tmp_path):
     td = rows(1, 3).memmap(tmp_path)
-    with pytest.raises(RuntimeError, match="through this view"):
-        td[:2].update_(rows(True, 2))
-    assert repr(load_memmap(tmp_path).get("flag").tolist()) == "[1, 1, 1]"
-    td[:2] = rows(True, 2)
+    td[:2].update_(rows(True, 2))
     assert repr(load_memmap(tmp_path).get("flag").tolist()) == "[True, True, 1]"
 
 

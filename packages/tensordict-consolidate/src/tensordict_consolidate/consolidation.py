@@ -12,7 +12,7 @@ import torch
 from tensordict_consolidate.block.capture import Members, capture, check_sources
 from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.filling import new_block, wait_for
-from tensordict_consolidate.block.inplace import check_inplace, take_leaves
+from tensordict_consolidate.block.inplace import check_inplace
 from tensordict_consolidate.block.memory import BackingFile, map_file
 from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
 from tensordict_consolidate.block.rebuild import rebuild
@@ -23,7 +23,7 @@ from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.formats.trailer import write_trailer
 from tensordict_consolidate.formats.writing import rewrite_trailer, write_file
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike, as_device
+from tensordict_core.backend import DeviceLike, as_device, replace_leaves
 
 # From a helper here, through ``consolidate`` and the method in core, to the caller.
 _CALLER = 4
@@ -184,7 +184,7 @@ def _pack(
             members = leaf_views(block, description.slabs)
     result = rebuild(description, members, block.device, set_device=path is not None)
     if request.inplace:
-        take_leaves(td, result)
+        replace_leaves(td, result)
         result = td
     result._lock()
     return attach(result, block, description, file)

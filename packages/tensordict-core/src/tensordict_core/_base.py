@@ -7,6 +7,7 @@ from types import GenericAlias
 from typing import Any
 
 from tensordict_core._ops.aliases import Aliases
+from tensordict_core._ops.array_files import ArrayFiles
 from tensordict_core._ops.consolidation import Consolidation
 from tensordict_core._ops.conversion import Conversion
 from tensordict_core._ops.display import Display
@@ -26,6 +27,7 @@ class _Shallow:
 class TensorCollection(
     _Shallow,
     Aliases,
+    ArrayFiles,
     Consolidation,
     Conversion,
     Display,

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._move import Move
-from tensordict_core._torch_private import nested_sizes, ragged_dim
+from tensordict_core._torch_private import nested_from_buffer, nested_sizes, ragged_dim
 
 
 def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
@@ -22,6 +22,21 @@ def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
 def jagged_from_parts(values: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> Tensor:
     """Undo ``jagged_parts``, without a copy."""
     return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=dim)
+
+
+def nested_values(nested: Tensor) -> Tensor:
+    """Return the rows of a strided nested tensor, end to end."""
+    total = int(nested_sizes(nested).prod(1).sum()) if nested.size(0) else 0
+    return nested.contiguous().values()[:total]
+
+
+def nested_over(values: Tensor, sizes: Tensor) -> Tensor:
+    """Undo ``nested_values`` without a copy. ``sizes`` is a table with the shape of each row."""
+    if not sizes.size(0):
+        return torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
+    counts, strides = sizes.prod(1), torch.ones_like(sizes)
+    strides[:, :-1] = sizes[:, 1:].clamp_min(1).flip(1).cumprod(1).flip(1)
+    return nested_from_buffer(values, sizes, strides, counts.cumsum(0) - counts)
 
 
 def leaf_shape(leaf: Tensor) -> Size:

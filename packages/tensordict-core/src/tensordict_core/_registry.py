@@ -18,6 +18,7 @@ class Containers:
     object_column: Any
     metadata: Any
     linked_list: Any
+    share_objects: Any
 
 
 containers = Containers()
@@ -36,3 +37,8 @@ def register_class(cls: type) -> None:
 def find_class(name: str) -> Any | None:
     """Return the latest class registered under ``module.qualname``, if there is one."""
     return _classes.get(name)
+
+
+def classes_called(name: str) -> list[Any]:
+    """Return the registered classes of that name, in whichever module."""
+    return [cls for cls in list(_classes.values()) if cls.__name__ == name]

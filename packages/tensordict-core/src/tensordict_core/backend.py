@@ -13,9 +13,11 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
+from tensordict_core._cells import StoredCells
 from tensordict_core._containers.dense_storage import allocate
+from tensordict_core._containers.object_stores import FixedCells
 from tensordict_core._containers.object_values import same_object
-from tensordict_core._containers.objects import Mirror, ObjectColumn
+from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.build import register_dataclass_converter
@@ -26,7 +28,20 @@ from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape
 from tensordict_core._kinds import class_of
 from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, is_branch, move_entry
+from tensordict_core._node.overlap import overlaps_itself
 from tensordict_core._node.protocol import Entry, Packed, Parts, Storage, Stub
+from tensordict_core._node.tree import (
+    Kind,
+    Level,
+    build,
+    can_replace_leaves,
+    class_name,
+    forget_block,
+    is_dense_tensor,
+    replace_leaves,
+    restore_class,
+    split,
+)
 from tensordict_core._registry import find_class, register_class
 from tensordict_core._torch_private import (
     any_requires_grad,
@@ -49,9 +64,11 @@ __all__ = [
     "NO_DEFAULT",
     "DeviceLike",
     "Entry",
+    "FixedCells",
     "Index",
     "IndexView",
-    "Mirror",
+    "Kind",
+    "Level",
     "Move",
     "Names",
     "NoDefault",
@@ -61,6 +78,7 @@ __all__ = [
     "Parts",
     "SizeLike",
     "Storage",
+    "StoredCells",
     "Stub",
     "Transfer",
     "Wrapper",
@@ -70,13 +88,18 @@ __all__ = [
     "as_names",
     "as_size",
     "blame",
+    "build",
+    "can_replace_leaves",
+    "class_name",
     "class_of",
     "disabled_torch_function",
     "find_class",
     "foreach",
+    "forget_block",
     "impl_address",
     "in_transform",
     "is_branch",
+    "is_dense_tensor",
     "jagged_from_parts",
     "jagged_parts",
     "leaf_shape",
@@ -87,13 +110,17 @@ __all__ = [
     "nested_sizes",
     "no_subclass_dispatch",
     "optional_import",
+    "overlaps_itself",
     "parse_index",
     "ragged_dim",
     "register_class",
     "register_dataclass_converter",
     "register_pytree",
+    "replace_leaves",
+    "restore_class",
     "row_count",
     "same_object",
+    "split",
     "whole",
     "write_count",
 ]

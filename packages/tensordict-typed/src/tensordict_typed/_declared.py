@@ -113,6 +113,10 @@ class Declared(Wrapper):
         register_pytree(cls)
 
     @classmethod
+    def _declares(cls, keys: Collection[str]) -> bool:
+        return set(cls._schema.required) <= set(keys) <= set(cls._schema.names)
+
+    @classmethod
     def _around(cls, source: Any) -> Self:
         """Return an instance over ``source``. Nothing is checked, and no code of the class runs."""
         node: Self = allocate(cls)

@@ -1,4 +1,4 @@
-"""``consolidate(inplace=True)``: gives a tensordict the tensors of its packed twin."""
+"""What ``consolidate(inplace=True)`` refuses."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.common.errors import KeyPath, show_key
-from tensordict_consolidate.common.holders import forget_blocks
 from tensordict_core import LazyStackedTensorDict, TensorDict
 from tensordict_core.backend import Node, is_branch
 
@@ -17,23 +16,6 @@ def check_inplace(td: Node, writes_through: bool) -> None:
         _check_replaceable(td)
         if writes_through:
             _check_untied(td, (), {}, False)
-
-
-def take_leaves(node: Node, packed: Node, in_module: bool = False) -> None:
-    """Give ``node`` the tensors of its packed twin, whether or not it is locked."""
-    in_module = in_module or isinstance(node, torch.nn.Module)
-    for (key, old), new in zip(list(node._parts().items()), packed._parts().values(), strict=True):
-        if isinstance(old, Node):
-            if not old._is_objects:
-                take_leaves(old, new, in_module)
-        elif in_module and not old.is_nested:
-            old.data = new  # The module, and any optimizer, hold this very tensor.
-        else:
-            node._put(key, new)
-    store = node._unwrapped()
-    forget_blocks(store)
-    store._directory = None
-    store._device = store._device and packed._device
 
 
 def _check_replaceable(node: Node) -> None:

@@ -25,7 +25,7 @@ from tensordict_consolidate.memmap._mapping import (
     origin_of,
     spare_mappings,
 )
-from tensordict_consolidate.memmap._mirror import FolderMirror
+from tensordict_consolidate.memmap._mirror import FolderCells
 from tensordict_consolidate.memmap._names import FIELDS, META, final_root
 from tensordict_consolidate.memmap._placement import lives_at
 from tensordict_consolidate.memmap._read import read_copy
@@ -191,8 +191,8 @@ class Builder:
             witness = self._witness()
             # Where the tensors are read-only, writes stay in memory, and so do these.
             if is_writable(where) if witness is None else witness.shared:
-                column._mirror = FolderMirror(
-                    final_root(self.root), entry, cells, witness, self.allow_pickle
+                column._cells = FolderCells(
+                    final_root(self.root), entry, witness, self.allow_pickle
                 )
         return column
 

@@ -13,7 +13,6 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.files import replacing
-from tensordict_consolidate.common.holders import forget_blocks
 from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.memmap._assemble import map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import blank_leaf, suffixes, tensor_leaf
@@ -38,7 +37,7 @@ from tensordict_consolidate.memmap._tree import Kind, Leaf, Level
 from tensordict_consolidate.memmap._views import Shape, as_shape, shape_of
 from tensordict_consolidate.memmap._write import Options, settle, write_leaf
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import is_branch
+from tensordict_core.backend import forget_block, is_branch
 from tensordict_keys import NestedKey, key_path
 
 # Gives the plan of the new leaf, from the name of its files without their suffix.
@@ -133,7 +132,7 @@ def _add(
             top, leaf = _append(node, where, missing, plan, existsok)
         tensor = map_leaves(_alone(leaf), where, None)[leaf]
     node._put(missing[0], _built(top, tensor, where))
-    forget_blocks(node)
+    forget_block(node)
     if node._locked:
         node._lock()
     return tensor

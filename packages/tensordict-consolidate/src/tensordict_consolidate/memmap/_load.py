@@ -13,7 +13,6 @@ from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.memmap._assemble import Builder, map_leaves, meta_leaves
-from tensordict_consolidate.memmap._graft import can_graft, graft
 from tensordict_consolidate.memmap._mapping import Mode, check_mode
 from tensordict_consolidate.memmap._names import FIELDS, INCOMPLETE, META, NEXT
 from tensordict_consolidate.memmap._read import Reader
@@ -21,7 +20,13 @@ from tensordict_consolidate.memmap._save import check_robust_key
 from tensordict_consolidate.memmap._tree import Folder, Kind, Level
 from tensordict_consolidate.memmap._verify import has_checksums, verify_leaves
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike, as_device, is_branch
+from tensordict_core.backend import (
+    DeviceLike,
+    as_device,
+    can_replace_leaves,
+    is_branch,
+    replace_leaves,
+)
 from tensordict_keys import NestedKey, key_path
 
 T = TypeVar("T")
@@ -199,14 +204,14 @@ def _no_subtree(keys: tuple[str, ...], root: str) -> ValueError:
 
 
 def _load_into(out: TensorCollection, td: TensorCollection, prefix: PathLike) -> Any:
-    if not can_graft(out, td):
+    if not can_replace_leaves(out, td):
         raise ValueError(
             f"Cannot load {prefix}, a {type(td).__name__} of batch size {list(td.batch_size)}, "
             f"into this {type(out).__name__}."
         )
     # A typed class refuses here the keys that it does not have.
     type(out)._adopt(td)
-    graft(out, td)
+    replace_leaves(out, td)
     if out._locked:
         out._lock()
     return out

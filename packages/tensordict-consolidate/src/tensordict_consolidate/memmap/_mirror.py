@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from tensordict_consolidate.common.errors import show_key
@@ -16,16 +17,15 @@ from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, NEXT, SHAR
 from tensordict_consolidate.memmap._objects import object_files, read_objects
 from tensordict_consolidate.memmap._raw import one_writer
 from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Kind, Objects
-from tensordict_core.backend import same_object
+from tensordict_core.backend import StoredCells
 
 
-class FolderMirror:
+class FolderCells(StoredCells):
     """Rewrites the folder of one non-tensor entry after each write to it, or to a view of it.
 
     Args:
         root: The directory of the tree.
         stored: What the folder holds, which this object keeps up to date.
-        cells: The list in which the entry and its views hold the objects.
         witness: A tensor file of the same tree. Once that is replaced, the tree is another.
         allow_pickle: Whether a pickle that another process has written there may be loaded.
     """
@@ -34,49 +34,51 @@ class FolderMirror:
         self,
         root: str,
         stored: Objects,
-        cells: list[Any],
         witness: FileOrigin | None,
         allow_pickle: bool,
     ) -> None:
         self._root, self._where = root, os.path.join(root, stored.folder)
-        self._stored, self._cells = stored, cells
+        self._stored = stored
         self._witness, self._allow_pickle = witness, allow_pickle
 
-    def admit(self, entry: Any, incoming: Any) -> None:
+    def __len__(self) -> int:
+        return len(self._stored.values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FolderCells, (self._root, self._stored, self._witness, self._allow_pickle)
+
+    def read(self, positions: Sequence[int]) -> list[Any]:
+        """Return the objects at some positions."""
+        return [self._stored.values[at] for at in positions]
+
+    def check_spread(self, count: int, values: Sequence[Any]) -> None:
+        """Refuse a write that could not reach the folder."""
+        self.check((), values)
+
+    def spread(self, count: int) -> StoredCells:
+        """Hold one object for each row."""
+        self._stored = dataclasses.replace(
+            self._stored, kind=Kind.COLUMN, values=self._stored.values * count, stamp=-1
+        )
+        return self
+
+    def check(self, positions: Sequence[int], values: Sequence[Any]) -> None:
         """Refuse a write that could not reach the folder."""
         stored = self._stored
-        if entry._cells is not self._cells:
-            # Such a view does not know which rows it stands for.
-            is_shared = incoming._is_shared_object and stored.kind is not Kind.COLUMN
-            if is_shared and same_object(incoming.data, stored.values[0], exact=True):
-                return
-            raise self._refusal(
-                "through this view. Write as td[index] = ... on the whole tensordict"
-            )
         if os.path.isdir(os.path.join(self._root, NEXT)):
             raise self._refusal("while a save is unfinished. Call memmap_() to finish it")
         if self._witness is not None and not self._witness.is_current():
             raise self._refusal("because the directory was replaced. Call memmap_refresh_() first")
         self._on_disk()
-        values = [incoming.data] if incoming._is_shared_object else incoming._flat()
-        object_files(dataclasses.replace(stored, kind=Kind.SHARED, values=[values]))
+        object_files(dataclasses.replace(stored, kind=Kind.SHARED, values=[list(values)]))
 
-    def written(self, entry: Any) -> None:
+    def write(self, positions: Sequence[int], values: Sequence[Any]) -> None:
         """Store the objects, keeping the rows that other processes have written meanwhile."""
-        old = self._stored
-        new = dataclasses.replace(old)
-        if entry._cells is not self._cells:
-            if entry._is_shared_object:
-                return
-            self._cells, new.kind = entry._cells, Kind.COLUMN
         with one_writer(self._where):
-            theirs = self._on_disk()
-            if theirs is not old and new.kind is Kind.COLUMN:
-                rows = zip(_rows(old), _rows(theirs), self._cells, strict=True)
-                self._cells[:] = [other if mine is was else mine for was, other, mine in rows]
-            elif new.kind is not Kind.COLUMN and self._cells[0] is old.values[0] and theirs is old:
-                return
-            new.values = list(self._cells)
+            new = dataclasses.replace(self._stored)
+            new.values = list(_rows(self._on_disk()) if new.kind is Kind.COLUMN else new.values)
+            for at, value in zip(positions, values, strict=True):
+                new.values[at] = value
             self._store(new)
         self._stored = new
 

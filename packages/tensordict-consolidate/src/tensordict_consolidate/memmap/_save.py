@@ -13,11 +13,10 @@ from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.memmap._assemble import Builder, map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import describe
-from tensordict_consolidate.memmap._graft import graft
 from tensordict_consolidate.memmap._mapping import FileOrigin, origin_of
 from tensordict_consolidate.memmap._write import Options, Writer
 from tensordict_core import TensorCollection
-from tensordict_core.backend import is_branch
+from tensordict_core.backend import is_branch, replace_leaves
 
 
 def memmap(
@@ -114,7 +113,7 @@ def memmap_(
     write = _job(data, prefix, options, robust_key, in_place=True)
 
     def job() -> TensorCollection:
-        graft(data, write())
+        replace_leaves(data, write())
         data._lock()
         return data._on_exit(None)
 

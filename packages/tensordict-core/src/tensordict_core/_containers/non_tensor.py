@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -12,19 +13,23 @@ from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
 from tensordict_core._base import TensorDictBase
+from tensordict_core._cells import Cells, read_cells, write_cells
 from tensordict_core._containers.lazy_rows import allow_backwards
 from tensordict_core._containers.object_values import same_object
 from tensordict_core._containers.object_views import (
     Origin,
+    detach_copies,
+    family_of,
     gave_view,
-    is_news,
-    origin_in,
+    owner_of,
     restorer,
+    spread_cells,
+    strided,
+    view_of,
     window_of,
-    write_through,
 )
 from tensordict_core._containers.objects import ObjectColumn
-from tensordict_core._index import EVERYTHING, Index
+from tensordict_core._index import EVERYTHING, Index, check_position
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._move import Move, batch_dim
 from tensordict_core._ops.rearrange import Copying
@@ -46,6 +51,9 @@ class NonTensorDataBase(ObjectColumn):
     # A row of a NonTensorStack shows one of its cells, so that a write to the row reaches it.
     _at = 0
     _origin: Origin | None = None
+    # The views of this entry. Dead ones are swept out when there are ``_room`` of them.
+    _views: list[weakref.ref[Any]] | None = None
+    _room = 8
 
     def __init__(
         self,
@@ -66,7 +74,7 @@ class NonTensorDataBase(ObjectColumn):
         register_pytree(cls)
 
     @classmethod
-    def _of(cls, cells: list[Any], batch_size: Size) -> Self:
+    def _of(cls, cells: Cells, batch_size: Size) -> Self:
         entry = object.__new__(cls)
         entry._cells, entry._batch_size = cells, batch_size
         return entry
@@ -98,21 +106,36 @@ class NonTensorDataBase(ObjectColumn):
 
     def _fitted(self, size: Size) -> Self:
         twin = self._of([self.data], size)
-        if self._device is not None or self._mirror is not None:
-            twin._device, twin._mirror = self._device, self._mirror
+        if self._device is not None:
+            twin._device = self._device
+        return twin
+
+    def _resized(self, size: Size) -> Self:
+        twin = self._fitted(size)
+        if self._origin is None:
+            twin._cells, twin._at = self._cells, self._at
         return twin
 
     def _rebatch(self, move: Move) -> Any:
-        result = self._fitted(move.size_of(self._batch_size))
+        size = move.size_of(self._batch_size)
+        if type(move) is Index and not move.advanced:
+            result = view_of(self, size, move.items)
+        # A function cannot leave a graph.
+        elif isinstance(move, (Index, Copying)) or move.mixes or is_dynamo_compiling():
+            result = self._fitted(size)
+        else:
+            result = view_of(self, size, move.fn)
         if self._names is not None:
             result._names = move.names_of(self._names)
-        if type(move) is Index and not move.advanced:
-            result._origin = origin_in(self, move.items)
-        elif isinstance(move, (Index, Copying)) or move.mixes:
-            result._mirror = None
-        elif not is_dynamo_compiling():  # A function cannot leave a graph.
-            result._origin = origin_in(self, move.fn)
         return result._spread() if move.spreads else result
+
+    def _strided(self, *layout: Any) -> Any:
+        """Return the view of a shape, strides and an offset."""
+        return view_of(self, Size(layout[0]), strided(*layout))
+
+    def _window(self) -> tuple[Any, Tensor]:
+        """Return the entry that owns the rows of this one, and which of its rows these are."""
+        return window_of(self)
 
     def _spread(self) -> Any:
         return self
@@ -126,10 +149,8 @@ class NonTensorDataBase(ObjectColumn):
         pieces, whole_dims, start = [], (EVERYTHING,) * dim, 0
         for size in sizes:
             stop = start + (1 if lengths is None else size[dim])
-            piece = self._fitted(size)
             item = start if lengths is None else slice(start, stop)
-            piece._origin = origin_in(self, (*whole_dims, item))
-            pieces.append(piece)
+            pieces.append(view_of(self, size, (*whole_dims, item)))
             start = stop
         return pieces
 
@@ -138,37 +159,75 @@ class NonTensorDataBase(ObjectColumn):
             return self
         return self._copy()
 
-    def _stays_shared(self, count: int, column: ObjectColumn) -> bool:
-        """Tell whether all rows still hold one object once ``count`` of them hold ``column``."""
-        return column._is_shared_object and (
-            count == self._batch_size.numel() or same_object(self.data, column._content(), True)
-        )
-
-    def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
-        if 0 in index.size and (self._origin is not None or 0 not in self._batch_size):
-            return self
+    def _replacement(self, index: Index, column: ObjectColumn) -> list[Any] | None:
+        """Return the one object, in a list, that all rows of the owner hold after this write."""
+        size = owner_of(self)._batch_size
+        if not size:
+            return column._flat()[-1:]
         # An advanced index may name a row twice, so only one row is sure to be covered.
         count = 1 if index.advanced else index.size.numel()
-        is_view = self._origin is not None and self._mirror is None
-        if is_view and is_news(self, column) and window_of(self)[0] is not self:
-            write_through(self, index, column, count)
-        elif self._stays_shared(count, column):
-            self._cells[self._at] = column._content()
-            if self._mirror is not None:
-                self._mirror.written(self)
-        else:
-            self._become_stack(self._flat(), None)._written(index, column)
-        return self
+        return [column._content()] if column._is_shared_object and count == size.numel() else None
 
-    def _become_stack(self, cells: list[Any], rows: Tensor | None) -> NonTensorStack:
-        """Turn into a stack in place, so that every container that holds this entry sees it."""
+    def _is_unchanged_by(self, index: Index, column: ObjectColumn) -> bool:
+        if 0 in index.size and (self._origin is not None or 0 not in self._batch_size):
+            return True
+        if not column._is_shared_object:
+            return False
+        old, new = self.data, column._content()
+        covers_all = self._origin is None and not index.items
+        # An equal object is another one, which only a write of all rows can put in its place.
+        return old is new or (not covers_all and same_object(old, new, True))
+
+    def _check_write(self, index: Index, column: ObjectColumn) -> None:
+        if isinstance(self._cells, list) or self._is_unchanged_by(index, column):
+            return
+        values, owner = self._replacement(index, column), owner_of(self)
+        if isinstance(cells := owner._cells, list):
+            return
+        if values is not None:
+            cells.check((owner._at,), values)
+        elif len(cells) == 1:
+            cells.check_spread(owner._batch_size.numel(), column._flat())
+        else:
+            raise RuntimeError("These rows are all one stored row, and cannot take two objects.")
+
+    def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
+        if self._is_unchanged_by(index, column):
+            return self
+        values, owner = self._replacement(index, column), owner_of(self)
+        if values is not None:
+            detach_copies(owner)
+            write_cells(owner._cells, (owner._at,), values)
+            return self
+        cells, count = owner._cells, owner._batch_size.numel()
+        # Read first: it may be a view of this entry.
+        column = column._copy()
+        spread_cells(self, owner._flat() if isinstance(cells, list) else cells.spread(count))
+        return self._written(index, column)
+
+    def _show(self, cells: Cells, rows: Tensor | None) -> None:
+        """Show one cell in each row. It happens in place, so that every container sees it."""
+        self._cells, self._at, self._origin, self._views = cells, 0, None, None
+        if rows is not None and not rows.ndim:
+            self._at = int(rows)
+            return
         stack: Any = self
-        stack.__class__ = NonTensorStack
-        stack._cells, stack._rows, stack._at, stack._origin = cells, rows, 0, None
-        return cast(NonTensorStack, stack)
+        stack.__class__, stack._rows = NonTensorStack, rows
+
+    def _own_cells(self) -> Cells:
+        """Return the cells, once it is settled whether this is a view."""
+        cells: Cells = owner_of(self)._cells
+        return cells
+
+    def _move_cells(self, cells: Cells) -> None:
+        """Keep the same objects in other cells."""
+        owner = owner_of(self)
+        detach_copies(owner)
+        for entry in (*family_of(owner), self):
+            entry._cells = cells
 
     def _restorer(self) -> Callable[[], object]:
-        return restorer(self) if self._mirror is None else super()._restorer()
+        return restorer(self) if isinstance(self._cells, list) else super()._restorer()
 
 
 class NonTensorData(NonTensorDataBase):
@@ -258,20 +317,23 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
             batch_dim(stack_dim, 1)
 
     @classmethod
-    def _of(cls, values: list[Any], batch_size: Size) -> Self:
+    def _of(cls, values: Cells, batch_size: Size) -> Self:
         """Build one around a row-major list, which it keeps."""
         stack = object.__new__(cls)
         stack._cells, stack._batch_size = values, batch_size
         return stack
 
     @classmethod
-    def _picking(cls, cells: list[Any], numbers: Tensor) -> Any:
+    def _picking(cls, cells: Cells, numbers: Tensor) -> Any:
         """Return a new entry of the cells that a tensor names."""
         if numbers.ndim and is_dynamo_compiling():
             stack = cls._of(list(cells), numbers.shape)
             stack._rows, stack._unsettled = numbers, True
             return stack
-        rows = [cells[at] for at in numbers.reshape(-1).tolist()]
+        positions = numbers.reshape(-1).tolist()
+        if not isinstance(cells, list):
+            positions = [at % len(cells) for at in positions]
+        rows = read_cells(cells, positions)
         return cls._of(rows, numbers.shape) if numbers.ndim else NonTensorData._of(rows, NO_BATCH)
 
     @classmethod
@@ -364,16 +426,27 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
     def _hold(self, rows: list[Any]) -> None:
         self._check_unlocked()
+        if not isinstance(self._cells, list):
+            raise RuntimeError("A stored or shared column keeps its rows. Add to a clone() of it.")
         stack = NonTensorStack(*rows)
         self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
 
     def _flat(self) -> list[Any]:
         cells, rows = self._cells, self._rows
         if rows is None:
-            return cells
-        if isinstance(rows, range):
-            return cells[rows.start : rows.stop : rows.step]
-        return [cells[at] for at in rows.reshape(-1).tolist()]
+            return cells if isinstance(cells, list) else cells.read(range(len(cells)))
+        return read_cells(cells, rows if isinstance(rows, range) else rows.reshape(-1).tolist())
+
+    def _own_cells(self) -> Cells:
+        self._settle()
+        return self._cells
+
+    def _move_cells(self, cells: Cells) -> None:
+        self._cells = cells
+
+    def _settle(self) -> None:
+        if self._unsettled and not is_dynamo_compiling():
+            self._cells, self._rows, self._unsettled = self._flat(), None, False
 
     def _content(self) -> Any:
         return self.tolist(as_linked_list=True)
@@ -397,13 +470,11 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
     def _cell_numbers(self) -> Tensor:
         """Return the cell that each row shows."""
-        if self._unsettled and not is_dynamo_compiling():
-            self._cells, self._rows, self._unsettled = self._flat(), None, False
+        self._settle()
         rows = self._rows
         if isinstance(rows, range):
-            return torch.arange(rows.start + len(rows) * rows.step, device="cpu")[
-                rows.start :: rows.step
-            ]
+            stop = rows.start + len(rows) * rows.step
+            return torch.arange(rows.start, stop, device="cpu")[:: rows.step]
         return self._positions() if rows is None else rows
 
     def _run(self) -> range | None:
@@ -421,15 +492,29 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
                 return self._cell(run[item])
             if type(item) is slice:
                 return self._view(run[item])
-            if self._rows is None and isinstance(item, Tensor) and not is_dynamo_compiling():
+            if isinstance(item, Tensor) and item.ndim and not is_dynamo_compiling():
                 # Numbering every row would cost more than a small sample of a long column.
-                move.check_bounds()
-                return self._picking(self._cells, item)
+                return self._of(read_cells(self._cells, _picks(run, item)), item.shape)
+        if type(move) is Index and self._rows is None and not is_dynamo_compiling():
+            return self._few_rows(move.over(self._batch_size))
         old = self._cell_numbers()
         cells = move.fn(old)
         return (
             self._view(cells) if gave_view(move, cells, old) else self._picking(self._cells, cells)
         )
+
+    def _few_rows(self, index: Index) -> Any:
+        """Index a whole column, at a cost that follows the rows chosen and not those that exist."""
+        if index.advanced:
+            return self._picking(self._cells, index.positions())
+        if index.size.numel() == 1 and not index.size:
+            return self._cell(int(index.positions()))
+        # Later moves tell a view from a copy by the strides, so the numbers keep theirs.
+        layout = index.fn(torch.empty(self._batch_size, dtype=torch.long, device="meta"))
+        start, strides = int(layout.storage_offset()), layout.stride()
+        span = 1 + sum([(n - 1) * step for n, step in zip(layout.shape, strides) if n])
+        numbers = torch.arange(start, start + span, device="cpu")
+        return self._view(numbers.as_strided(layout.shape, strides))
 
     def _view(self, cells: Tensor | range) -> Any:
         """Return an entry whose rows are these cells of this one."""
@@ -440,12 +525,12 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         view = self._of(
             self._cells, cells.shape if isinstance(cells, Tensor) else Size([len(cells)])
         )
-        view._rows, view._mirror = cells, self._mirror
+        view._rows = cells
         return view
 
     def _cell(self, at: int) -> NonTensorData:
         row = NonTensorData._of(self._cells, NO_BATCH)
-        row._at, row._mirror = at, self._mirror
+        row._at = at
         return row
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
@@ -460,24 +545,42 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         pieces = old.unbind(dim) if lengths is None else old.split_with_sizes(lengths, dim)
         return [self._view(piece) for piece in pieces]
 
+    def _cells_at(self, index: Index) -> Sequence[int]:
+        self._settle()
+        run, item = self._run(), index.items[0] if len(index.items) == 1 else None
+        if run is not None and type(item) is int:
+            return [run[item]]
+        if run is not None and type(item) is slice:
+            return run[item]
+        if run is not None and isinstance(item, Tensor):
+            return _picks(run, item)
+        numbers = index.positions() if self._rows is None else index.fn(self._cell_numbers())
+        cells: list[int] = numbers.reshape(-1).tolist()
+        return cells
+
+    def _check_write(self, index: Index, column: ObjectColumn) -> None:
+        if not isinstance(self._cells, list):
+            index = index.over(self._batch_size)
+            self._cells.check(self._cells_at(index), column._broadcast_rows(index.size)._flat())
+
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
         index = index.over(self._batch_size)
-        run, item = self._run(), index.items[0] if len(index.items) == 1 else None
-        cells: Sequence[int]
-        if run is not None and type(item) is int:
-            cells = [run[item]]
-        elif run is not None and type(item) is slice:
-            cells = run[item]
-        else:
-            numbers = index.positions() if self._rows is None else index.fn(self._cell_numbers())
-            cells = numbers.reshape(-1).tolist()
+        positions = self._cells_at(index)
         # Copied first, as the two may share cells.
-        values = list(column._broadcast_rows(index.size)._flat())
-        for at, value in zip(cells, values, strict=True):
-            self._cells[at] = value
-        if self._mirror is not None:
-            self._mirror.written(self)
+        write_cells(self._cells, positions, list(column._broadcast_rows(index.size)._flat()))
         return self
+
+
+def _picks(run: range, rows: Tensor) -> list[int]:
+    """Return the items of ``run`` that a tensor of positions names."""
+    positions: list[int] = rows.reshape(-1).tolist()
+    if not positions:
+        return positions
+    lowest = min(positions)
+    for extreme in (lowest, max(positions)):
+        check_position(extreme, 0, len(run))
+    is_same = lowest >= 0 and run.start == 0 and run.step == 1
+    return positions if is_same else [run[at] for at in positions]
 
 
 containers.shared_object = NonTensorData

@@ -1,22 +1,24 @@
-"""Tells views of Python objects from copies, and finds the rows that a view stands for.
+"""Keeps the views of one object for all rows in step with it.
 
-A shared object has no cell for each row, so its views cannot share cells with it. A view
-remembers how it was made instead, and that is replayed only when something is written into it.
+Such an entry has no cell for each row. Its views share its only cell, and remember how they were
+made. That is replayed when a write changes the object: views then follow, and copies keep the old.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._index import Index, whole
+from tensordict_core._cells import Cells
+from tensordict_core._index import Index
 from tensordict_core._jagged import same_memory
 from tensordict_core._move import Move
+from tensordict_core._node.overlap import overlaps_itself
 from tensordict_core._ops.rearrange import Copying
-from tensordict_core._ops.rollback import overlaps_itself
 
 # The items of an index, or any other function that rearranges the rows of a tensor.
 Step: TypeAlias = tuple[Any, ...] | Callable[[Tensor], Tensor]
@@ -37,79 +39,129 @@ def gave_view(move: Move, cells: Tensor, old: Tensor) -> bool:
     return not (merges and cells.is_contiguous() and not old.is_contiguous())
 
 
-def origin_in(entry: Any, step: Step) -> Origin:
-    """Return the origin of what ``step`` makes of ``entry``."""
-    if entry._origin is None:
-        return entry, entry._batch_size, step, 1
-    if entry._origin[3] < _LONGEST_CHAIN:
-        return entry, entry._batch_size, step, entry._origin[3] + 1
-    # A loop such as ``td = td[1:]`` must not keep every earlier entry alive.
-    root, cells = window_of(entry)
-    layout = cells.shape, cells.stride(), cells.storage_offset()
-    if root is not entry:
-        entry._origin = root, root._batch_size, lambda old: old.as_strided(*layout), 1
-    return origin_in(entry, step)
+def view_of(entry: Any, size: Size, step: Step) -> Any:
+    """Return what ``step`` makes of ``entry``, with the batch size ``size``."""
+    origin = entry._origin
+    if origin is not None and origin[3] >= _LONGEST_CHAIN:
+        # A loop such as ``td = td[1:]`` must not keep every earlier entry alive.
+        root, rows = window_of(entry)
+        if root is not entry:
+            _link(entry, root, strided(rows.shape, rows.stride(), rows.storage_offset()))
+    view = entry._of(entry._cells, size)
+    view._at, view._device = entry._at, entry._device
+    _link(view, entry, step)
+    return view
+
+
+def strided(*layout: Any) -> Step:
+    """Return the step that gives the rows of a shape, strides and an offset."""
+    return lambda rows: rows.as_strided(*layout)
+
+
+def _link(view: Any, parent: Any, step: Step) -> None:
+    depth = 1 if parent._origin is None else parent._origin[3] + 1
+    view._origin = parent, parent._batch_size, step, depth
+    # A graph that changed its input would be compiled again at each call.
+    if is_dynamo_compiling():
+        return
+    views = parent._views
+    if views is None:
+        parent._views = [weakref.ref(view)]
+        return
+    if len(views) >= parent._room:
+        views[:] = [reference for reference in views if reference() is not None]
+        parent._room = 2 * len(views) + 8
+    views.append(weakref.ref(view))
+
+
+def _replay(view: Any, rows: Tensor) -> Tensor | None:
+    """Return those of its parent's ``rows`` that ``view`` shows, or ``None`` if it is a copy."""
+    parent, size, step, _ = view._origin
+    if parent._batch_size != size:
+        return None
+    shown: Tensor = step(rows) if callable(step) else rows[step]
+    return shown if shown.shape == view._batch_size and same_memory(shown, rows) else None
 
 
 def window_of(entry: Any) -> tuple[Any, Tensor]:
-    """Return the entry that owns the rows of ``entry``, and which of its cells each row shows."""
-    windows = windows_up_from(entry)
-    return windows[-1][0], windows[0][1]
+    """Return the entry that owns the rows of ``entry``, and which of its rows these are.
 
-
-def windows_up_from(entry: Any) -> list[tuple[Any, Tensor]]:
-    """Return ``entry`` and each that it is a view of, with the cells of the last that it shows."""
-    if not entry._is_shared_object:
-        return [(entry, entry._cell_numbers())]
+    An entry that turns out to be a copy, or to show a row twice, gets a cell of its own.
+    """
     if entry._origin is not None:
-        parent, size, step, _ = entry._origin
-        if parent._batch_size == size:
-            above = windows_up_from(parent)
-            old = above[0][1]
-            cells = step(old) if callable(step) else old[step]
-            is_view = same_memory(cells, old) and not overlaps_itself(cells)
-            if is_view and cells.shape == entry._batch_size:
-                return [(entry, cells), *above]
-        entry._origin = None
-    return [(entry, entry._positions())]
+        root, above = window_of(entry._origin[0])
+        rows = _replay(entry, above)
+        if rows is not None and not overlaps_itself(rows):
+            return root, rows
+        _detach(entry)
+    return entry, entry._positions()
 
 
-def is_news(entry: Any, column: Any) -> bool:
-    """Tell whether writing ``column`` could change ``entry``, or one that it is a view of."""
-    while entry._is_shared_object and entry._stays_shared(-1, column):
-        if entry._origin is None:
-            return False
-        entry = entry._origin[0]
-    return True
+def owner_of(entry: Any) -> Any:
+    """Return the entry that owns the rows of ``entry``."""
+    return entry if entry._origin is None else window_of(entry)[0]
 
 
-def write_through(entry: Any, index: Index, column: Any, count: int) -> None:
-    """Write ``count`` or more rows of a view into their owner, and into the views between."""
-    *views, (root, _) = windows_up_from(entry)
-    if root._is_shared_object and root._stays_shared(count, column):
-        root._written(whole(root._batch_size), column)
-    else:
-        if root._is_shared_object:
-            root._become_stack(root._flat(), None)
-        root._view(views[0][1])._written(index, column)
-    for view, cells in views:
-        if view._stays_shared(count, column):
-            view._cells[view._at] = column._content()
-        elif not root._is_shared_object:
-            view._become_stack(root._cells, cells)
+def _children(entry: Any) -> list[Any]:
+    views = [reference() for reference in entry._views or ()]
+    return [v for v in views if v is not None and v._origin is not None and v._origin[0] is entry]
+
+
+def family_of(entry: Any) -> list[Any]:
+    """Return ``entry`` and all the views of it that are alive."""
+    return [entry, *[view for child in _children(entry) for view in family_of(child)]]
+
+
+def _detach(entry: Any) -> None:
+    cells = [entry.data]
+    entry._origin = None
+    for view in family_of(entry):
+        view._cells, view._at = cells, 0
+
+
+def detach_copies(entry: Any, rows: Tensor | None = None) -> None:
+    """Give a cell of its own to each result that was taken for a view, and is a copy."""
+    for view in _children(entry):
+        rows = entry._positions() if rows is None else rows
+        shown = _replay(view, rows)
+        if shown is None:
+            _detach(view)
+        else:
+            detach_copies(view, shown)
+
+
+def spread_cells(entry: Any, cells: Cells) -> None:
+    """Give the owner of ``entry``, and every view of it, ``cells``: one for each of its rows."""
+    line = [entry]
+    while line[-1]._origin is not None:
+        line.append(line[-1]._origin[0])
+    _take_cells(line.pop(), cells, None, line)
+
+
+def _take_cells(entry: Any, cells: Cells, rows: Tensor | None, line: list[Any]) -> None:
+    """``line`` leads down to the view that is written, which a graph has not registered."""
+    views = [*line[-1:], *_children(entry)]
+    numbers = entry._positions() if views and rows is None else rows
+    for view in views:
+        if view._origin is None:
+            continue
+        assert numbers is not None
+        shown = _replay(view, numbers)
+        if shown is None:
+            _detach(view)
+        else:
+            _take_cells(view, cells, shown, line[:-1] if line and view is line[-1] else [])
+    entry._show(cells, rows)
 
 
 def restorer(shared: Any) -> Callable[[], object]:
     """Return a function that takes back the writes into a shared object, and makes it one again."""
-    entries = [entry for entry, _ in windows_up_from(shared)]
-    states = [(e, type(e), dict(vars(e)), e.data) for e in entries if e._is_shared_object]
-    restore_root = None if entries[-1]._is_shared_object else entries[-1]._restorer()
+    root, data = owner_of(shared), shared.data
+    states = [(entry, type(entry), dict(vars(entry))) for entry in (*family_of(root), shared)]
 
     def restore() -> None:
-        for entry, kind, attributes, data in states:
+        for entry, kind, attributes in states:
             entry.__class__, entry.__dict__ = kind, attributes
-            entry._cells[entry._at] = data
-        if restore_root is not None:
-            restore_root()
+        root._cells[root._at] = data
 
     return restore

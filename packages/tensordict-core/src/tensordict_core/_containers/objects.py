@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
 from tensordict_core._base import TensorCollection
+from tensordict_core._cells import Cells
 from tensordict_core._containers.object_values import (
     LinkedList,
     deep_copies,
@@ -35,21 +36,11 @@ from tensordict_core._registry import containers
 from tensordict_keys import NestedKey
 
 
-class Mirror(Protocol):
-    """Keeps a copy of a column somewhere else, such as in a memory-mapped directory."""
-
-    def admit(self, entry: Any, incoming: Any) -> None:
-        """Raise if ``incoming`` cannot be written into ``entry``. Nothing has changed yet."""
-
-    def written(self, entry: Any) -> None:
-        """Bring the copy up to date after a write."""
-
-
 class ObjectColumn(TensorCollection):
     """An entry that holds Python objects. It has a batch size and no keys."""
 
     _is_objects = True
-    _mirror: Mirror | None = None
+    _cells: Cells
 
     def _flat(self) -> list[Any]:
         """Return the object of each row, in row-major order. Callers do not change the list."""
@@ -158,7 +149,7 @@ class ObjectColumn(TensorCollection):
 
     def _overwrite(self, rows: Index, column: ObjectColumn) -> None:
         column = column._broadcast_rows(rows.size)
-        self._check_write(column)
+        self._check_write(rows, column)
         self._written(rows, column)
 
     def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
@@ -179,9 +170,13 @@ class ObjectColumn(TensorCollection):
         """Return a function that takes back every write from now on."""
         return partial(self._written, whole(self._batch_size), self._copy())
 
-    def _check_write(self, column: ObjectColumn) -> None:
-        if self._mirror is not None:
-            self._mirror.admit(self, column)
+    def _check_write(self, index: Index, column: ObjectColumn) -> None:
+        """Raise if ``_written`` would refuse this."""
+        raise NotImplementedError
+
+    def _show_cells_of(self, other: ObjectColumn) -> None:
+        """Become another name for ``other``."""
+        self.__class__, self.__dict__ = type(other), dict(vars(other))
 
     def _broadcast_rows(self, size: Size) -> Any:
         """Return this column with the batch size ``size``, to be written into such rows."""

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers.wrapper import Wrapper
-from tensordict_core._modules.registered import Register, Table, forget_block
+from tensordict_core._modules.registered import Register, Table
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.tree import forget_block
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import replace_module_tables
 

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.tree import forget_block
 from tensordict_core._torch_private import UninitializedTensorMixin, in_transform
 
 _TRAINED = (torch.float16, torch.float32, torch.float64)
@@ -165,17 +166,6 @@ class Table(MutableMapping[str, Tensor]):
         if place is None:
             raise KeyError(name)
         place[0].del_(place[1])
-
-
-def forget_block(node: Any) -> None:
-    """Note that a level, and so each locked one above it, is no longer in one block of memory."""
-    node = node._unwrapped()
-    if node._packed is not None:
-        node._packed = None
-    for reference in node._holders:
-        holder = reference()
-        if holder is not None:
-            forget_block(holder)
 
 
 def as_parameter(leaf: Tensor, requires_grad: bool) -> Tensor:

@@ -134,6 +134,11 @@ class Storage:
         """Tell whether a leaf that is read shares no memory with anything else."""
         return self._remote
 
+    @classmethod
+    def _declares(cls, keys: Collection[str]) -> bool:
+        """Tell whether this is a typed class whose fields suit a level with these keys."""
+        return False
+
     def _unset_fields(self) -> Sequence[str]:
         """Return the fields of a tensorclass that hold ``None``, and so have no entry."""
         return ()

@@ -135,9 +135,8 @@ class Batch(Locking):
 
     def _check_fits_holders(self, size: Size) -> None:
         """Raise if a locked parent would be left with more batch dimensions, or other ones."""
-        for reference in self._unwrapped()._holders:
-            parent = reference()
-            if parent is None or -1 in parent._batch_size:
+        for parent in self._unwrapped()._live_holders():
+            if -1 in parent._batch_size:
                 continue
             if parent._stack_dim is not None or size[: parent.ndim] != parent._batch_size:
                 raise RuntimeError(
@@ -173,7 +172,7 @@ class Batch(Locking):
             elif is_branch(value) and value._batch_size[: len(size)] != size:
                 value._spread_batch_size(size)
             elif isinstance(value, Batch) and value._is_shared_object and not self._remote:
-                self._put(key, value._fitted(size))
+                self._put(key, value._resized(size))
 
     def _reshape_batch(self, size: Size) -> None:
         """Store a batch size that has been checked."""
@@ -184,6 +183,10 @@ class Batch(Locking):
         twin = self._copy() if self._stack_dim is None else self._stacked()
         twin._set_batch_size(size)
         return twin
+
+    def _resized(self, size: Size) -> Self:
+        """Act as ``_fitted``, for the entry that takes the place of this one."""
+        return self._fitted(size)
 
     def _stacked(self) -> Self:
         """Return a dense tree in memory. It shares the leaves that need no stacking."""

@@ -17,6 +17,7 @@ from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.pairs import copy_rows_plain, scatter_plain
 from tensordict_core._node.protocol import Stub
+from tensordict_core._node.tree import can_replace_leaves, replace_leaves
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.batch import rows_shape
 from tensordict_core._ops.entries import content_of
@@ -233,34 +234,21 @@ class Indexing(Renaming):
 
     def _become(self, result: Any) -> Self:
         """Take the leaves, batch sizes, devices and names of a result that has the same keys."""
-        levels: list[tuple[Any, Any]] = []
-        _pair_levels(self, result, levels)
-        for node, new in levels:
-            node._device = new._device
-            if node._stack_dim is not None:
-                continue
-            node._reshape_batch(new._batch_size)
-            node._rename_dims(new._names)
-            for key, value in new._entries().items():
-                if not is_branch(value):
-                    node._put(key, value)
+        _check_replaceable(self, result)
+        replace_leaves(self, result)
         return self._on_exit(None)
 
 
-def _pair_levels(node: Any, new: Any, levels: list[tuple[Any, Any]]) -> None:
+def _check_replaceable(node: Any, new: Any) -> None:
     node._check_unlocked()
-    lazy = node._stack_dim is not None
-    if node._remote or (
-        lazy and (new._stack_dim, new._batch_size) != (node._stack_dim, node._batch_size)
-    ):
+    if not (node._is_objects or can_replace_leaves(node, new)):
         raise NotImplementedError(
             f"{type(node).__name__} cannot replace its leaves in place. Call to_tensordict() first."
         )
-    levels.append((node, new))
     theirs = new._parts()
     for key, value in node._parts().items():
         if is_branch(value):
-            _pair_levels(value, theirs[key], levels)
+            _check_replaceable(value, theirs[key])
 
 
 def is_key_like(index: Any) -> bool:

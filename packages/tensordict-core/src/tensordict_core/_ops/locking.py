@@ -23,7 +23,9 @@ Undo: TypeAlias = Callable[[Any, bool], object]
 class Locking(Node):
     """Fixes the set of keys, and runs what a ``with`` block has to undo."""
 
-    _holders: tuple[weakref.ref[Any], ...] = ()
+    # By the id of each. A reference that is dead counts for nothing.
+    _holders: dict[int, weakref.ref[Any]] | None = None
+    _holder_room = 8
     _undo: Undo | None = None
     _open_blocks: tuple[Undo | None, ...] = ()
 
@@ -105,7 +107,15 @@ class Locking(Node):
 
     def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
         if holder is not None:
-            self._holders = (*self._holders_but(holder), holder) if self._holders else (holder,)
+            holders = self._holders
+            if not holders:
+                self._holders = {id(holder()): holder}
+            else:
+                holders[id(holder())] = holder
+                # Swept each time that it has doubled, which keeps locking linear.
+                if len(holders) >= self._holder_room:
+                    self._holders = {id(h): weakref.ref(h) for h in self._live_holders()}
+                    self._holder_room = 2 * len(self._holders) + 8
         self._locked = True
         if self._remote:
             return
@@ -124,19 +134,19 @@ class Locking(Node):
 
     def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
         """Tell whether a locked container holds this one."""
-        return len(self._holders_but(apart_from)) > 0 if self._holders else False
+        if not self._holders:
+            return False
+        other = None if apart_from is None else apart_from()
+        return any(ref() is not None and ref() is not other for ref in self._holders.values())
 
     def _release(self, holder: weakref.ref[Any] | None) -> None:
         """Let go of one holder, and unlock if it was the last."""
-        holders = self._holders
-        if holders:
-            self._holders = (
-                ()
-                if len(holders) == 1 and holder is not None and holders[0]() is holder()
-                else self._holders_but(holder)
-            )
-            if self._holders:
+        if self._holders:
+            if holder is not None:
+                self._holders.pop(id(holder()), None)
+            if Locking._is_held(self):
                 return
+            self._holders = None
         self._locked = False
         self._packed = self._directory = None
         if self._remote:
@@ -146,10 +156,10 @@ class Locking(Node):
             if type(value) is not Tensor and isinstance(value, Locking):
                 value._release(me)
 
-    def _holders_but(self, holder: weakref.ref[Any] | None) -> tuple[weakref.ref[Any], ...]:
-        # Compared by identity: equality of references would compare the containers' tensors.
-        other = None if holder is None else holder()
-        return tuple([ref for ref in self._holders if ref() is not None and ref() is not other])
+    def _live_holders(self) -> list[Any]:
+        """Return the locked containers that hold this one."""
+        holders = [reference() for reference in (self._holders or {}).values()]
+        return [holder for holder in holders if holder is not None]
 
 
 def _lock_again(node: Locking, failed: bool) -> None:

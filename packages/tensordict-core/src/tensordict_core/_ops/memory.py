@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tensordict_core._jagged import jagged_parts
 from tensordict_core._ops.device import Device
+from tensordict_core._registry import containers
 
 
 class Memory(Device):
@@ -19,8 +20,7 @@ class Memory(Device):
     def share_memory_(self) -> Self:
         """Move every tensor to shared memory, lock this container, and return it.
 
-        Another process then receives handles, and sees writes to the tensors. Python objects are
-        not shared.
+        Another process then receives handles, and sees every write, to tensors and to objects.
 
         Raises:
             RuntimeError: If the tensors are memory-mapped, in a file or in a store.
@@ -36,8 +36,19 @@ class Memory(Device):
         for leaf in found:
             for part in _dense_parts(leaf):
                 part.share_memory_()
+        self._share_objects()
         self._lock()
         return self._on_exit(None)
+
+    def _share_objects(self) -> None:
+        """Put the non-tensor entries in shared memory."""
+        containers.share_objects(self._columns())
+
+    def _columns(self) -> list[Any]:
+        if self._is_objects:
+            return [self]
+        below = [value for value in self._parts().values() if isinstance(value, Memory)]
+        return [column for value in below for column in value._columns()]
 
     def is_shared(self) -> bool:
         """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""

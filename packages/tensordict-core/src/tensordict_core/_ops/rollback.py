@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.overlap import overlaps_itself
 from tensordict_core._torch_private import is_view
 from tensordict_keys import KeyTree
 
@@ -64,11 +65,6 @@ def _restore_tensor(leaf: Tensor, saved: Tensor, recorded: bool) -> None:
         leaf.copy_(saved)
     if leaf.grad_fn is not None and recorded and not saved.requires_grad and not is_view(leaf):
         leaf.detach_()
-
-
-def overlaps_itself(leaf: Tensor) -> bool:
-    """Tell whether several elements lie at one address, as those of an expanded tensor do."""
-    return any(size > 1 and not step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
 
 
 def _restore_remote(node: Any, keys: list[str], saved: dict[str, Any]) -> None:

@@ -54,7 +54,7 @@ class Workers(TensorLike):
             max_tasks_per_child: Replace a worker after this many chunks.
             worker_threads: The number of torch threads in each worker.
             index_with_generator: Make each chunk when it is needed, rather than all at the start.
-            pbar: Show a progress bar. This needs tqdm.
+            pbar: Show a progress bar.
             mp_start_method: ``"fork"``, ``"forkserver"`` or ``"spawn"``.
 
         Returns:

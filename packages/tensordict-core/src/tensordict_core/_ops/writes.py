@@ -164,7 +164,7 @@ class Writes(Admission):
         column = column._broadcast_rows(index.size)._copy()
         if self._remote:
             return partial(self._put_at, key, index, column)
-        target._check_write(column)
+        target._check_write(index, column)
         # Looked up late, since an earlier step may turn a shared object into a stack.
         return lambda: target._written(index, column)
 

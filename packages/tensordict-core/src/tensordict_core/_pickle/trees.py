@@ -64,6 +64,7 @@ _STORAGE = frozenset(
         "_source",
         "_tensordict",
         "_cells",
+        "_rows",
         "_stacked_members",
         "_stack_dim_name",
     ]
@@ -210,16 +211,35 @@ def rebuild_wrapper(kind: Any, source: Any, attributes: dict[str, Any]) -> Any:
 def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
     # A class such as MetaData[int] cannot be found by name. Its check has been made.
     cls = next(base for base in type(column).__mro__ if "[" not in base.__name__)
-    cells = [column.data] if column._is_shared_object else column._flat()
     layout = (tuple(column._batch_size), column._device, column._names)
-    mirror = column._mirror if protocol > _TORCH_SAVE_PROTOCOL else None
-    return rebuild_objects, (name_of_class(cls, protocol), cells, layout, mirror)
+    kind = name_of_class(cls, protocol)
+    if protocol <= _TORCH_SAVE_PROTOCOL or isinstance(column._own_cells(), list):
+        cells = [column.data] if column._is_shared_object else column._flat()
+        return rebuild_objects, (kind, cells, layout)
+    if not column._is_shared_object:
+        return rebuild_stored_objects, (kind, column._cells, layout, {"_rows": column._rows})
+    if column._origin is None:
+        return rebuild_stored_objects, (kind, column._cells, layout, {"_at": column._at})
+    owner, rows = column._window()
+    return rebuild_object_view, (owner, tuple(rows.shape), rows.stride(), rows.storage_offset())
 
 
 @allow_in_weights_only
-def rebuild_objects(kind: Any, cells: list[Any], layout: tuple[Any, ...], mirror: Any) -> Any:
-    """Return a non-tensor entry."""
+def rebuild_objects(kind: Any, cells: Any, layout: tuple[Any, ...], mirror: Any = None) -> Any:
+    """Return a non-tensor entry. Only the pickles of version 1 have a ``mirror``."""
     size, device, names = layout
     column = class_named(kind, Node)._of(cells, Size(size))
-    column._device, column._names, column._mirror = device, names, mirror
+    column._device, column._names = device, names
+    return column if mirror is None else mirror.attach(column)
+
+
+def rebuild_stored_objects(kind: Any, cells: Any, layout: Any, window: dict[str, Any]) -> Any:
+    """Return a non-tensor entry that shows some of ``cells``."""
+    column = rebuild_objects(kind, cells, layout)
+    vars(column).update(window)
     return column
+
+
+def rebuild_object_view(owner: Any, *layout: Any) -> Any:
+    """Return some rows of an entry that holds one object for all."""
+    return owner._strided(*layout)
