@@ -93,7 +93,7 @@ def parse_json(text: bytes, source: object) -> Any:
     if _is_too_deep(text):
         raise LimitError(source, f"it is nested more than {MAX_DEPTH} levels deep")
     try:
-        return json.loads(text.decode())
+        return json.loads(text.decode(errors="surrogatepass"))
     except RecursionError:
         raise LimitError(source, "it is nested too deeply for the free stack space") from None
     except ValueError as error:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Iterable
+
+from zlib_ng.zlib_ng import crc32 as crc32
 
 from tensordict_consolidate.common.errors import ChecksumError, KeyPath, show_key
 
@@ -13,13 +14,13 @@ def checksum_of(chunks: Iterable[bytes | memoryview]) -> int:
     """Return the checksum of some bytes that come in pieces."""
     crc = 0
     for chunk in chunks:
-        crc = zlib.crc32(chunk, crc)
+        crc = crc32(chunk, crc)
     return crc
 
 
 def json_checksum(value: object) -> int:
     """Return the checksum of a value as JSON without spaces."""
-    return zlib.crc32(json.dumps(value, separators=(",", ":")).encode())
+    return crc32(json.dumps(value, separators=(",", ":")).encode())
 
 
 def damaged_leaf(source: object, path: KeyPath) -> ChecksumError:
