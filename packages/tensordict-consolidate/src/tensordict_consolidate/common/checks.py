@@ -17,6 +17,7 @@ from torch import Size
 
 from tensordict_consolidate.common.dtypes import DTYPES
 from tensordict_consolidate.common.errors import (
+    ForeignDataError,
     KeyPath,
     LimitError,
     MetadataError,
@@ -44,6 +45,14 @@ _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
 def malformed(source: object, path: KeyPath, cause: str) -> MetadataError:
     """Return the error for a fault in the metadata of one entry."""
     return MetadataError(source, f"the metadata of {show_key(path)} is invalid: {cause}")
+
+
+def refuse_lfs_pointer(first_bytes: bytes, source: object) -> None:
+    """Name a file that Git LFS left in place of the data. 64 bytes are enough to tell."""
+    if first_bytes.startswith(b"version https://git-lfs."):
+        raise ForeignDataError(
+            source, "it is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`"
+        )
 
 
 def check_metadata_size(size: int, source: object) -> None:
