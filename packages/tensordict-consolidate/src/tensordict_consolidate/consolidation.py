@@ -13,7 +13,7 @@ from tensordict_consolidate.block.capture import Members, capture, check_sources
 from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.filling import new_block, wait_for
 from tensordict_consolidate.block.inplace import check_inplace
-from tensordict_consolidate.block.memory import BackingFile, map_file
+from tensordict_consolidate.block.memory import BackingFile, map_block
 from tensordict_consolidate.block.packed import PackedBlock, attach, packed_block
 from tensordict_consolidate.block.rebuild import rebuild
 from tensordict_consolidate.block.views import leaf_views
@@ -180,7 +180,7 @@ def _pack(
     if path is not None:
         file = _write(path, description, members, trailer, request)
         if request.writes_through:
-            block = map_file(path, file.identity, description.nbytes, "shared")
+            block = map_block(path, file.identity, description.nbytes, "r+")
             members = leaf_views(block, description.slabs)
     result = rebuild(description, members, block.device, set_device=path is not None)
     if request.inplace:

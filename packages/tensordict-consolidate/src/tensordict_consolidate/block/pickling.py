@@ -16,13 +16,12 @@ from tensordict_consolidate.block.description import Description, Frame, Slab
 from tensordict_consolidate.block.document import frame_record, slab_record
 from tensordict_consolidate.block.memory import (
     BackingFile,
-    FileStorage,
     block_over,
-    map_file,
-    plain_alias,
+    map_block,
 )
 from tensordict_consolidate.common.dtypes import DTYPES
 from tensordict_consolidate.common.files import Identity
+from tensordict_consolidate.common.mapped import MappedStorage, plain_alias
 
 _VERSION = 1
 # ``torch.save`` uses a protocol up to this one, and knows only how to store and map tensors.
@@ -61,7 +60,7 @@ def for_pickle(
     storage = block.untyped_storage()
     if storage.nbytes() > len(block):
         block = block.clone()
-    elif isinstance(storage, FileStorage):
+    elif isinstance(storage, MappedStorage):
         block = plain_alias(storage)
     # ``torch.save`` refuses one storage under two dtypes, and a leaf may be saved beside the block.
     return block.view(dtype) if len(block) else block
@@ -102,4 +101,4 @@ def load_shared(block: Tensor) -> Tensor:
 
 def load_mapped(nbytes: int, path: str, identity: Identity, *how: bool) -> tuple[Tensor, Any]:
     """Return a block that travelled as the path of its file."""
-    return map_file(path, identity, nbytes, "shared"), BackingFile(path, identity, *how)
+    return map_block(path, identity, nbytes, "r+"), BackingFile(path, identity, *how)

@@ -20,10 +20,10 @@ from tensordict_consolidate.block.description import (
     slabs_of,
     walk,
 )
-from tensordict_consolidate.block.memory import FileStorage, plain_alias
 from tensordict_consolidate.common.classes import is_typed, unknown_class
 from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.mapped import MappedStorage, plain_alias
 from tensordict_consolidate.common.objects import COLUMN, join_objects
 from tensordict_consolidate.common.ragged import check_jagged_rows, nested_over
 from tensordict_core import (
@@ -175,7 +175,7 @@ def _alone(flat: Tensor) -> Tensor:
     """Give the values a storage of their own: torch's nested kernels run over all of one."""
     storage = flat.untyped_storage()
     # torch may move any other block to shared memory, and an alias would be left dangling.
-    if not isinstance(storage, FileStorage) or not flat.numel():
+    if not (isinstance(storage, MappedStorage) and storage.writes_through and flat.numel()):
         return flat.clone()
     start = flat.data_ptr() - storage.data_ptr()
     return plain_alias(storage, start, start + flat.nbytes).view(flat.dtype)

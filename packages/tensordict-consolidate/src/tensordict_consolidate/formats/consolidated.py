@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.description import Description
-from tensordict_consolidate.block.memory import Access, BackingFile, block_over, map_file
+from tensordict_consolidate.block.memory import BackingFile, block_over, map_block
 from tensordict_consolidate.block.packed import over_stored, packed_block
 from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.errors import ForeignDataError
 from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.mapped import Access
 from tensordict_consolidate.formats.trailer import (
     read_trailer,
     verify_data,
@@ -65,7 +66,7 @@ class ConsolidatedFile:
     def load(self, description: Description, access: Access) -> Any:
         """Return the tensordict over a mapping of the file, given its description with classes."""
         path = self.path if os.path.isabs(self.path) else os.path.realpath(self.path)
-        block = map_file(path, self._identity, description.nbytes, access)
+        block = map_block(path, self._identity, description.nbytes, access)
         has_checksums = bool(description.checksums)
         file = BackingFile(path, self._identity, False, has_checksums, description.root.locked)
         return over_stored(description, block, self.path, file, locks=True)
@@ -104,7 +105,7 @@ def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
     with ConsolidatedFile(filename) as file:
         if verify:
             verify_data(file.description, file.read, file.path)
-        return file.load(with_classes(_with_plain_root(file.description), file.path), "private")
+        return file.load(with_classes(_with_plain_root(file.description), file.path), "r")
 
 
 def to_bytes(td: TensorCollection, *, checksum: bool = False) -> bytes:

@@ -7,9 +7,7 @@ import stat
 from itertools import chain
 
 from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.memory import any_maps
-from tensordict_consolidate.common.mapped import inodes_under
-from tensordict_consolidate.formats.trailer import ends_as_ours
+from tensordict_consolidate.common.mapped import mapped_inodes
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
@@ -22,15 +20,13 @@ def must_replace(path: str, old: os.stat_result, members: Members) -> bool:
     """
     if not stat.S_ISREG(old.st_mode):
         return True
-    if any_maps(chain.from_iterable(members), (old.st_dev, old.st_ino)):
-        return True
-    if not old.st_size or ends_as_ours(path):
-        return False  # No other library opens our files, and asking the system takes time.
+    if not old.st_size:
+        return False
     if is_hdf5(path):
         # A reader would take our bytes for its datasets, and a writer's last act is to write.
         _check_no_writer(path)
         return True
-    inodes = inodes_under(chain.from_iterable(members))
+    inodes = mapped_inodes(chain.from_iterable(members))
     return inodes is None or old.st_ino in inodes
 
 

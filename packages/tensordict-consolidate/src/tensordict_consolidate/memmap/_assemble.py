@@ -14,20 +14,19 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.classes import unknown_class
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import LimitError
-from tensordict_consolidate.common.objects import join_objects
-from tensordict_consolidate.common.streaming import chunks_of
-from tensordict_consolidate.memmap._mapping import (
+from tensordict_consolidate.common.mapped import (
     FileOrigin,
     Mode,
-    is_writable,
     map_anonymous,
     map_file,
     origin_of,
     spare_mappings,
 )
+from tensordict_consolidate.common.objects import join_objects
+from tensordict_consolidate.common.streaming import chunks_of
 from tensordict_consolidate.memmap._mirror import FolderCells
 from tensordict_consolidate.memmap._names import FIELDS, META, final_root
-from tensordict_consolidate.memmap._placement import lives_at
+from tensordict_consolidate.memmap._placement import is_writable, lives_at
 from tensordict_consolidate.memmap._read import read_copy
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
 from tensordict_consolidate.memmap._tree import (
@@ -64,7 +63,11 @@ def map_leaves(tree: Folder, root: str, mode: Mode, kept: Tensors | None = None)
     for leaf in leaves:
         if leaf not in tensors:
             storage = map_file(
-                os.path.join(root, leaf.file), leaf.nbytes, mode, os.path.join(home, leaf.file)
+                os.path.join(root, leaf.file),
+                leaf.nbytes,
+                mode,
+                None,
+                os.path.join(home, leaf.file),
             )
             tensors[leaf] = mapped(view(storage, leaf.dtype, _shape(leaf)))
     return tensors

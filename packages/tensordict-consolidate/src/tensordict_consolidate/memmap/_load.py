@@ -12,9 +12,10 @@ import torch
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError
 from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.mapped import Mode
 from tensordict_consolidate.memmap._assemble import Builder, map_leaves, meta_leaves
-from tensordict_consolidate.memmap._mapping import Mode, check_mode
 from tensordict_consolidate.memmap._names import FIELDS, INCOMPLETE, META, NEXT
+from tensordict_consolidate.memmap._placement import check_mode
 from tensordict_consolidate.memmap._read import Reader
 from tensordict_consolidate.memmap._save import check_robust_key
 from tensordict_consolidate.memmap._tree import Folder, Kind, Level

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensordict_consolidate.common.errors import show_key
 from tensordict_consolidate.common.files import replacing
-from tensordict_consolidate.memmap._mapping import FileOrigin
+from tensordict_consolidate.common.mapped import FileOrigin
 from tensordict_consolidate.memmap._meta import parse_meta, read_text
 from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, NEXT, SHARED_PICKLE
 from tensordict_consolidate.memmap._objects import object_files, read_objects

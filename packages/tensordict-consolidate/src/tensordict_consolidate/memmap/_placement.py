@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from torch import Tensor
 
-from tensordict_consolidate.memmap._mapping import ArenaOrigin, FileOrigin, origin_of
+from tensordict_consolidate.common.mapped import ArenaOrigin, FileOrigin, Mode, origin_of
 
 
 def lives_at(tensor: Tensor, path: str | None) -> bool:
@@ -36,3 +38,14 @@ def refuse_second_copy(tensor: Tensor, path: str, copy_existing: bool) -> None:
 def exists_error(path: str) -> RuntimeError:
     """Return the error for a file that is in the way."""
     return RuntimeError(f"The file {path} already exists. To replace it, pass existsok=True.")
+
+
+def check_mode(mode: Mode) -> None:
+    """Raise ``ValueError`` for an unknown way to map a file."""
+    if mode not in (None, "r", "r+"):
+        raise ValueError(f"mode must be None, 'r' or 'r+', got {mode!r}.")
+
+
+def is_writable(path: str) -> bool:
+    """Tell whether this process may write to a file or directory."""
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)

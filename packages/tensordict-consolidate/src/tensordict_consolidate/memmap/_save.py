@@ -10,10 +10,10 @@ from torch import nn
 
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.future import in_background
+from tensordict_consolidate.common.mapped import FileOrigin, origin_of
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.memmap._assemble import Builder, map_leaves, share_leaves
 from tensordict_consolidate.memmap._describe import describe
-from tensordict_consolidate.memmap._mapping import FileOrigin, origin_of
 from tensordict_consolidate.memmap._write import Options, Writer
 from tensordict_core import TensorCollection
 from tensordict_core.backend import is_branch, replace_leaves

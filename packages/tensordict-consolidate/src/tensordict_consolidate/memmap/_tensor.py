@@ -13,17 +13,21 @@ from torch.compiler import is_compiling
 
 from tensordict_consolidate.common.dtypes import check_storable
 from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.common.streaming import chunks_of
-from tensordict_consolidate.memmap._mapping import (
+from tensordict_consolidate.common.mapped import (
     FileOrigin,
     MappedStorage,
     Mode,
-    check_mode,
     map_anonymous,
     map_file,
     origin_of,
 )
-from tensordict_consolidate.memmap._placement import exists_error, lives_at, refuse_second_copy
+from tensordict_consolidate.common.streaming import chunks_of
+from tensordict_consolidate.memmap._placement import (
+    check_mode,
+    exists_error,
+    lives_at,
+    refuse_second_copy,
+)
 from tensordict_consolidate.memmap._raw import write_pieces, writing
 from tensordict_consolidate.memmap._views import (
     Shape,

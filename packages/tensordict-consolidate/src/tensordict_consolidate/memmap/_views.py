@@ -12,8 +12,8 @@ import torch
 from torch import Size, Tensor, UntypedStorage
 
 from tensordict_consolidate.common.dtypes import byte_view
+from tensordict_consolidate.common.mapped import MappedStorage
 from tensordict_consolidate.common.ragged import nested_over
-from tensordict_consolidate.memmap._mapping import MappedStorage
 from tensordict_core.backend import nested_sizes
 
 # The shape of a dense tensor, or a table with the shape of each row of a nested tensor.

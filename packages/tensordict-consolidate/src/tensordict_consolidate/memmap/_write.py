@@ -19,15 +19,19 @@ from functools import partial
 
 from tensordict_consolidate.common.files import sync_directory, sync_file
 from tensordict_consolidate.common.future import run_jobs
-from tensordict_consolidate.common.mapped import inodes_under
+from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
 from tensordict_consolidate.common.streaming import Progress, chunks_of
 from tensordict_consolidate.memmap._assemble import Tensors
 from tensordict_consolidate.memmap._inventory import Inventory
-from tensordict_consolidate.memmap._mapping import FileOrigin, is_writable, origin_of
 from tensordict_consolidate.memmap._meta import level_text, record_of
 from tensordict_consolidate.memmap._names import DRAFT, META, NEXT
 from tensordict_consolidate.memmap._objects import object_files
-from tensordict_consolidate.memmap._placement import exists_error, lives_at, refuse_second_copy
+from tensordict_consolidate.memmap._placement import (
+    exists_error,
+    is_writable,
+    lives_at,
+    refuse_second_copy,
+)
 from tensordict_consolidate.memmap._raw import (
     entry_at,
     file_checksum,
@@ -157,7 +161,7 @@ class Writer:
         origins = [origin_of(tensor) for tensor in tensors]
         in_use = {origin.identity for origin in origins if isinstance(origin, FileOrigin)}
         others = (tensor for tensor, origin in zip(tensors, origins, strict=True) if origin is None)
-        mapped_by_others = (inodes_under(others) if old.files else None) or ()
+        mapped_by_others = (mapped_inodes(others) if old.files else None) or ()
         reused = set()
         for leaf in self._leaves:
             file, record = os.path.join(self._root, leaf.file), old.files.get(leaf.file)
