@@ -1,57 +1,85 @@
-"""Tensordicts as bytes: one block of memory, files, stores and messages."""
+"""Tensordicts as bytes: one block of memory, files, stores and messages.
 
-from tensordict_consolidate.block.packed import from_pickle
-from tensordict_consolidate.common.errors import (
-    ChecksumError,
-    ForeignDataError,
-    FormatError,
-    LimitError,
-    MetadataError,
-    PickleRefusedError,
-    TooDeepError,
-    TruncatedError,
-    UnknownClassError,
-    UnstorableError,
-    VersionError,
-)
-from tensordict_consolidate.common.future import TensorDictFuture
-from tensordict_consolidate.consolidation import consolidate, is_consolidated
-from tensordict_consolidate.formats.consolidated import from_bytes, from_consolidated, to_bytes
-from tensordict_consolidate.formats.safetensors import from_safetensors, to_safetensors
-from tensordict_consolidate.hdf5 import PersistentTensorDict, allocate_h5, from_h5, to_h5
-from tensordict_consolidate.memmap import (
-    MemoryMappedTensor,
-    allocate_memmap,
-    load,
-    load_memmap,
-    make_memmap,
-    make_memmap_from_tensor,
-    memmap,
-    memmap_,
-    memmap_like,
-    save,
-)
-from tensordict_consolidate.store import (
-    LazyStackedTensorDictStore,
-    StoreError,
-    StoreUnavailableError,
-    TensorDictStore,
-)
-from tensordict_consolidate.transport import (
-    RankMismatchError,
-    all_gather,
-    all_reduce,
-    broadcast,
-    from_remote_init,
-    gather_and_stack,
-    init_remote,
-    irecv,
-    isend,
-    recv,
-    reduce,
-    scatter,
-)
-from tensordict_consolidate.workers import iterate_chunks, map_chunks
+Each folder is imported when one of its names is first used, so a program loads only its formats.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+# The names of each module. Those that ``__all__`` leaves out are for the methods of core.
+_NAMES = {
+    "block.packed": "from_pickle",
+    "common.errors": """
+        ChecksumError ForeignDataError FormatError LimitError MetadataError PickleRefusedError
+        TooDeepError TruncatedError UnknownClassError UnstorableError VersionError
+    """,
+    "common.future": "TensorDictFuture",
+    "consolidation": "consolidate is_consolidated",
+    "formats.consolidated": "from_bytes from_consolidated to_bytes",
+    "formats.safetensors": "from_safetensors to_safetensors",
+    "hdf5": "PersistentTensorDict allocate_h5 from_h5 to_h5",
+    "memmap": """
+        MemoryMappedTensor allocate_memmap load load_memmap make_memmap make_memmap_from_tensor
+        memmap memmap_ memmap_like save
+    """,
+    "store": "LazyStackedTensorDictStore StoreError StoreUnavailableError TensorDictStore",
+    "transport": """
+        RankMismatchError all_gather all_reduce broadcast from_remote_init gather_and_stack
+        init_remote irecv isend recv reduce scatter
+    """,
+    "workers": "iterate_chunks map_chunks",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f".{_HOMES[name]}", __name__), name
+        )
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the folder ``memmap`` would put it in the place of the function.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package
+
+if TYPE_CHECKING:
+    from tensordict_consolidate.common.errors import (
+        ChecksumError,
+        ForeignDataError,
+        FormatError,
+        LimitError,
+        MetadataError,
+        PickleRefusedError,
+        TooDeepError,
+        TruncatedError,
+        UnknownClassError,
+        UnstorableError,
+        VersionError,
+    )
+    from tensordict_consolidate.common.future import TensorDictFuture
+    from tensordict_consolidate.formats.consolidated import from_consolidated
+    from tensordict_consolidate.formats.safetensors import from_safetensors, to_safetensors
+    from tensordict_consolidate.hdf5 import PersistentTensorDict, from_h5
+    from tensordict_consolidate.memmap import MemoryMappedTensor, load, load_memmap, memmap, save
+    from tensordict_consolidate.store import (
+        LazyStackedTensorDictStore,
+        StoreError,
+        StoreUnavailableError,
+        TensorDictStore,
+    )
+    from tensordict_consolidate.transport import RankMismatchError
 
 __all__ = [
     "ChecksumError",
@@ -73,37 +101,12 @@ __all__ = [
     "UnknownClassError",
     "UnstorableError",
     "VersionError",
-    "all_gather",
-    "all_reduce",
-    "allocate_h5",
-    "allocate_memmap",
-    "broadcast",
-    "consolidate",
-    "from_bytes",
     "from_consolidated",
     "from_h5",
-    "from_pickle",
-    "from_remote_init",
     "from_safetensors",
-    "gather_and_stack",
-    "init_remote",
-    "irecv",
-    "is_consolidated",
-    "isend",
-    "iterate_chunks",
     "load",
     "load_memmap",
-    "make_memmap",
-    "make_memmap_from_tensor",
-    "map_chunks",
     "memmap",
-    "memmap_",
-    "memmap_like",
-    "recv",
-    "reduce",
     "save",
-    "scatter",
-    "to_bytes",
-    "to_h5",
     "to_safetensors",
 ]

@@ -43,6 +43,7 @@ from tensordict_core._node.tree import (
     split,
 )
 from tensordict_core._registry import find_class, register_class
+from tensordict_core._stored_names import moved_names
 from tensordict_core._torch_private import (
     any_requires_grad,
     disabled_torch_function,
@@ -105,6 +106,7 @@ __all__ = [
     "leaf_shape",
     "locked_error",
     "move_entry",
+    "moved_names",
     "names_or_none",
     "nested_from_buffer",
     "nested_sizes",

@@ -1,4 +1,4 @@
-"""The only place where stored data is pickled or unpickled. Loading needs the caller's leave."""
+"""The only place where stored data is pickled or unpickled. It needs ``allow_pickle=True``."""
 
 from __future__ import annotations
 
@@ -14,6 +14,17 @@ from tensordict_consolidate.common.errors import (
     brief,
     show_key,
 )
+
+
+def pickles_allowed(allow_pickle: object) -> bool:
+    """Check the argument ``allow_pickle``, before anything is read or written.
+
+    Raises:
+        TypeError: Unless it is ``True``, ``False`` or ``None``. The string ``"false"`` is true.
+    """
+    if allow_pickle is not None and type(allow_pickle) is not bool:
+        raise TypeError(f"allow_pickle must be True, False or None, got {brief(allow_pickle)}.")
+    return allow_pickle is True
 
 
 def pickled(value: object, path: KeyPath, protocol: int) -> bytes:
@@ -36,7 +47,7 @@ def unpickled(read: Callable[[], bytes], source: object, path: KeyPath, allowed:
     Raises:
         FormatError: If it is not allowed, or does not load.
     """
-    if not allowed:
+    if not pickles_allowed(allowed):
         raise PickleRefusedError(
             source,
             f"{show_key(path)} holds a pickle, and loading one can run any code. "

@@ -22,7 +22,6 @@ from tensordict_core._modules.registered import (
 )
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.admission import same_objects
-from tensordict_core._pickle.leaves import allow_in_weights_only
 from tensordict_core._pickle.trees import class_named, name_of_class
 from tensordict_core._registry import containers, register_class
 
@@ -350,7 +349,6 @@ def _cast(grad: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     return converted
 
 
-@allow_in_weights_only
 def rebuild_params(kind: Any, source: Any, trains: bool, state: dict[str, Any]) -> Any:
     """Undo ``TensorDictParams.__reduce_ex__``."""
     cls = class_named(kind, TensorDictParams)

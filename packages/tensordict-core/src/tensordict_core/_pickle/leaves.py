@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 from multiprocessing.reduction import ForkingPickler
 from pickle import PickleBuffer
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,10 @@ from torch import Tensor, nn
 from tensordict_core._jagged import jagged_from_parts, jagged_parts
 from tensordict_core._unbatched import UnbatchedTensor
 
-T = TypeVar("T")
-
 # A leaf is pickled as a tensor, or as a tuple that starts with one of these.
 _RAW, _VIEW, _JAGGED, _UNBATCHED, _PARAMETER = range(5)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-
-def allow_in_weights_only(rebuild: T) -> T:
-    """Let ``torch.load(weights_only=True)`` call a function, which must be safe on any input."""
-    torch.serialization.add_safe_globals([rebuild])  # type: ignore[list-item]
-    return rebuild
 
 
 class Leaves:
@@ -151,7 +143,6 @@ def _over_one_base(views: list[Tensor], raw: bool) -> list[Any]:
     ]
 
 
-@allow_in_weights_only
 def rebuild_leaves(records: list[Any]) -> list[Tensor]:
     """Return the tensors that ``records`` describe."""
     return [_rebuilt(record) if type(record) is tuple else record for record in records]

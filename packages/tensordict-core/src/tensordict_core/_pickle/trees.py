@@ -16,8 +16,9 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._node.kernels import Node
-from tensordict_core._pickle.leaves import Leaves, allow_in_weights_only
+from tensordict_core._pickle.leaves import Leaves
 from tensordict_core._registry import containers, find_class, register_class
+from tensordict_core._stored_names import MOVED
 
 _TORCH_SAVE_PROTOCOL = 2
 
@@ -88,7 +89,7 @@ def _is_importable(cls: type) -> bool:
 
 def class_named(kind: type | str, base: type) -> Any:
     """Undo ``name_of_class``, for a class that has to derive from ``base``."""
-    cls = find_class(kind) if isinstance(kind, str) else kind
+    cls = find_class(MOVED.get(kind, kind)) if isinstance(kind, str) else kind
     if cls is None:
         raise RuntimeError(
             f"The data holds an instance of {kind}, a class that is not defined here. Import its "
@@ -135,7 +136,6 @@ class _Recipe:
         return -len(self.levels)
 
 
-@allow_in_weights_only
 def rebuild_dense(
     levels: list[tuple[Any, ...]], tensors: list[Tensor], kind: Any, attributes: dict[str, Any]
 ) -> Any:
@@ -182,7 +182,6 @@ def _reduce_lazy(node: Any, protocol: int) -> tuple[Any, ...]:
     return rebuild_lazy, (kind, node._members(), layout, node._locked_itself, directory)
 
 
-@allow_in_weights_only
 def rebuild_lazy(
     kind: Any, members: list[Any], layout: tuple[Any, ...], locked: bool, directory: str | None
 ) -> Any:
@@ -200,7 +199,6 @@ def rebuild_lazy(
     return stack
 
 
-@allow_in_weights_only
 def rebuild_wrapper(kind: Any, source: Any, attributes: dict[str, Any]) -> Any:
     """Return ``source`` as an instance of a typed class."""
     wrapper = class_named(kind, Node)._around(source)
@@ -224,7 +222,6 @@ def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
     return rebuild_object_view, (owner, tuple(rows.shape), rows.stride(), rows.storage_offset())
 
 
-@allow_in_weights_only
 def rebuild_objects(kind: Any, cells: Any, layout: tuple[Any, ...], mirror: Any = None) -> Any:
     """Return a non-tensor entry. Only the pickles of version 1 have a ``mirror``."""
     size, device, names = layout
