@@ -1,39 +1,27 @@
-"""What ``inspect`` says about stored data."""
+"""What ``inspect`` and ``verify`` find in stored data."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
-from tensordict_consolidate.block.capture import capture
-from tensordict_consolidate.block.description import (
-    JAGGED,
-    LAZY,
-    LEVEL,
-    NESTED,
-    Description,
-    Tree,
-    children,
-    slabs_of,
-)
-from tensordict_consolidate.cli._progress import human_size
-from tensordict_consolidate.cli._stored import Stored
-from tensordict_consolidate.common.objects import OBJECT_KINDS
-from tensordict_consolidate.common.ragged import common_shape
+from torch import Tensor
 
-_KINDS = {LEVEL: "tensordict", LAZY: "lazy_stack"}
+from tensordict_consolidate.common.streaming import Progress, Source, unread_entries
+from tensordict_consolidate.registry import Stored
+from tensordict_core.backend import Kind, Node, Stub, is_dense_tensor, leaf_shape, split
 
 
 def report(stored: Stored) -> dict[str, Any]:
     """Return the facts, as ``inspect --json`` prints them."""
-    description, _ = capture(stored.td, streaming=True)
-    tree = _entry(description, description.tree)
+    tree = describe(stored.opened.td)
     return {
-        "path": stored.path,
-        "format": stored.format,
-        "format_version": stored.version,
-        "checksums": stored.has_checksums,
-        "tensors": sum(slab.rows for slab in description.slabs),
+        "path": stored.name,
+        "format": stored.format.name,
+        "format_version": stored.opened.version,
+        "checksums": stored.opened.has_checksums,
+        "tensors": _count_tensors(tree),
         "nbytes": tree["nbytes"],
         "tree": tree,
     }
@@ -49,30 +37,56 @@ def lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from _tree_lines("(root)", facts["tree"], 0)
 
 
-def _entry(description: Description, entry: Tree) -> dict[str, Any]:
-    kind = "tensor" if type(entry) is int else entry[0]
-    if kind in OBJECT_KINDS:
-        size = description.frames[entry[1]].batch_size
-        return {"kind": "non_tensor", "batch_size": list(size), "nbytes": 0}
-    if kind not in _KINDS:
-        slabs = [description.slabs[slab] for slab in slabs_of(entry)]
-        shape: list[int] = list(slabs[0].shape)
-        if kind == JAGGED:
-            shape[entry[1] - 1] = -1
-            shape.insert(0, slabs[1].shape[0] - 1)
-        elif kind == NESTED:
-            shape = [len(entry[2]), *common_shape(entry[2])]
-        nbytes = sum(slab.leaf_bytes for slab in slabs)
-        return {"kind": kind, "dtype": str(slabs[0].dtype), "shape": shape, "nbytes": nbytes}
-    below = {str(key): _entry(description, child) for key, child in children(entry)}
-    frame = description.frames[entry[1]]
-    own = {"batch_size": list(frame.batch_size), "names": frame.names}
+def describe(entry: Any) -> dict[str, Any]:
+    """Return the facts of one entry, and of all below it. No data is read."""
+    if isinstance(entry, Stub) and entry.dtype is None:
+        return {"kind": "non_tensor", "batch_size": list(entry.shape), "nbytes": 0}
+    if isinstance(entry, Stub) or is_dense_tensor(entry):
+        nbytes = max(entry.shape.numel(), 0) * entry.dtype.itemsize
+        return _leaf("tensor", entry, list(entry.shape), nbytes)
+    if isinstance(entry, Node) and entry._is_objects:
+        return {"kind": "non_tensor", "batch_size": list(entry._batch_size), "nbytes": 0}
+    level, parts = split(entry, read=False)
+    if isinstance(entry, Tensor):
+        shape = [n if type(n) is int else -1 for n in leaf_shape(parts.get("data", entry))]
+        return _leaf(level.kind, entry, shape, sum(part.nbytes for part in parts.values()))
+    below = {str(key): describe(part) for key, part in parts.items()}
+    dense = {"kind": "tensordict", "batch_size": list(level.batch_size), "names": level.names}
     return {
-        "kind": _KINDS[kind],
-        **(own if kind == LEVEL else {"stack_dim": entry[2]}),
+        **(dense if level.kind == Kind.DENSE else {"kind": "lazy_stack", "stack_dim": level.dim}),
         "nbytes": sum(child["nbytes"] for child in below.values()),
         "entries": below,
     }
+
+
+def _leaf(kind: str, entry: Any, shape: list[int], nbytes: int) -> dict[str, Any]:
+    return {"kind": kind, "dtype": str(entry.dtype), "shape": shape, "nbytes": nbytes}
+
+
+def _count_tensors(facts: dict[str, Any]) -> int:
+    return ("dtype" in facts) + sum(map(_count_tensors, facts.get("entries", {}).values()))
+
+
+def read_through(node: Any, progress: Progress) -> None:
+    """Read what is checked only as it is read, such as strings and compressed chunks."""
+    for entry in (unread_entries(node) if node._stack_dim is None else node._parts()).values():
+        if isinstance(entry, Source):
+            for _, data in entry.pieces():
+                if progress is not None:
+                    progress(len(data))
+        elif isinstance(entry, Node) and entry._is_objects:
+            collections.deque(split(entry)[1]["cells"], maxlen=0)
+        elif isinstance(entry, Node):
+            read_through(entry, progress)
+
+
+def human_size(nbytes: float) -> str:
+    """Return a size such as ``1.5 MiB``."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
 
 
 def _tree_lines(key: str, entry: dict[str, Any], depth: int) -> Iterator[str]:

@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
+from tensordict_consolidate.common.checks import refuse_lfs_pointer
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError, TruncatedError
 from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.common.files import Identity, PathLike, is_url
@@ -18,7 +19,6 @@ from tensordict_consolidate.common.files import Identity, PathLike, is_url
 # Opening a pipe would wait for its other end.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _REQUEST_BYTES = 32 << 20
-_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(\S+ \S+\r?\n)*size \d+\s*")
 _LFS_POINTER_BYTES = 1024
 # A user and password, and a query, which may hold a signature.
 _SECRETS = re.compile(r"(?<=/)[^/]*@|\?.*")
@@ -193,14 +193,6 @@ def open_source(location: PathLike) -> Source:
             source.close()
             raise
     return source
-
-
-def refuse_lfs_pointer(content: bytes, source: object) -> None:
-    """Raise ``ForeignDataError`` if a file's whole content is what Git LFS leaves in its place."""
-    if len(content) < _LFS_POINTER_BYTES and _LFS_POINTER.fullmatch(content):
-        raise ForeignDataError(
-            source, "it is a Git LFS pointer. Fetch the data with `git lfs pull`"
-        )
 
 
 def shown_name(location: PathLike) -> str:

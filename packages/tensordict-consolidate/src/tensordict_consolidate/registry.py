@@ -1,0 +1,229 @@
+"""Every format behind one face. A format joins by one row of ``FORMATS``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+from tensordict_consolidate.block.capture import capture, check_sources
+from tensordict_consolidate.block.rebuild import with_classes
+from tensordict_consolidate.common.errors import ForeignDataError, FormatError, KeyPath
+from tensordict_consolidate.common.pickles import pickles_allowed
+from tensordict_consolidate.common.sources import Source, open_source
+from tensordict_consolidate.common.streaming import Progress
+from tensordict_consolidate.formats.consolidated import ConsolidatedFile
+from tensordict_consolidate.formats.safetensors import open_safetensors, to_safetensors
+from tensordict_consolidate.formats.trailer import verify_data, write_trailer
+from tensordict_consolidate.formats.writing import write_file
+from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
+from tensordict_consolidate.memmap import open_memmap, write_memmap
+
+# What a file says about its entries, beside their values: by key, then by name.
+Attributes: TypeAlias = Mapping[KeyPath, Mapping[str, Any]]
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class Request(NamedTuple):
+    """What to open.
+
+    Attributes:
+        path: A path or a URL.
+        source: Its bytes, or ``None`` if it is a directory.
+        allow_pickle: Whether stored pickles may be loaded.
+        closing: Takes what has to stay open for as long as the data is used.
+    """
+
+    path: str
+    source: Source | None
+    allow_pickle: bool
+    closing: ExitStack
+
+    def has(self, signature: bytes, start: int = 0) -> bool:
+        """Tell whether this is a file with those bytes at ``start``."""
+        return self.source is not None and self.source.read_at(start, len(signature)) == signature
+
+
+class Opened(NamedTuple):
+    """Data that is open for reading. No leaf has been read, if the format allows that.
+
+    Attributes:
+        td: The tensordict.
+        version: That of our format, or ``None`` if other software wrote the data.
+        has_checksums: Whether ``Format.verify`` has something to compare the data with.
+        attributes: The attributes of an HDF5 file, or the metadata of a safetensors file.
+    """
+
+    td: Any
+    version: int | None = None
+    has_checksums: bool = False
+    attributes: Attributes = MappingProxyType({})
+
+
+class Format(NamedTuple):
+    """One way to store a tensordict.
+
+    Attributes:
+        name: What the command line calls it.
+        suffixes: The endings of a target's name that ask for it.
+        recognise: Tells cheaply whether the data may be in this format.
+        open: Validates the metadata. It raises ``ForeignDataError`` for another format.
+        verify: Compares all the data with its checksums, if the format can have any.
+        write: Called as ``write(td, path, progress=..., **options)``. It replaces the path
+            atomically, and takes bounded memory.
+        options: Those that it takes, of ``checksum``, ``portable``, ``allow_pickle`` and
+            ``attributes``.
+        keeps_attribute: Tells whether it can store an attribute, from its key and its value.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    recognise: Callable[[Request], bool]
+    open: Callable[[Request], Opened]
+    verify: Callable[[Request, Progress], object] | None
+    write: Callable[..., object]
+    options: tuple[str, ...] = ()
+    keeps_attribute: Callable[[KeyPath, Any], bool] = lambda key, value: False
+
+
+def _open_consolidated(request: Request) -> Opened:
+    with ConsolidatedFile(request.path) as file:
+        description = file.description
+        td = file.load(with_classes(description, request.path, strict=False), "read")
+        return Opened(td, file.version, description.checksums is not None)
+
+
+def _verify_consolidated(request: Request, progress: Progress) -> None:
+    with ConsolidatedFile(request.path) as file:
+        verify_data(file.description, file.read, file.path, progress)
+
+
+def _write_consolidated(
+    td: Any, path: str, *, checksum: bool = False, progress: Progress = None
+) -> None:
+    description, members = capture(td, streaming=True)
+    check_sources(description, members)
+    trailer = write_trailer(description, members, checksum)
+    write_file(path, description, members, trailer, atomic=True, progress=progress)
+
+
+def _write_safetensors(td: Any, path: str, *, progress: Progress = None) -> None:
+    if not td._remote:
+        return to_safetensors(td, path)
+    # The library takes all tensors at once, and those of an HDF5 file cannot be mapped.
+    with tempfile.TemporaryDirectory(dir=Path(path).resolve().parent) as folder:
+        _write_consolidated(td, staged := os.path.join(folder, "staged"), progress=progress)
+        with open_stored(staged) as stored:
+            return to_safetensors(stored.opened.td, path)
+
+
+def _is_hdf5(request: Request) -> bool:
+    # A block of the user's may come first, of 512 bytes or a power of 2 more.
+    return any(request.has(_HDF5_SIGNATURE, start) for start in (0, *(512 << n for n in range(20))))
+
+
+def _open_hdf5(request: Request) -> Opened:
+    td = request.closing.enter_context(contextlib.closing(from_h5(request.path, mode="r")))
+    return Opened(td, *h5_format(td))
+
+
+# Data is offered to the rows in this order. A consolidated file comes first, because it starts with
+# the user's tensors, which can look like anything.
+FORMATS = (
+    Format(
+        "consolidated",
+        (".td", ".tdc"),
+        recognise=lambda request: request.source is not None,
+        open=_open_consolidated,
+        verify=_verify_consolidated,
+        write=_write_consolidated,
+        options=("checksum",),
+    ),
+    Format(
+        "memmap",
+        (".mm", ".memmap", "/"),
+        recognise=lambda request: request.source is None,
+        open=lambda request: Opened(*open_memmap(request.path, allow_pickle=request.allow_pickle)),
+        verify=lambda request, progress: open_memmap(
+            request.path, verify=True, allow_pickle=request.allow_pickle
+        ),
+        write=write_memmap,
+        options=("checksum",),
+    ),
+    Format(
+        "safetensors",
+        (".safetensors",),
+        recognise=lambda request: request.has(b"{", 8),
+        open=lambda request: Opened(*open_safetensors(request.path)),
+        verify=None,
+        write=_write_safetensors,
+    ),
+    Format(
+        "h5",
+        (".h5", ".hdf5"),
+        recognise=_is_hdf5,
+        open=_open_hdf5,
+        verify=lambda request, progress: from_h5(request.path, mode="r", verify=True).close(),
+        write=write_h5,
+        options=("checksum",),
+    ),
+)
+
+
+class Stored(NamedTuple):
+    """Open data, and where it came from."""
+
+    format: Format
+    request: Request
+    opened: Opened
+
+    @property
+    def name(self) -> str:
+        """The path, or the URL without its secrets."""
+        source = self.request.source
+        return self.request.path if source is None else source.name
+
+    def verify_checksums(self, progress: Progress = None) -> None:
+        """Compare all the data with its checksums, if it has any."""
+        if self.opened.has_checksums and self.format.verify is not None:
+            self.format.verify(self.request, progress)
+
+
+@contextlib.contextmanager
+def open_stored(path: str, *, allow_pickle: bool = False) -> Iterator[Stored]:
+    """Open data in whichever format it is.
+
+    Raises:
+        FormatError: If it is in no known format, or damaged.
+    """
+    with ExitStack() as closing:
+        source = None if os.path.isdir(path) else closing.enter_context(open_source(path))
+        yield _open(Request(path, source, pickles_allowed(allow_pickle), closing))
+
+
+def _open(request: Request) -> Stored:
+    errors = []
+    for row in FORMATS:
+        if row.recognise(request):
+            try:
+                return Stored(row, request, row.open(request))
+            except FormatError as error:
+                errors.append(error)
+    # A reader that found its own format damaged knows more than those that found another.
+    raise next((error for error in errors if not isinstance(error, ForeignDataError)), errors[-1])
+
+
+def format_for(target: str) -> Format | None:
+    """Return the format that the name of a target asks for. A directory asks for ``"/"``."""
+    name = target.lower().replace(os.sep, "/")
+    for ending in (name.rstrip("/"), f"{name}/" if os.path.isdir(target) else name):
+        for row in FORMATS:
+            if ending.endswith(row.suffixes):
+                return row
+    return None
