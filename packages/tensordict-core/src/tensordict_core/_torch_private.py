@@ -81,6 +81,16 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def forbids_recorded_writes(tensor: Tensor) -> bool:
+    """Tell whether autograd would refuse to record an in-place write into ``tensor``."""
+    base = tensor._base
+    if base is None:
+        return tensor.is_leaf and tensor.requires_grad
+    if _C._autograd._get_creation_meta(tensor) != _C._autograd.CreationMeta.DEFAULT:
+        return True
+    return tensor.requires_grad and base.is_leaf
+
+
 def write_count(tensor: Tensor) -> int:
     """Return how often a tensor was written in place. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
