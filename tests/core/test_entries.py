@@ -523,3 +523,10 @@ def test_unflatten_keys_leads_into_levels_that_exist():
 def test_a_structured_array_becomes_a_level():
     records = np.array([(1, 2.0), (3, 4.0)], dtype=[("id", "i8"), ("mass", "f4")])
     assert TensorDict(a=records, batch_size=[2])[1]["a", "id"] == 3
+
+
+def test_a_missing_dotted_name_suggests_the_nested_key():
+    td = TensorDict({"arm": {"pos": torch.ones(2)}}, [2])
+    for use in (td.__getitem__, td.select, td.pop, td.del_, td.to_lazystack().__getitem__):
+        with pytest.raises(KeyError, match=r"Did you mean \('arm', 'pos'\)"):
+            use("arm.pos")

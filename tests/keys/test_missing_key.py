@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensordict_keys import missing_key_error
+from tensordict_keys import get_entry, missing_key_error, rename_keys, select_keys
 
 NAMES = ["observation", "reward", "action", "pos", "vel", "x", "log_prob", "layer_10", "layer_11"]
 
@@ -45,3 +45,26 @@ def test_very_long_keys_are_compared_only_where_they_differ():
     body = "ab" * 50_000
     error = missing_key_error(f"{body}x{body}", [f"{body}y{body}", f"x{body}{body}"], "dict")
     assert error.__notes__ == [f'Did you mean "{body}y{body}"?']
+
+
+TREE = {"encoder": {"norm": {"weight": 1}, "h.0": {"bias": 2}}, "head.bias": 3}
+
+
+@pytest.mark.parametrize("use", [get_entry, select_keys, lambda d, key: rename_keys(d, {key: "z"})])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("encoder.norm.weight", ("encoder", "norm", "weight")),
+        (("encoder", "norm.weight"), ("encoder", "norm", "weight")),
+        ("encoder.h.0.bias", ("encoder", "h.0", "bias")),
+        (("head", "bias"), "head.bias"),
+        ("encoder.norm.bias", None),
+        ("." * 1000, None),
+    ],
+    ids=lambda key: str(key)[:30],
+)
+def test_a_key_with_its_dots_in_other_places_is_suggested(use, typed, meant):
+    with pytest.raises(KeyError) as caught:
+        use(TREE, typed)
+    notes = [note.partition("?")[0] for note in getattr(caught.value, "__notes__", [])]
+    assert notes == ([f"Did you mean {meant!r}"] if meant else [])

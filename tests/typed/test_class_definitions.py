@@ -47,51 +47,6 @@ def test_kw_only_covers_one_class():
     assert Child(1, a=2).to_dict() == {"a": 2, "b": 1}
 
 
-def counting(**options):
-    calls = []
-
-    class Counting(TensorClass, **options):
-        x: Tensor
-        y: Tensor = None
-
-        def __post_init__(self):
-            calls.append(self.clone().batch_size)
-
-    made = Counting(torch.ones(2), torch.ones(2), batch_size=[2])
-    assert calls.pop() == (2,)
-    return made, calls
-
-
-@pytest.mark.parametrize(
-    ("operation", "runs"),
-    [
-        (lambda data: data[0], 1),
-        (lambda data: data.clone(), 1),
-        (lambda data: data + 1, 1),
-        (lambda data: torch.stack([data, data]), 1),
-        (lambda data: data.unbind(0), 2),
-        (lambda data: data.empty(), 0),
-        (lambda data: data.select("x"), 0),
-        (lambda data: lazy_stack([data, data])[0], 0),
-        (lambda data: TensorDict(inner=data, batch_size=[2], names=["n"]), 0),
-    ],
-)
-def test_post_init_on_the_results_of_operations(operation, runs):
-    data, calls = counting()
-    operation(data)
-    assert len(calls) == runs
-    data, calls = counting(skip_post_init_on_rebuild=True)
-    operation(data)
-    assert not calls
-
-
-def test_post_init_runs_on_data_from_outside():
-    data, calls = counting(skip_post_init_on_rebuild=True)
-    type(data).from_dict({"x": 1})
-    type(data).from_tensordict(lazy_stack([TensorDict(x=1), TensorDict(x=2)]))
-    assert calls == [(), (), ()]
-
-
 def test_init_vars_go_to_post_init():
     class Scaled(TensorClass):
         x: Tensor

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import pickle
-from typing import NotRequired
+from typing import Any, Literal, NotRequired
 
 import pytest
 import torch
@@ -99,3 +99,85 @@ def test_local_names_are_resolved_and_unknown_ones_warn():
 
     with pytest.warns(UserWarning, match="skips the field 'y'"):
         assert list(problems(Local(torch.zeros(2)))) == ["x"]
+
+
+class Arm(TypedTensorDict):
+    joints: Float[Tensor, "7"]
+
+
+class Hand(TensorClass):
+    force: Tensor
+
+
+@pytest.mark.parametrize("base", [TypedTensorDict, TensorClass])
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("hint", "right", "wrong"),
+    [
+        (Tensor, torch.ones(2), "text"),
+        (Tensor | None, torch.ones(2), {"a": torch.ones(2)}),
+        (str, ["a", "b"], ["a", None]),
+        (str, "a", torch.ones(2)),
+        (float, torch.ones(2), "1.5"),
+        (int | str, "a", b"a"),
+        (Literal["a", "b"], ["a", "b"], "c"),
+        (TensorDict, {"a": torch.ones(2)}, torch.ones(2)),
+        (Hand | Tensor, {"force": torch.ones(2)}, {"force": "hard"}),
+    ],
+    ids=str,
+)
+def test_the_kind_of_a_value(base, lazy, hint, right, wrong):
+    def holding(value):
+        source = TensorDict({"item": value}, [2])
+        return cls.from_tensordict(source.to_lazystack() if lazy else source)
+
+    cls = type("Holder", (base,), {"__annotations__": {"item": hint}})
+    holding(right).validate()
+    (problem,) = problems(holding(wrong)).values()
+    assert problem.startswith("expected")
+
+
+def test_an_unset_field_of_a_tensorclass_has_to_allow_none():
+    class Request(TensorClass):
+        features: Tensor
+        anything: Any
+        mask: Tensor | None
+        weight: Tensor = None
+        subset: str = "train"
+
+    assert list(problems(Request.from_bytes(TensorDict().to_bytes()))) == ["features", "subset"]
+    rows = lazy_stack([TensorDict(features=1, subset="a"), TensorDict(subset="a")])
+    assert problems(Request.from_tensordict(rows)) == {"features": "it is not set in every member"}
+
+
+@pytest.mark.parametrize("base", [TypedTensorDict, TensorClass])
+def test_a_plain_level_is_checked_against_its_declared_class(base):
+    class Robot(base):
+        arm: Arm
+        hand: Hand
+
+    source = TensorDict(arm={"joints": torch.arange(3)}, hand={"grip": 1})
+    keys = [("arm", "joints"), ("hand", "force"), ("hand", "grip")]
+    assert list(problems(Robot.from_tensordict(source))) == keys
+    assert list(problems(Robot.from_bytes(source.to_bytes()))) == keys[1:] + keys[:1]
+    assert "got a Hand" in problems(Robot(arm=Hand(1), hand=Hand(1)))["arm"]
+
+
+def test_a_file_is_checked(tmp_path):
+    class Labelled(TensorClass):
+        x: Tensor
+        label: str
+
+    TensorDict(x=torch.ones(2), label=["a", "b"], batch_size=[2]).to_h5(tmp_path / "a.h5").close()
+    Labelled.from_h5(tmp_path / "a.h5").validate()
+    TensorDict(x=["a", "b"], label=torch.ones(2), batch_size=[2]).to_h5(tmp_path / "b.h5").close()
+    assert list(problems(Labelled.from_h5(tmp_path / "b.h5"))) == ["x", "label"]
+
+
+def test_a_list_may_have_become_a_tensor_or_a_column():
+    class Listed(TensorClass):
+        items_: list
+
+    for value in ([1, 2], ["a", "b"]):
+        Listed(value, batch_size=[2]).validate().to_lazystack().validate()
+    assert list(problems(Listed("ab", batch_size=[2]))) == ["items_"]

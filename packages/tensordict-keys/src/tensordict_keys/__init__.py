@@ -9,8 +9,9 @@ from tensordict_keys._dicts import (
     set_entry,
     unflatten_keys,
 )
-from tensordict_keys._joining import KEY_SEPARATOR, join_keys, split_keys
+from tensordict_keys._joining import join_keys, split_keys
 from tensordict_keys._key import (
+    KEY_SEPARATOR,
     KeyPath,
     NestedKey,
     is_key,
@@ -20,7 +21,7 @@ from tensordict_keys._key import (
     unravel_key_list,
     unravel_key_to_tuple,
 )
-from tensordict_keys._missing import missing_key_error
+from tensordict_keys._missing import missing_key_error, suggest_spelling
 from tensordict_keys._renaming import plan_renames
 from tensordict_keys._tree import KeyTree, find_overlap, key_tree
 
@@ -44,6 +45,7 @@ __all__ = [
     "set_entry",
     "shortest_key",
     "split_keys",
+    "suggest_spelling",
     "unflatten_keys",
     "unravel_key",
     "unravel_key_list",

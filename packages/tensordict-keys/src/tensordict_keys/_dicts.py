@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
-from tensordict_keys._joining import KEY_SEPARATOR, check_separator, join_keys, unflatten_collision
-from tensordict_keys._key import key_path, shortest_key
-from tensordict_keys._missing import missing_key_error
+from tensordict_keys._joining import check_separator, join_keys, unflatten_collision
+from tensordict_keys._key import KEY_SEPARATOR, key_path, shortest_key
+from tensordict_keys._missing import missing_key_error, suggest_spelling
 from tensordict_keys._renaming import plan_renames
 from tensordict_keys._tree import key_tree
 
@@ -56,7 +56,8 @@ def get_entry(data: Level, key: NestedKey, default: object = _ABSENT) -> Any:
     for depth, name in enumerate(path):
         if not isinstance(entry, Mapping) or name not in entry:
             if default is _ABSENT:
-                raise _missing(entry, path, depth)
+                error = _missing(entry, path, depth)
+                raise suggest_spelling(error, path, lambda other: _exists(data, other))
             return default
         entry = entry[name]
     return entry

@@ -7,8 +7,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Final, TypeAlias, TypeGuard
 
+KEY_SEPARATOR: Final = "."
 KeyPath: TypeAlias = tuple[str, ...]
 
 if TYPE_CHECKING:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tensordict_keys._key import KEY_SEPARATOR, shortest_key
+
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
+
+    from tensordict_keys._key import KeyPath
 
 # Callers catch this error in loops, so its cost must not follow the size of the container.
 _MOST_KEYS = 1000
 _LONGEST_DIFFERENCE = 32
+_MOST_PARTS = 16
 
 
 def missing_key_error(key: str, keys: Iterable[str], container: str) -> KeyError:
@@ -41,6 +46,43 @@ def missing_key_error(key: str, keys: Iterable[str], container: str) -> KeyError
     if guess is not None:
         error.add_note(f'Did you mean "{guess}"?')
     return error
+
+
+def suggest_spelling(error: KeyError, path: KeyPath, exists: Callable[[KeyPath], bool]) -> KeyError:
+    """Note on ``error`` the key that differs from ``path`` only in which dots part its levels.
+
+    That is ``("a", "b")`` for ``"a.b"``, and the reverse. It replaces a guess at a typo.
+
+    Args:
+        error: The error for the missing key. It is returned.
+        path: The missing key.
+        exists: Tells whether the tree has an entry at a path.
+
+    Examples:
+        >>> from tensordict_keys import suggest_spelling
+        >>> paths = {("arm",), ("arm", "pos")}
+        >>> suggest_spelling(KeyError("arm.pos"), ("arm.pos",), paths.__contains__).__notes__
+        ["Did you mean ('arm', 'pos')? A dot in a key does not lead into a level."]
+    """
+    parts = KEY_SEPARATOR.join(path).split(KEY_SEPARATOR)
+    found = _spelling(parts, (), exists) if 1 < len(parts) <= _MOST_PARTS else None
+    if found is not None and found != path:
+        error.__notes__ = [
+            f"Did you mean {shortest_key(found)!r}? A dot in a key does not lead into a level."
+        ]
+    return error
+
+
+def _spelling(
+    parts: list[str], above: KeyPath, exists: Callable[[KeyPath], bool]
+) -> KeyPath | None:
+    for end in range(1, len(parts) + 1):
+        path = (*above, KEY_SEPARATOR.join(parts[:end]))
+        if exists(path):
+            found = path if end == len(parts) else _spelling(parts[end:], path, exists)
+            if found is not None:
+                return found
+    return None
 
 
 def _closest(key: str, names: list[str]) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeVar
 
 from tensordict_keys._key import NestedKey, key_path, shortest_key
+from tensordict_keys._missing import suggest_spelling
 from tensordict_keys._tree import find_overlap
 
 if TYPE_CHECKING:
@@ -66,10 +67,11 @@ def plan_renames(
             moves.append((source, destinations[position]))
             vacated.add(source)
         elif strict:
-            raise KeyError(
+            error = KeyError(
                 f'key "{shortest_key(source)}" not found, so it cannot be renamed. '
                 "Pass strict=False to skip missing keys."
             )
+            raise suggest_spelling(error, source, exists)
     for source, destination in moves:
         obstacle = _obstacle(destination, vacated, exists, is_leaf)
         if obstacle and not _is_emptied(obstacle, vacated, is_leaf, children):

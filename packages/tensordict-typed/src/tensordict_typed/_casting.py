@@ -31,20 +31,11 @@ def storable(field: Field, value: Any, options: Options, size: Size) -> Any:
         return value
     if isinstance(value, dict):
         # Kept as an object, its tensors would not follow the rows.
-        container = container_class(field)
-        if container is not None:
-            return _as_container(container, value, size)
-    elif not options.nocast and _becomes_tensor(field, value, size):
+        if field.container is not None:
+            return _as_container(field.container, value, size)
+    elif _is_column(value, size) or (not options.nocast and _becomes_tensor(field, value, size)):
         return value
     return NonTensorData(value, batch_size=size)
-
-
-def container_class(field: Field) -> Any | None:
-    """Return the container class that a field is annotated with, if it allows nothing else."""
-    classes = field.settled().classes
-    if len(classes) == 1 and issubclass(classes[0], Node) and not classes[0]._is_objects:
-        return classes[0]
-    return None
 
 
 def check_tensor_only(schema: Schema) -> None:
@@ -57,6 +48,15 @@ def check_tensor_only(schema: Schema) -> None:
                 f"tensor_only requires tensor or container types, but the field {field.name!r} of "
                 f"{schema.title} is annotated {field.annotation!r}."
             )
+
+
+def _is_column(value: Any, size: Size) -> bool:
+    """Tell whether a NumPy, pandas or Arrow value has a string or another object for each row."""
+    if not (size and hasattr(value, "__array__") and hasattr(value, "__len__")):
+        return False
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "biufc" and value.shape[: len(size)] == size
+    return len(value) == size[0]
 
 
 def _becomes_tensor(field: Field, value: Any, size: Size) -> bool:
@@ -91,6 +91,8 @@ def _as_annotated(field: Field, value: Any, size: Size) -> Any | None:
             return NonTensorData(np.asarray(value), batch_size=size)
         if not isinstance(stated[0], type):
             return None
+        if target is str and size and (isinstance(value, list) or _is_column(value, size)):
+            return None  # One string for each row, which ``str`` would make one string of.
         return NonTensorData(value if isinstance(value, target) else target(value), batch_size=size)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CastError(
@@ -102,7 +104,7 @@ def _as_container(target: Any, value: Any, size: Size) -> Any:
     if isinstance(value, target):
         return value
     if is_branch(value):
-        return target._adopt(value._unwrapped())
+        return target._constructed(value._unwrapped())
     if not isinstance(value, Mapping):
         raise TypeError(f"{type(value).__name__} is neither a container nor a mapping")
     builder = target if hasattr(target, "_schema") else TensorDict

@@ -9,19 +9,23 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import Wrapper, allocate, register_pytree
+from tensordict_core.backend import Wrapper, allocate, is_branch, register_pytree
 from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
 _ROW_INDICES = (int, slice, Tensor)
+
+
+class MixedClassesError(TypeError, RuntimeError):
+    """Instances to be joined are of unrelated tensorclasses."""
 
 
 def _field_property(name: str, unwraps: bool) -> property:
@@ -74,6 +78,8 @@ class Declared(Wrapper):
     _direct: ClassVar[frozenset[str]] = frozenset()
     _is_immutable: ClassVar[bool] = False
     _finishes_results: ClassVar[bool] = False
+    # The instance's own copies of the defaults that it has shown without storing them.
+    _own_defaults: Mapping[str, Any] = {}
     # The source. TorchRL reads and replaces it in the instance dictionary under this name.
     _tensordict: Any
 
@@ -135,8 +141,75 @@ class Declared(Wrapper):
         return node
 
     def _finish_result(self, result: Self) -> None:
-        """Run the code that the class has for the result of an operation on this instance."""
-        raise NotImplementedError
+        """Give the result of an operation on this instance what its source does not hold."""
+        if self._tensordict._remote:
+            self._restore_nested(result._tensordict)
+
+    @classmethod
+    def _adopt(cls, dense: Any) -> Any:
+        """Give loaded data this class and the nested ones that it declares. No user code runs."""
+        node = dense if isinstance(dense, cls) else cls._around(dense._unwrapped())
+        node._restore_nested(node._tensordict)
+        return node
+
+    @classmethod
+    def _restore_nested(cls, source: Any) -> None:
+        """Put the declared classes on the levels of a tree that nobody else holds yet."""
+        if source._remote or not cls._schema.may_nest:
+            return
+        if source._stack_dim is not None:
+            for member in source._members():
+                cls._restore_nested(member._unwrapped())
+            return
+        for name, field in cls._schema.fields.items():
+            if hasattr(field.container, "_schema") and is_branch(entry := source._describe(name)):
+                if (target := cls._declared_class(name, entry)) is not None:
+                    source._put(name, target._adopt(entry))
+                elif isinstance(entry, Declared):
+                    entry._restore_nested(entry._tensordict)
+
+    @classmethod
+    def _declared_class(cls, name: str, entry: Any) -> Any | None:
+        """Return the typed class of a field, if ``entry`` is a level that lacks it and suits it."""
+        field = cls._schema.fields.get(name)
+        target: Any = field and field.container
+        if not (hasattr(target, "_schema") and is_branch(entry)) or isinstance(entry, target):
+            return None
+        # The class of a script has a twin once that script is imported.
+        if isinstance(entry, Declared) and type(entry).__name__ != target.__name__:
+            return None
+        fits = all(key in target._schema.fields for key in entry._all_keys())
+        return target if fits or not target._is_tensorclass else None
+
+    def _as_declared(self, name: str, value: Any) -> Any:
+        """Put its class on a level of a file or a store, which cannot hold the instance."""
+        if not (self._schema.may_nest and self._tensordict._remote):
+            return value
+        target = self._declared_class(name, value)
+        return value if target is None else target._around(value._unwrapped())
+
+    def _model_of(self, items: list[Any]) -> Any:
+        # No instance is to become one of a class that it is not.
+        classes = {type(item) for item in items if isinstance(item, Declared)}
+        if len(classes) == 1:
+            return self
+        for item in items:
+            if type(item) in classes and all(issubclass(cls, type(item)) for cls in classes):
+                return item
+        if not any(cls._is_tensorclass for cls in classes):
+            return self._unwrapped()
+        raise MixedClassesError(
+            f"Cannot join instances of different classes: {sorted(c.__name__ for c in classes)}. "
+            "Convert them with to_tensordict(), or keep them as they are with lazy_stack()."
+        )
+
+    def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
+        try:
+            return super()._stack(items, dim, lazily_if_needed)
+        except MixedClassesError:
+            if not lazily_if_needed:
+                raise
+        return self._stack_lazily(items, dim)
 
     def _field_value(self, name: str) -> Any:
         """Return what the attribute of a field gives."""
@@ -147,15 +220,17 @@ class Declared(Wrapper):
         raise NotImplementedError
 
     def validate(self) -> Self:
-        """Check the fields against their jaxtyping annotations, and return this container.
+        """Check the fields against their annotations, and return this container.
 
-        An annotation covers the whole tensor, batch dimensions included. A named dimension has one
-        size in all the fields of an instance. Typed containers further down are checked too, each
-        with its own names. A required field has to be set.
+        A required field has to be set, and each value has to be of the declared kind: a tensor, a
+        container or a Python class. A nested level is checked against the class that is declared
+        for it, even if it came as a plain tensordict.
+
+        A jaxtyping annotation also checks the dtype and the whole shape, batch dimensions included.
+        A named dimension has one size in all the fields of an instance.
 
         Raises:
             ValidationError: With every field at fault.
-            ImportError: If jaxtyping is not installed.
 
         Examples:
             >>> import torch

@@ -72,7 +72,7 @@ def tensorclass(
         nocast: Keep Python numbers and NumPy arrays as they are.
         shadow: Let a field hide a method or attribute of the same name.
         tensor_only: Refuse annotations other than tensors and containers.
-        skip_post_init_on_rebuild: Do not run ``__post_init__`` on the results of operations.
+        skip_post_init_on_rebuild: Never run ``__post_init__`` during an operation.
         cast_filter: Chooses the leaves that a dtype cast changes, by default.
         kw_only: Take the fields of this class by keyword only.
 

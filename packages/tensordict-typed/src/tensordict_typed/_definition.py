@@ -13,6 +13,7 @@ from tensordict_core.backend import NO_DEFAULT, NoDefault
 from tensordict_typed._casting import check_tensor_only
 from tensordict_typed._construction import generated_init, opening_init
 from tensordict_typed._dataclass_methods import skip_generated
+from tensordict_typed._replay import names_in_post_init
 from tensordict_typed._schema import Schema, inherited_options, own_schema
 from tensordict_typed._storage import FieldStorage
 
@@ -58,6 +59,18 @@ class Defined(FieldStorage):
         cls._declare(schema, may_hide=("data",))
 
 
+def missing_attribute(self: Any, name: str) -> Any:
+    """Serve as ``__getattr__``: loaded data gets the attributes of ``__post_init__`` when asked."""
+    if hasattr(type(self), name):
+        # A property failed, and Python has dropped its error.
+        return object.__getattribute__(self, name)
+    has_run = self._is_initialising or self._post_init_extras is not None
+    if name in self._post_init_names and not has_run and not self._schema.init_vars:
+        self._renew_attributes(())
+        return object.__getattribute__(self, name)
+    raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
 def _check_options(cls: type, schema: Schema) -> None:
     if schema.options.tensor_only:
         check_tensor_only(schema)
@@ -86,8 +99,12 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
         "_only_stores": not (has_own_code or options.frozen or options.autocast),
         "_is_immutable": options.frozen,
         "_has_post_init": has_post_init,
-        "_finishes_results": has_post_init and not options.skip_post_init_on_rebuild,
+        "_finishes_results": has_post_init or schema.may_nest,
     }
+    if has_post_init:
+        members["_post_init_names"] = names_in_post_init(cls)
+        if not hasattr(cls, "__getattr__"):
+            members["__getattr__"] = missing_attribute
     if "__init__" in vars(cls):
         members["__init__"] = opening_init(vars(cls)["__init__"])
     elif inspect.get_annotations(cls) or not _inherits_written_init(cls):

@@ -9,14 +9,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core.backend import Node
 from tensordict_keys import missing_key_error
 from tensordict_typed._annotations import (
     alternatives,
@@ -71,7 +74,25 @@ class Field:
 
     def initial_value(self) -> Any:
         """Return the value for an instance that was given none."""
-        return self.default if self.factory is None else self.factory()
+        return own_copy(self.default) if self.factory is None else self.factory()
+
+    @property
+    def container(self) -> Any | None:
+        """The container class that this field is annotated with, if it allows nothing else."""
+        classes = self.settled().classes
+        if len(classes) == 1 and issubclass(classes[0], Node) and not classes[0]._is_objects:
+            return classes[0]
+        return None
+
+
+def own_copy(default: Any) -> Any:
+    """Copy a default that can be changed in place. ``dataclasses`` refuses lists and the like."""
+    if isinstance(default, Node):
+        return default._map(own_copy, objects=lambda column: column._deep_copy())
+    if not isinstance(default, Tensor):
+        return default
+    # A clone of a parameter is none, and would send its gradient to the default.
+    return copy.deepcopy(default) if default.requires_grad and default.is_leaf else default.clone()
 
 
 class Schema:
@@ -116,6 +137,12 @@ class Schema:
             name
             for name, field in self.fields.items()
             if field.has_default and field.default is None
+        )
+        self.mutable_defaults = tuple(
+            name for name, field in self.fields.items() if isinstance(field.default, (Tensor, Node))
+        )
+        self.may_nest = any(
+            field.pending or hasattr(field.container, "_schema") for field in self.fields.values()
         )
         self.is_plain = tuple(self.arguments) == self.names
 

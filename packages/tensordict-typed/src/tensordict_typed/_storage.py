@@ -2,8 +2,8 @@
 
 - A field that is ``None`` is an absent key. Any other Python value is a non-tensor entry.
 - No write adds a key that is not a field.
-- ``__post_init__`` runs on the result of an operation only if that result is whole and is its own:
-  not on an empty shell, a selection, or a window on data that another object holds.
+- ``__post_init__`` works on new values only. A result or loaded data has been through it, and
+  gets no more from it than the Python attributes that it sets.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from typing import Any, ClassVar, Self
 from tensordict_core import TensorDict, TensorDictBase
 from tensordict_core.backend import Entry, Index, ObjectColumn, Transfer, is_branch
 from tensordict_keys import KeyPath, KeyTree
-from tensordict_typed._casting import container_class, storable
+from tensordict_typed._casting import storable
 from tensordict_typed._declared import Declared
+from tensordict_typed._replay import replay
 
 
 class FieldStorage(Declared):
@@ -23,21 +24,36 @@ class FieldStorage(Declared):
 
     _is_tensorclass = True
     _has_post_init: ClassVar[bool] = False
+    _post_init_names: ClassVar[frozenset[str]] = frozenset()
     _has_own_setattr: ClassVar[bool] = False
     # The constructor has nothing to do with tensors but to store them.
     _only_stores: ClassVar[bool] = False
     # True while a constructor or ``__post_init__`` that the author wrote is running.
     _is_initialising = False
     _lock_at_end = False
+    # What ``__post_init__`` was given, if it has set Python attributes on this instance.
+    _post_init_extras: Sequence[Any] | None = None
+    # True while it runs for those attributes alone.
+    _keeps_fields = False
 
     # Making instances
 
     def _finish_result(self, result: Self) -> None:
-        source = result._tensordict
-        if self._is_initialising or self._stack_dim is not None or source._remote:
+        super()._finish_result(result)
+        extras = self._post_init_extras
+        if (
+            extras is None
+            or self._is_initialising
+            or self._schema.options.skip_post_init_on_rebuild
+        ):
             return
-        if source._stack_dim is None and len(source._keys()) >= max(len(self._keys()), 1):
-            result._run_post_init()
+        # An empty shell or a selection lacks fields that ``__post_init__`` may read.
+        if len(result._keys()) >= max(len(self._keys()), 1):
+            result._renew_attributes(extras)
+
+    def _renew_attributes(self, extras: Sequence[Any]) -> None:
+        if self._stack_dim is None and not self._remote:
+            replay(self, extras)
 
     def _copy(self) -> Self:
         return self._around(self._tensordict._copy())
@@ -55,12 +71,19 @@ class FieldStorage(Declared):
         node._check_fields(tensordict._all_keys())
         if non_tensordict:
             node = node._with_objects(non_tensordict)
-        if cls._has_post_init:
+        # Stored data is loaded data, and a write to it would add up with each opening.
+        if cls._has_post_init and not _is_stored(tensordict):
             node._run_post_init()
         return node
 
     @classmethod
     def _adopt(cls, dense: Any) -> Any:
+        node = super()._adopt(dense)
+        node._check_fields(node._all_keys())
+        return node
+
+    @classmethod
+    def _constructed(cls, dense: Any) -> Any:
         if isinstance(dense, cls):
             return dense
         return cls._from_tensordict(cls._with_nested_classes(dense._unwrapped()))
@@ -72,11 +95,9 @@ class FieldStorage(Declared):
             return source
         wrapped = {}
         for name, entry in source._entries().items():
-            if isinstance(entry, TensorDictBase) and name in cls._schema.fields:
-                target = container_class(cls._schema.fields[name])
-                if target is not None and issubclass(target, FieldStorage):  # noqa: SIM102
-                    if all(key in target._schema.fields for key in entry._all_keys()):
-                        wrapped[name] = target._adopt(entry)
+            target = cls._declared_class(name, entry)
+            if target is not None and target._is_tensorclass:
+                wrapped[name] = target._constructed(entry)
         if not wrapped:
             return source
         twin = source._rebuild({**source._entries(), **wrapped}, source._device)
@@ -106,16 +127,24 @@ class FieldStorage(Declared):
                 if type(member) is not type(self):
                     self._around(member)._run_post_init(extras)
             return
+        self._call_post_init(extras)
+
+    def _call_post_init(self, extras: Sequence[Any]) -> None:
         was_initialising = self._is_initialising
         object.__setattr__(self, "_is_initialising", True)
         author: Any = self
-        author.__post_init__(*extras)
-        object.__setattr__(self, "_is_initialising", was_initialising)
+        count = len(author.__dict__)
+        try:
+            author.__post_init__(*extras)
+        finally:
+            object.__setattr__(self, "_is_initialising", was_initialising)
+        if len(author.__dict__) > count:
+            object.__setattr__(self, "_post_init_extras", extras)
 
     # Reading
 
     def _field_value(self, name: str) -> Any:
-        return _plain_value(self._tensordict, name)
+        return self._as_declared(name, _plain_value(self._tensordict, name))
 
     def _unset_fields(self) -> Sequence[str]:
         held = self._all_keys()
@@ -126,6 +155,8 @@ class FieldStorage(Declared):
     def _assign(
         self, name: str, value: Any, inplace: bool = False, non_blocking: bool = False
     ) -> None:
+        if self._keeps_fields and name in self._keys():
+            return
         # Only here is a dictionary one object. To ``update`` it is a nested level.
         if isinstance(value, dict) and not (inplace and name in self._keys()):
             value = self._storable(name, value)
@@ -140,7 +171,7 @@ class FieldStorage(Declared):
 
     def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         self._check_fields((key,))
-        if not isinstance(value, dict) or container_class(self._schema.fields[key]) is not None:
+        if not isinstance(value, dict) or self._schema.fields[key].container is not None:
             value = self._storable(key, value)
         return self._tensordict._admit(key, value, transfer)
 
@@ -175,6 +206,10 @@ class FieldStorage(Declared):
 
 class NotATensorDictError(RuntimeError, TypeError):
     """A tensorclass was asked to wrap something else."""
+
+
+def _is_stored(source: Any) -> bool:
+    return source._remote or source._directory is not None or source._packed is not None
 
 
 def _plain_value(source: Any, name: str) -> Any:

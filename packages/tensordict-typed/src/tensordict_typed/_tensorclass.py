@@ -12,8 +12,7 @@ from torch.compiler import is_compiling
 from tensordict_core import is_non_tensor
 from tensordict_core.backend import DeviceLike, SizeLike, class_of
 from tensordict_keys import NestedKey, key_path
-from tensordict_typed._casting import container_class
-from tensordict_typed._definition import Defined
+from tensordict_typed._definition import Defined, missing_attribute
 from tensordict_typed._options import Options, subscript
 from tensordict_typed._schema import Schema
 from tensordict_typed._static import PositionalFields
@@ -23,16 +22,9 @@ if TYPE_CHECKING:
     from tensordict_typed._static import DeviceKeyword, NamesKeyword, SizeKeyword
 
 
-def _fail_again(self: object, name: str) -> Any:
-    if hasattr(type(self), name):
-        # A property failed, and Python has dropped its error.
-        return object.__getattribute__(self, name)
-    raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-
 # TorchRL reads ``__getattr__`` from a class whose options are in brackets, to chain its own to it.
-# This one finds nothing new, and other classes go without, since it slows every attribute down.
-_BRACKETED = (("__getattr__", _fail_again),)
+# Other classes go without unless they need it, since it slows every attribute down.
+_BRACKETED = (("__getattr__", missing_attribute),)
 
 
 class TensorClass(Defined, metaclass=PositionalFields):
@@ -40,7 +32,8 @@ class TensorClass(Defined, metaclass=PositionalFields):
 
     A field holds a tensor, another container, ``None``, or any Python value, which comes back as it
     went in. Defaults, ``dataclasses.field``, ``InitVar`` and ``__post_init__`` work as they do in a
-    dataclass. ``__post_init__`` also runs on the results of operations, such as indexing.
+    dataclass. ``__post_init__`` never changes the fields of loaded data, or of the result of an
+    operation such as indexing. It runs on those only to set their other attributes, if it has any.
 
     Options are class keywords, and are inherited. The switches can also go in brackets, as in
     ``TensorClass["nocast", "shadow"]``.
@@ -50,7 +43,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
     - ``tensor_only``: annotations may name only tensors and containers.
     - ``frozen``: attributes cannot be assigned, and the constructor locks the instance.
     - ``shadow``: a field may take the name of a method or attribute, and hides it.
-    - ``skip_post_init_on_rebuild``: ``__post_init__`` does not run on the results of operations.
+    - ``skip_post_init_on_rebuild``: an operation never runs ``__post_init__``.
     - ``cast_filter``: the default for the argument of that name of ``to`` and the dtype casts.
     - ``kw_only``: the fields of this class, not of its subclasses, are taken by keyword only.
 
@@ -95,6 +88,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
     def from_tensordict(cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None) -> Self:
         """Return an instance that keeps its data in ``tensordict``. No leaf is copied.
 
+        ``__post_init__`` runs, unless the data is consolidated, or lies in a file or a store.
         Fields that it lacks are ``None``. In a ``TensorDict``, a nested level whose field is
         annotated with a tensorclass becomes an instance of that class. That, or a value in
         ``non_tensordict``, makes the instance use a shallow copy, and leave the original as it is.
@@ -229,7 +223,7 @@ def _without_unset(schema: Schema, values: dict[Any, Any]) -> dict[Any, Any]:
     kept = {}
     for key, value in values.items():
         if isinstance(value, dict) and key in schema.fields:
-            target = container_class(schema.fields[key])
+            target = schema.fields[key].container
             if target is not None and issubclass(target, FieldStorage):
                 value = _without_unset(target._schema, value)
         if value is not None or key not in schema.fields:

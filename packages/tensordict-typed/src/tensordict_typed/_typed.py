@@ -13,7 +13,7 @@ from tensordict_core.backend import DeviceLike, SizeLike, is_branch
 from tensordict_typed._declared import Declared
 from tensordict_typed._flat import flat_source
 from tensordict_typed._options import CASTING_MODES, subscript
-from tensordict_typed._schema import Schema, inherited_options
+from tensordict_typed._schema import Schema, inherited_options, own_copy
 from tensordict_typed._static import KeywordFields
 
 if TYPE_CHECKING:
@@ -104,6 +104,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         options = inherited_options(cls).overridden(shadow=shadow, frozen=frozen)
         schema = Schema(cls, options, kw_only=True, private=False)
         cls._declare(schema)
+        cls._finishes_results = schema.may_nest or bool(schema.mutable_defaults)
         cls._takes_batch_size = "batch_size" not in schema.fields
         cls._usual_fields = None if options.frozen else schema.names
         cls.__required_keys__ = frozenset(schema.required)
@@ -187,7 +188,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         return result
 
     @classmethod
-    def _adopt(cls, dense: Any) -> Any:
+    def _constructed(cls, dense: Any) -> Any:
         if isinstance(dense, cls):
             return dense
         return cls._around(dense._source if isinstance(dense, Declared) else dense)
@@ -196,14 +197,25 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
     def _from_tensordict(cls, tensordict: Any) -> Self:
         return cls._around(tensordict)
 
+    def _finish_result(self, result: Self) -> None:
+        super()._finish_result(result)
+        if self._own_defaults:
+            result._own_defaults = {
+                name: own_copy(value) for name, value in self._own_defaults.items()
+            }
+
     def _field_value(self, name: str) -> Any:
         value = self._tensordict._get(name)
         if value is not None:
-            return value
+            return self._as_declared(name, value)
         field = self._schema.fields[name]
-        if field.has_default:
+        if not field.has_default:
+            raise AttributeError(f"{type(self).__name__!r} has field {name!r} declared but not set")
+        if name not in self._schema.mutable_defaults:
             return field.default
-        raise AttributeError(f"{type(self).__name__!r} has field {name!r} declared but not set")
+        if name not in self._own_defaults:
+            self._own_defaults = {**self._own_defaults, name: field.initial_value()}
+        return self._own_defaults[name]
 
     def _assign(self, name: str, value: Any) -> None:
         if value is None and name in self._schema.none_by_default:

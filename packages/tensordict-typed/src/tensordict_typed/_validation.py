@@ -1,11 +1,18 @@
-"""Checks the fields of a typed container against their jaxtyping annotations."""
+"""Checks the fields of a typed container against their annotations."""
 
 from __future__ import annotations
 
+import numbers
+import sys
+import typing
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tensordict_core.backend import is_branch, optional_import
+import numpy as np
+from torch import Tensor
+
+from tensordict_core.backend import Node, class_of, is_branch
 from tensordict_keys import NestedKey, shortest_key
 from tensordict_typed._annotations import runtime_class
 from tensordict_typed._schema import Field, Schema
@@ -35,8 +42,7 @@ class ValidationError(TypeError, ValueError):
 
 def validate(root: Any) -> None:
     """Raise ``ValidationError`` if a field of ``root``, or of a typed class in it, is invalid."""
-    jaxtyping = optional_import("jaxtyping", "the jaxtyping extra of tensordict-typed")
-    problems = _problems_in(root, jaxtyping)
+    problems = _problems_in(root)
     if problems:
         by_key: dict[NestedKey, str] = {
             shortest_key(path): problem for path, problem in problems.items()
@@ -44,22 +50,145 @@ def validate(root: Any) -> None:
         raise ValidationError(type(root).__name__, by_key)
 
 
-def _problems_in(node: Any, jaxtyping: Any) -> Problems:
-    problems: Problems = {}
+def _problems_in(node: Any) -> Problems:
     schema = getattr(type(node), "_schema", None)
-    if isinstance(schema, Schema):
-        found = _Checker(node, jaxtyping).check(list(schema.fields.values()))
-        problems = {(name,): found[name] for name in schema.names if name in found}
+    problems = _own_problems(node, schema) if isinstance(schema, Schema) else {}
     for key, entry in node._layout().items():
         if is_branch(entry):
             # The members of a lazy stack are numbered, and have no key of their own.
             prefix = (key,) if isinstance(key, str) else ()
-            problems |= {prefix + path: p for path, p in _problems_in(entry, jaxtyping).items()}
+            problems |= {prefix + path: p for path, p in _problems_in(entry).items()}
     return problems
 
 
-class _Checker:
-    """Checks one instance. Its fields share the sizes of the named dimensions."""
+def _own_problems(node: Any, schema: Schema) -> Problems:
+    problems: Problems = {}
+    shaped = []
+    for name, field in schema.fields.items():
+        entries = _stored(node, name)
+        if any(entry is None for entry in entries) and not _may_be_unset(field, node):
+            some = any(entry is not None for entry in entries)
+            problems[(name,)] = "it is not set in every member" if some else "it is not set"
+        elif not field.hints and field.evaluate({}) is None:
+            warnings.warn(
+                f"validate() skips the field {name!r} of {field.owner.__name__}: its "
+                f"annotation {field.annotation!r} cannot be evaluated at run time.",
+                stacklevel=5,
+            )
+        elif name in node._keys() and any(map(_is_array_hint, field.hints)):
+            shaped.append(field)
+        # The members of a lazy stack hold one item each of what was given as a list.
+        elif node._stack_dim is None or not any(map(_is_sequence_hint, field.hints)):
+            for entry in entries:
+                if entry is not None:
+                    problems |= {(name, *at): p for at, p in _misfit(entry, field.hints).items()}
+    if shaped:
+        found = _ShapeChecker(node, sys.modules["jaxtyping"]).check(shaped)
+        problems |= {(name,): problem for name, problem in found.items()}
+    order = {name: position for position, name in enumerate(schema.names)}
+    problems = dict(sorted(problems.items(), key=lambda item: order[item[0][0]]))
+    if node._is_tensorclass:
+        problems |= {(key,): "it is not a field" for key in node._all_keys() if key not in order}
+    return problems
+
+
+def _stored(node: Any, name: str) -> list[Any]:
+    """Return the entry, or that of each member of a lazy stack. No tensor is read from a file."""
+    if node._stack_dim is not None:
+        return [entry for member in node._members() for entry in _stored(member, name)]
+    entry = node._describe(name)
+    is_unread_object = not isinstance(entry, Node) and issubclass(class_of(entry), Node)
+    return [node._get(name) if is_unread_object else entry]
+
+
+def _may_be_unset(field: Field, node: Any) -> bool:
+    if not node._is_tensorclass:
+        return not field.required
+    # The field of a tensorclass then reads as None, whatever its default.
+    if not field.required and field.default is None and field.factory is None:
+        return True
+    return not field.settled().hints or any(_allows(hint, None) for hint in field.hints)
+
+
+def _misfit(entry: Any, hints: tuple[Any, ...]) -> Problems:
+    """Return what is wrong with an entry, or nothing if one of ``hints`` allows it."""
+    if is_branch(entry):
+        return _level_misfit(entry, hints)
+    if isinstance(entry, Node):
+        objects: Any = entry
+        if any(_is_subclass(type(entry), runtime_class(hint)) for hint in hints):
+            return {}
+        if not objects._is_shared_object and any(map(_is_sequence_hint, hints)):
+            return {}
+        cells = [objects.data] if objects._is_shared_object else objects._flat()
+        wrong = [cell for cell in cells if not any(_allows(hint, cell) for hint in hints)]
+        return _expected(hints, f"a value of type {type(wrong[0]).__name__}") if wrong else {}
+    for hint in hints:
+        cls = runtime_class(hint)
+        # Numbers and lists of them are stored as tensors.
+        was_cast = _is_subclass(cls, (numbers.Number, np.generic)) or _is_sequence_hint(hint)
+        if cls is None or was_cast or _is_subclass(class_of(entry), cls):
+            return {}
+    return _expected(hints, "a tensor")
+
+
+def _level_misfit(level: Any, hints: tuple[Any, ...]) -> Problems:
+    found = None
+    for cls in map(runtime_class, hints):
+        schema = getattr(cls, "_schema", None)
+        if cls is None or _is_subclass(type(level), cls):
+            return {}
+        if isinstance(schema, Schema):
+            if not hasattr(level, "_schema"):
+                found = _own_problems(typing.cast(Any, cls)._around(level), schema)
+                if not found:
+                    return {}
+        elif issubclass(cls, Mapping) or (issubclass(cls, Node) and not cls._is_objects):
+            return {}
+    return found or _expected(hints, f"a {type(level).__name__}")
+
+
+def _allows(hint: Any, value: Any) -> bool:
+    """Tell whether a Python value is of the class that a hint names. Its items are not checked."""
+    if typing.get_origin(hint) is typing.Literal:
+        return any(type(value) is type(one) and value == one for one in typing.get_args(hint))
+    cls = runtime_class(hint)
+    if cls is None or (cls in (float, complex) and isinstance(value, numbers.Real)):
+        return True
+    if typing.is_typeddict(cls):
+        return isinstance(value, Mapping)
+    return _is_subclass(type(value), cls)
+
+
+def _is_subclass(cls: Any, base: Any) -> bool:
+    if cls is None or base is None:
+        return False
+    try:
+        return issubclass(cls, base)
+    except TypeError:  # A protocol that cannot be tested at run time.
+        return True
+
+
+def _is_sequence_hint(hint: Any) -> bool:
+    cls = runtime_class(hint)
+    return _is_subclass(cls, Collection) and not _is_subclass(
+        cls, (str, bytes, Mapping, Tensor, Node)
+    )
+
+
+def _is_array_hint(hint: Any) -> bool:
+    # A class with such a hint has imported jaxtyping.
+    base = getattr(sys.modules.get("jaxtyping"), "AbstractArray", None)
+    return isinstance(hint, type) and _is_subclass(hint, base)
+
+
+def _expected(hints: tuple[Any, ...], got: str) -> Problems:
+    names = [hint.__name__ if isinstance(hint, type) else str(hint) for hint in hints]
+    return {(): f"expected {' or '.join(names).replace('NoneType', 'None')}, got {got}"}
+
+
+class _ShapeChecker:
+    """Checks the jaxtyping hints of one instance, which share the sizes of named dimensions."""
 
     def __init__(self, node: Any, jaxtyping: Any) -> None:
         self.node = node
@@ -84,19 +213,7 @@ class _Checker:
         return {name: problem for name, problem in problems.items() if problem}
 
     def problem_of(self, field: Field) -> str | None:
-        if not field.hints and field.evaluate({}) is None:
-            warnings.warn(
-                f"validate() skips the field {field.name!r} of {field.owner.__name__}: its "
-                f"annotation {field.annotation!r} cannot be evaluated at run time.",
-                stacklevel=2,
-            )
-            return None
-        arrays = [hint for hint in field.hints if self.is_array_hint(hint)]
-        if field.name not in self.node._keys():
-            may_be_none = self.node._is_tensorclass and (not arrays or type(None) in field.hints)
-            return "it is not set" if field.required and not may_be_none else None
-        if not arrays:
-            return None
+        arrays = [hint for hint in field.hints if _is_array_hint(hint)]
         try:
             value = self.node._field_value(field.name)
         except RuntimeError as error:
@@ -105,14 +222,11 @@ class _Checker:
             if isinstance(value, hint):
                 self.passed.append((field.name, value, hint))
                 return None
-        others = [runtime_class(hint) for hint in field.hints if hint not in arrays]
-        if any(other is None or isinstance(value, other) for other in others):
+        others = tuple(hint for hint in field.hints if hint not in arrays)
+        if others and not any(_misfit(entry, others) for entry in _stored(self.node, field.name)):
             return None
         expected = " or ".join(hint.__name__ for hint in arrays)
         return f"expected {expected}, got {_describe(value)}{self.conflict(value, arrays)}"
-
-    def is_array_hint(self, hint: Any) -> bool:
-        return isinstance(hint, type) and issubclass(hint, self.jaxtyping.AbstractArray)
 
     def conflict(self, value: Any, arrays: list[Any]) -> str:
         """Name the earlier field that disagrees with a value which would pass on its own."""

@@ -165,11 +165,15 @@ class Wrapper(TensorCollection):
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         sources = _sources(items)
-        return self._wrap(sources[0]._stack(sources, dim, lazily_if_needed))
+        model = self._model_of(items)
+        joined = sources[0]._stack(sources, dim, lazily_if_needed)
+        return model._wrap(joined) if isinstance(model, Wrapper) else joined
 
     def _cat(self, items: list[Any], dim: int) -> Any:
         sources = _sources(items)
-        return self._wrap(sources[0]._cat(sources, dim))
+        model = self._model_of(items)
+        joined = sources[0]._cat(sources, dim)
+        return model._wrap(joined) if isinstance(model, Wrapper) else joined
 
     def _stack_lazily(
         self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False

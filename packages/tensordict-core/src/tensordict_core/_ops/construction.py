@@ -24,6 +24,11 @@ class Construction(TensorLike):
     """The ``from_*`` methods. Each builds a dense tensordict, which the class then adopts."""
 
     @classmethod
+    def _constructed(cls, dense: Any) -> Any:
+        """Act as ``_adopt``, for new values. Unlike loaded data, these pass ``__post_init__``."""
+        return cls._adopt(dense)
+
+    @classmethod
     def _built(
         cls,
         fields: Mapping[Any, Any],
@@ -31,7 +36,7 @@ class Construction(TensorLike):
         device: DeviceLike | None,
         names: Sequence[str | None] | None = None,
     ) -> Self:
-        return cast(Self, cls._adopt(build.build(fields, how, device, names)))
+        return cast(Self, cls._constructed(build.build(fields, how, device, names)))
 
     @classmethod
     def from_dict(
@@ -73,7 +78,7 @@ class Construction(TensorLike):
         how = batching(batch_size, auto_batch_size, batch_dims)
         as_it_is = how.size is None and not how.is_auto and device is None and names is None
         if as_it_is and is_branch(input_dict):
-            return cast(Self, cls._adopt(input_dict))
+            return cast(Self, cls._constructed(input_dict))
         fields = build.mapping_fields(input_dict, "from_dict")
         return cls._built(fields, how, device, names)
 
@@ -182,7 +187,7 @@ class Construction(TensorLike):
         result = stack([_row(row, each, device) for row in input], 0)
         if names is not None:
             result.names = names
-        return cast(Self, cls._adopt(result))
+        return cast(Self, cls._constructed(result))
 
     @classmethod
     def from_tuple(
@@ -371,7 +376,7 @@ class Construction(TensorLike):
         Raises:
             KeyError: If a key is not valid.
         """
-        return cast(Self, cls._adopt(containers.dense(dict.fromkeys(keys, value))))
+        return cast(Self, cls._constructed(containers.dense(dict.fromkeys(keys, value))))
 
 
 def _shaped_like(records: Array, how: Batching) -> Batching:

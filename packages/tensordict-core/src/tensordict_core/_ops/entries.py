@@ -19,7 +19,7 @@ from tensordict_core._ragged import read_ragged
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, NON_BLOCKING
 from tensordict_core._values import without_rounding
-from tensordict_keys import KeyPath, NestedKey, key_path, missing_key_error
+from tensordict_keys import KeyPath, NestedKey, key_path, missing_key_error, suggest_spelling
 
 
 class Entries(Writes):
@@ -243,13 +243,15 @@ class Entries(Writes):
 
     def _missing(self, path: KeyPath) -> KeyError:
         """Return the error for a path that leads nowhere, from the level where it ends."""
-        child = self._describe(path[0])
-        if child is None or len(path) == 1:
-            return missing_key_error(path[0], self._keys(), type(self).__name__)
-        if not is_branch(child):
-            return KeyThroughLeafError(path[0], path[1])
-        error: KeyError = child._missing(path[1:])
-        return error
+        node, depth = self, 0
+        while depth + 1 < len(path) and is_branch(child := node._describe(path[depth])):
+            node, depth = child, depth + 1
+        key = path[depth]
+        if depth + 1 < len(path) and key in node._keys():
+            error: KeyError = KeyThroughLeafError(key, path[depth + 1])
+        else:
+            error = missing_key_error(key, node._keys(), type(node).__name__)
+        return suggest_spelling(error, path, lambda other: Entries.__contains__(self, other))
 
     def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
         key = path[0]

@@ -178,6 +178,10 @@ class Join(Split):
         entries = {key: cat_entries(key, values, dim, size) for key, values in columns}
         return self._like(entries, size, _common_device(items), _common_names(items))
 
+    def _model_of(self, items: list[Any]) -> Any:
+        """Return a container of the class that the join of ``items``, this one first, has."""
+        return self
+
     def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
         """Return a lazy stack of other members, in the class that wraps this one if any does."""
         return containers.lazy(*members, stack_dim=dim, stack_dim_name=name)
