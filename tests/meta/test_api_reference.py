@@ -1,20 +1,16 @@
 """The manual's API reference leaves out no public function, class or operation."""
 
 import pkgutil
-import re
 
 import pytest
 
 import tensordict
-from support import REPOSITORY, public_api
+from support import public_api
 
 
 @pytest.fixture(scope="module")
 def listed():
-    """The dotted name of all that an ``api`` directive (see docs/conf.py) documents."""
-    pages = [path.read_text(encoding="utf-8") for path in REPOSITORY.glob("docs/api/*.rst")]
-    directives = re.findall(r"\.\. api:: (\S+)\n\n((?: .*\n)+)", "\n".join(pages))
-    return {f"{owner}.{name}" for owner, names in directives for name in names.split()}
+    return public_api.listed_names()
 
 
 def test_every_operation_is_listed(listed):

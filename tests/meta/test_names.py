@@ -1,17 +1,17 @@
 """The names and module paths that clients import are there, and cost little to import."""
 
-import ast
-import importlib
-import pkgutil
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import tensordict
+from tensordict._exports import ALIASES, EXPORTS
 
 PROMISED = {
     "tensordict": """
@@ -65,10 +65,6 @@ PROMISED = {
         print_directory_tree set_lazy_legacy unravel_key
     """,
 }
-MODULES = [
-    "tensordict",
-    *[m.name for m in pkgutil.walk_packages(tensordict.__path__, "tensordict.")],
-]
 
 
 @pytest.mark.parametrize("path", PROMISED)
@@ -77,14 +73,34 @@ def test_promised_names_exist(path):
     assert [name for name in PROMISED[path].split() if not hasattr(module, name)] == []
 
 
-@pytest.mark.parametrize("path", [path for path in MODULES if path != "tensordict._loading"])
-def test_a_module_only_re_exports(path):
+@pytest.mark.parametrize("path", EXPORTS)
+def test_a_module_has_all_that_it_lists(path):
     module = importlib.import_module(path)
-    nodes = ast.walk(ast.parse(Path(module.__file__).read_text(encoding="utf-8")))
-    assert not any(isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Lambda)) for node in nodes)
-    assert module.__all__
-    assert all(name in dir(module) and hasattr(module, name) for name in module.__all__)
+    assert [name for name in module.__all__ if not hasattr(module, name)] == []
+    assert set(module.__all__) <= set(dir(module))
     assert not hasattr(module, "nothing")
+    assert importlib.util.find_spec(path).name == path
+
+
+def test_each_public_module_has_a_stub_for_type_checkers():
+    root = Path(tensordict.__file__).parents[1]
+    files = [file.relative_to(root).with_suffix("") for file in root.rglob("*.pyi")]
+    stubs = {".".join(file.parts).removesuffix(".__init__") for file in files}
+    public = {path for path in EXPORTS if "._" not in path} - {"tensordict.nn.functional_modules"}
+    assert stubs - {"tensordict._names"} == public - {"tensordict"}
+
+
+def test_a_name_is_one_object_at_every_path():
+    from tensordict.nn.distributions.continuous import NormalParamExtractor
+    from tensordict.nn.sequence import TensorDict
+    from tensordict.nn.utils import Buffer
+    from tensordict.tensordict import pad
+
+    assert NormalParamExtractor is tensordict.nn.NormalParamExtractor
+    assert (TensorDict, pad, Buffer) == (tensordict.TensorDict, tensordict.pad, torch.nn.Buffer)
+    assert all(callable(getattr(tensordict.utils, name)) for name in ALIASES)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("tensordict.nn.nothing")
 
 
 def test_the_version_suits_torchrl_and_is_not_the_pypi_release():
@@ -95,9 +111,11 @@ def test_the_version_suits_torchrl_and_is_not_the_pypi_release():
 
 def test_a_fresh_import_is_light_and_keeps_functions_over_module_paths():
     script = """
-import gc, sys
+import sys
 import tensordict
-print(gc.isenabled(), sorted({"tensordict_consolidate", "tensordict_core.nn"} & set(sys.modules)))
+from tensordict import TensorClass, TensorDict
+from tensordict.utils import NestedKey, expand_right
+print(sorted({"tensordict_consolidate", "tensordict_core.nn"} & set(sys.modules)))
 from tensordict.memmap import MemoryMappedTensor
 from tensordict.store import TensorDictStore
 from tensordict.tensorclass import NonTensorData
@@ -110,7 +128,7 @@ print(sorted(heavy & set(sys.modules)))
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.splitlines() == [
-        "True []",
+        "[]",
         "True True",
         "tensordict.utils tensordict.base tensordict.nn",
         "[]",

@@ -13,8 +13,17 @@ def test_nothing_in_the_snapshot_is_broken():
     assert not problems, "\n".join([*problems, "If that is intended, run `hatch run snapshot`."])
 
 
+def test_only_what_the_user_docs_show_is_recorded():
+    names = public_api.documented_objects()
+    assert {"tensordict.TensorDict", "tensordict.nn.dispatch", "tensordict_keys.key_path"} <= {
+        *names
+    }
+    assert "tensordict_typed.ValidationError" in names
+    assert [name for name in names if ".backend." in name or ".compat." in name] == []
+
+
 def test_the_short_form_loses_nothing():
-    api = describe(public_api.public_objects())
+    api = describe(public_api.documented_objects())
     assert public_api.expand(public_api.shorten(api)) == api
 
 

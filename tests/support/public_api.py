@@ -1,6 +1,7 @@
 """The public names and signatures, and what counts as breaking them.
 
-``hatch run snapshot`` runs this file, to record today's API in ``tests/meta/public_api.json``.
+``hatch run snapshot`` runs this file, to record in ``tests/meta/public_api.json`` the names that
+the user docs show: those of the API reference, and those that the examples import.
 There a function is its signature, and a class is a dict of its members. In such a dict, ``"()"``
 is the constructor, and ``"*"`` names an earlier class whose members it also has.
 """
@@ -10,10 +11,13 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 from inspect import Parameter
 from pathlib import Path
 
-SNAPSHOT = Path(__file__).resolve().parents[1] / "meta" / "public_api.json"
+ROOT = Path(__file__).resolve().parents[2]
+SNAPSHOT = ROOT / "tests" / "meta" / "public_api.json"
+USER_DOCS = ("README.md", "packages/*/README.md", "docs/*.rst", "docs/examples/*.py")
 PACKAGES = (
     "tensordict_keys",
     "tensordict_core",
@@ -37,13 +41,40 @@ def module_names():
 
 def public_objects():
     """Map the dotted name of each export of each public module to the object."""
-    modules = [importlib.import_module(name) for name in module_names() if "._" not in name]
+    paths = dict.fromkeys(
+        [*module_names(), *importlib.import_module("tensordict._exports").EXPORTS]
+    )
+    modules = [importlib.import_module(path) for path in paths if "._" not in path]
     return {
         f"{module.__name__}.{name}": getattr(module, name)
         for module in modules
         for name in sorted(getattr(module, "__all__", ()))
         if not name.startswith("_")
     }
+
+
+def listed_names():
+    """Return the dotted name of all that an ``api`` directive (see docs/conf.py) documents."""
+    pages = [path.read_text(encoding="utf-8") for path in ROOT.glob("docs/api/*.rst")]
+    directives = re.findall(r"\.\. api:: (\S+)\n\n((?: .*\n)+)", "\n".join(pages))
+    return {f"{owner}.{name}" for owner, names in directives for name in names.split()}
+
+
+def imported_names():
+    """Return the dotted name of all that an example in the user docs imports from this project."""
+    pages = [path.read_text(encoding="utf-8") for docs in USER_DOCS for path in ROOT.glob(docs)]
+    imports = re.findall(r"from (tensordict[\w.]*) import (\([^)]*\)|[\w, ]+)", "\n".join(pages))
+    return {
+        f"{module}.{name}"
+        for module, names in imports
+        for name in re.findall(r"\w+", re.sub(r" as \w+", "", names))
+    }
+
+
+def documented_objects():
+    """Act as ``public_objects``, for the names that the user docs show."""
+    shown = listed_names() | imported_names()
+    return {name: obj for name, obj in public_objects().items() if name in shown}
 
 
 def is_ours(obj):
@@ -195,7 +226,7 @@ def recorded():
 
 
 if __name__ == "__main__":
-    current = describe(public_objects())
+    current = describe(documented_objects())
     for problem in breaks_in(public_objects(), recorded()) if SNAPSHOT.exists() else ():
         print(f"Recording a break: {problem}")
     SNAPSHOT.write_text(json.dumps(shorten(current), indent=1) + "\n", encoding="utf-8")

@@ -102,9 +102,12 @@ def _stored(node: Any, name: str) -> list[Any]:
 
 
 def _may_be_unset(field: Field, node: Any) -> bool:
-    if not node._is_tensorclass:
-        return not field.required
     # The field of a tensorclass then reads as None, whatever its default.
+    return may_be_none(field) if node._is_tensorclass else not field.required
+
+
+def may_be_none(field: Field) -> bool:
+    """Tell whether the annotation or the default of a field allows ``None``."""
     if not field.required and field.default is None and field.factory is None:
         return True
     return not field.settled().hints or any(_allows(hint, None) for hint in field.hints)

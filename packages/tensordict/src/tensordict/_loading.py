@@ -1,51 +1,67 @@
-"""Keeps ``import tensordict`` cheap: what most programs never use is imported on first use.
-
-The modules of this package show those names to type checkers under ``TYPE_CHECKING``.
-"""
+"""Makes the modules that ``_exports`` lists. Each imports a name when it is first used."""
 
 from __future__ import annotations
 
-import gc
 import importlib
 import sys
-from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-import torch  # noqa: F401 (loaded first, so that the pause below covers our modules only)
+from tensordict._exports import ALIASES, EXPORTS, HOMES
+from tensordict_core.backend import optional_import
+
+_ROOT = "tensordict"
+_EVERY_NAME = frozenset(" ".join([*EXPORTS.values(), *ALIASES]).split())
 
 
-def _import_containers() -> None:
-    # Defining classes makes no garbage, yet it sets off collections that walk all of torch's
-    # objects, and those take longer than the import itself.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        importlib.import_module("tensordict_typed")
-    finally:
-        if was_enabled:
-            gc.enable()
+def install() -> None:
+    """Complete the package itself, and let ``import`` find its submodules."""
+    root, finder = sys.modules[_ROOT], _Finder()
+    finder.exec_module(root)
+    # Ahead of the other finders, which would take a folder of stubs for a namespace package.
+    sys.meta_path.insert(0, finder)
+    # ``memmap`` and ``tensorclass`` are functions too. A later import would replace them.
+    for name in root.__all__:
+        if f"{_ROOT}.{name}" in EXPORTS:
+            importlib.import_module(f"{_ROOT}.{name}")
+            delattr(root, name)
 
 
-def on_first_use(
-    module_name: str, **homes: str
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Return the ``__getattr__`` and ``__dir__`` that complete a module's ``__all__``.
+class _Finder:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name == _ROOT or name not in EXPORTS:
+            return None
+        return ModuleSpec(name, self, is_package=bool(_children(name)))  # type: ignore[arg-type]
 
-    Args:
-        module_name: The module, which has imported some of its exports and not others.
-        **homes: The module to take a name from, if that is not ``tensordict_consolidate``. A
-            home that ends in the name is the value itself.
-    """
-    namespace = vars(sys.modules[module_name])
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
-    def find(name: str) -> Any:
-        if name not in homes and name not in namespace.get("__all__", ()):
-            raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
-        home = importlib.import_module(homes.get(name, "tensordict_consolidate"))
-        namespace[name] = home if home.__name__.endswith(f".{name}") else getattr(home, name)
-        return namespace[name]
+    def exec_module(self, module: ModuleType) -> None:
+        path, namespace = module.__name__, vars(module)
+        exported, children = sorted(set(EXPORTS[path].split())), _children(path)
+        # Programs also import a name from a module of the PyPI release that merely uses it.
+        known = frozenset(exported) if path == _ROOT else _EVERY_NAME
 
-    return find, lambda: sorted({*namespace, *namespace["__all__"], *homes})
+        def find(name: str) -> Any:
+            if name in children and not (path == _ROOT and name in exported):
+                return importlib.import_module(f"{path}.{name}")
+            if name not in known or (found := _lookup(name)) is None:
+                raise AttributeError(f"module {path!r} has no attribute {name!r}")
+            return namespace.setdefault(name, found)
+
+        namespace["__all__"], namespace["__getattr__"] = exported, find
+        namespace["__dir__"] = lambda: sorted({*namespace, *exported, *children})
 
 
-_import_containers()
+def _children(path: str) -> list[str]:
+    parts = [other.rpartition(".") for other in EXPORTS]
+    return [name for parent, _, name in parts if parent == path]
+
+
+def _lookup(name: str) -> Any:
+    if name in ALIASES:
+        library, _, original = ALIASES[name].rpartition(".")
+        return getattr(optional_import(library, f"it with `pip install {library}`"), original)
+    homes = map(importlib.import_module, HOMES)
+    return next((getattr(home, name) for home in homes if name in home.__all__), None)

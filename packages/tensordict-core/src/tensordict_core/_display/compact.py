@@ -64,7 +64,7 @@ def leaf_label(leaf: Leaf | None, options: Options) -> str:
     if stub.dtype is None:
         return _object_label(leaf)
     skipped = 0 if issubclass(stub.kind, UnbatchedTensor) else len(holder._batch_size)
-    label = (_short(stub.dtype) if options["show_dtype"] else "") + sizes(stub.shape[skipped:])
+    label = (short_name(stub.dtype) if options["show_dtype"] else "") + sizes(stub.shape[skipped:])
     if holder._device is None and stub.device is not None and stub.device.type != "cpu":
         label += f"@{stub.device}"
     return label
@@ -85,7 +85,8 @@ def _object_label(leaf: Leaf) -> str:
     return (entry.kind if isinstance(entry, Stub) else type(entry)).__name__
 
 
-def _short(dtype: torch.dtype) -> str:
+def short_name(dtype: torch.dtype) -> str:
+    """Return ``f32`` for ``torch.float32``, and so on."""
     name = str(dtype).removeprefix("torch.")
     for word, letter in _SHORT_WORDS:
         name = name.replace(word, letter)

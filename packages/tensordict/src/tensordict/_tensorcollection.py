@@ -1,5 +1,0 @@
-"""The class that tensordicts and tensorclasses share."""
-
-from tensordict_core import TensorCollection
-
-__all__ = ["TensorCollection"]

@@ -1,5 +1,0 @@
-"""Tensordicts with declared fields."""
-
-from tensordict_typed import TypedTensorDict
-
-__all__ = ["TypedTensorDict"]
