@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +16,7 @@ from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.formats.consolidated import ConsolidatedFile
-from tensordict_consolidate.formats.safetensors import open_safetensors, to_safetensors
+from tensordict_consolidate.formats.safetensors import is_index, open_safetensors, write_safetensors
 from tensordict_consolidate.formats.trailer import verify_data, write_trailer
 from tensordict_consolidate.formats.writing import write_file
 from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
@@ -38,12 +36,14 @@ class Request(NamedTuple):
         source: Its bytes, or ``None`` if it is a directory.
         allow_pickle: Whether stored pickles may be loaded.
         closing: Takes what has to stay open for as long as the data is used.
+        outline_only: Whether keys, shapes and dtypes are enough, so that leaves may be on ``meta``.
     """
 
     path: str
     source: Source | None
     allow_pickle: bool
     closing: ExitStack
+    outline_only: bool = False
 
     def has(self, signature: bytes, start: int = 0) -> bool:
         """Tell whether this is a file with those bytes at ``start``."""
@@ -113,14 +113,13 @@ def _write_consolidated(
     write_file(path, description, members, trailer, atomic=True, progress=progress)
 
 
-def _write_safetensors(td: Any, path: str, *, progress: Progress = None) -> None:
-    if not td._remote:
-        return to_safetensors(td, path)
-    # The library takes all tensors at once, and those of an HDF5 file cannot be mapped.
-    with tempfile.TemporaryDirectory(dir=Path(path).resolve().parent) as folder:
-        _write_consolidated(td, staged := os.path.join(folder, "staged"), progress=progress)
-        with open_stored(staged) as stored:
-            return to_safetensors(stored.opened.td, path)
+def _open_safetensors(request: Request) -> Opened:
+    td, version, metadata = open_safetensors(request.path, read=not request.outline_only)
+    return Opened(td, version, attributes={(): metadata} if metadata else {})
+
+
+def _write_safetensors(td: Any, path: str, *, progress: Progress, attributes: Any = None) -> None:
+    write_safetensors(td, path, metadata=attributes and attributes[()], progress=progress)
 
 
 def _is_hdf5(request: Request) -> bool:
@@ -159,10 +158,12 @@ FORMATS = (
     Format(
         "safetensors",
         (".safetensors",),
-        recognise=lambda request: request.has(b"{", 8),
-        open=lambda request: Opened(*open_safetensors(request.path)),
+        recognise=lambda request: request.has(b"{", 8) or is_index(request.source),
+        open=_open_safetensors,
         verify=None,
         write=_write_safetensors,
+        options=("attributes",),
+        keeps_attribute=lambda key, value: not key and isinstance(value, str),
     ),
     Format(
         "h5",
@@ -196,7 +197,9 @@ class Stored(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_stored(path: str, *, allow_pickle: bool = False) -> Iterator[Stored]:
+def open_stored(
+    path: str, *, allow_pickle: bool = False, outline_only: bool = False
+) -> Iterator[Stored]:
     """Open data in whichever format it is.
 
     Raises:
@@ -204,7 +207,7 @@ def open_stored(path: str, *, allow_pickle: bool = False) -> Iterator[Stored]:
     """
     with ExitStack() as closing:
         source = None if os.path.isdir(path) else closing.enter_context(open_source(path))
-        yield _open(Request(path, source, pickles_allowed(allow_pickle), closing))
+        yield _open(Request(path, source, pickles_allowed(allow_pickle), closing, outline_only))
 
 
 def _open(request: Request) -> Stored:

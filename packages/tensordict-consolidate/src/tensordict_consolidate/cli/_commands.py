@@ -37,7 +37,9 @@ def format_named(name: str) -> Format:
 
 def inspect(arguments: Namespace) -> int:
     """Print the tree."""
-    with open_stored(arguments.path, allow_pickle=arguments.allow_pickle) as stored:
+    with open_stored(
+        arguments.path, allow_pickle=arguments.allow_pickle, outline_only=True
+    ) as stored:
         facts = _report.report(stored)
     _print([json.dumps(facts, indent=2)] if arguments.json else _report.lines(facts))
     return 0

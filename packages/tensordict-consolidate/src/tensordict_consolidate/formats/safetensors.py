@@ -1,59 +1,74 @@
-"""safetensors files, through the safetensors package."""
+"""safetensors files: ours, those of other programs, and checkpoints in several shards."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.document import validate
-from tensordict_consolidate.block.filling import copying
-from tensordict_consolidate.block.rebuild import check_offsets, rebuild, with_classes
-from tensordict_consolidate.common.checks import check_version, parse_json
-from tensordict_consolidate.common.dtypes import CPU, as_bytes
+from tensordict_consolidate.common.checks import check_metadata_size, check_version, parse_json
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
-    UnstorableError,
-    show_key,
+    TruncatedError,
+    brief,
 )
-from tensordict_consolidate.common.extras import extra
-from tensordict_consolidate.common.files import PathLike, replacing
-from tensordict_consolidate.common.objects import OBJECT_KINDS
-from tensordict_consolidate.common.streaming import CHUNK_BYTES
+from tensordict_consolidate.common.files import PathLike, is_url
+from tensordict_consolidate.common.sources import Source, open_source
+from tensordict_consolidate.common.streaming import Progress
+from tensordict_consolidate.formats.safetensors_file import TensorFile, write_tensors
 from tensordict_consolidate.formats.safetensors_structure import (
     StructureReader,
     StructureWriter,
-    structure_of_names,
+    tree_of_names,
 )
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike
+from tensordict_core.backend import DeviceLike, as_device
 
 VERSION = 1
-_KEY = "tensordict"
+_STRUCTURE = "tensordict"
+# The loaders of model hubs look for this.
+_FRAMEWORK = {"format": "pt"}
+# JSON has no NUL, and the length that starts a file of tensors has some.
+_INDEX_START = re.compile(rb"\s*\{[^\0]*")
+# A path that leaves its folder, or that would mean something else in a URL.
+_UNSAFE_NAME = re.compile(r"^$|^/|(^|/)\.\.(/|$)|[\\:?#%\0]")
 
 
-def to_safetensors(data: TensorCollection, path: PathLike) -> None:
+class Safetensors(NamedTuple):
+    """The content of a file, or of all the shards of an index.
+
+    Attributes:
+        version: That of the stored structure, or ``None`` if another program wrote the file.
+        metadata: All but the structure and the names of tied tensors, which ``td`` holds.
+    """
+
+    td: Any
+    version: int | None
+    metadata: dict[str, str]
+
+
+def to_safetensors(
+    data: TensorCollection, path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> None:
     """Save a tensordict as a safetensors file, each tensor under its keys joined with dots.
 
     Batch sizes, names, classes and non-tensor values go in the file's metadata. An existing file
-    stays until the new one is complete. Needs the ``safetensors`` package.
+    stays until the new one is complete.
 
     Args:
         data: Any tensordict or tensorclass.
         path: The file.
+        metadata: More strings for the file's metadata, such as a licence.
 
     Raises:
         UnstorableError: If safetensors lacks a dtype, or a value has no encoding without pickle.
         ValueError: If two keys give one name, as ``"a.b"`` and ``("a", "b")`` do.
+        TypeError: If ``metadata`` holds anything but strings.
 
     Examples:
         >>> import torch
@@ -62,143 +77,131 @@ def to_safetensors(data: TensorCollection, path: PathLike) -> None:
         >>> from_safetensors("head.safetensors")["head", "bias"]
         tensor([0., 0.])
     """
-    library = extra("safetensors.torch")
-    description, members = capture(data)
-    check_sources(description, members)
-    with replacing(path) as draft, contextlib.ExitStack() as cleanup, copying(False):
-        scratch = _Scratch(draft.parent, cleanup)
-        writer = StructureWriter(description, members, scratch.stack)
-        is_column = description.tree[0] in OBJECT_KINDS
-        root = (writer.entry if is_column else writer.container)(description.tree, ())
-        _check_dtypes(library, writer)
-        _check_names(writer)
-        # ``format`` is what the loaders of model hubs look for.
-        metadata = {_KEY: json.dumps({"version": VERSION, "root": root}), "format": "pt"}
-        try:
-            library.save_file(scratch.apart(writer.tensors), draft, metadata)
-        except extra("safetensors").SafetensorError as error:
-            raise OSError(f"Cannot write {os.fspath(path)}: {error}") from error
+    write_safetensors(data, path, metadata=metadata)
+
+
+def write_safetensors(
+    data: TensorCollection,
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress = None,
+) -> None:
+    """Do ``to_safetensors``, and tell ``progress`` the number of bytes after each write."""
+    if not isinstance(data, TensorCollection):
+        raise TypeError(f"data must be a tensordict, not {type(data).__name__}.")
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata maps strings to strings, not {key!r} to {brief(value)}.")
+        if key == _STRUCTURE:
+            raise ValueError(f"The metadata {key!r} holds the structure. Choose another name.")
+    writer = StructureWriter()
+    structure = json.dumps({"version": VERSION, "root": writer.root(data)})
+    items = {**_FRAMEWORK, **(metadata or {}), _STRUCTURE: structure}
+    write_tensors(path, writer.tensors, items, progress)
 
 
 def from_safetensors(path: PathLike, *, device: DeviceLike | None = None) -> Any:
-    """Load a safetensors file. Needs the ``safetensors`` package.
+    """Load a safetensors file, or a checkpoint in shards. A local file is mapped privately.
 
     A file of ``to_safetensors`` gets its structure back. In any other, names are split at their
     dots, which gives the tree that ``to_module`` takes. They stay whole if one name would be both
-    a tensor and a level.
+    a tensor and a level. A tied weight that is stored once is one tensor under each of its names.
 
     Args:
-        path: The file.
-        device: Move the tensors there, and make it the device of the result.
+        path: The file, or the index of the shards (``model.safetensors.index.json``). It may be a
+            URL.
+        device: Move the tensors there, and make it the device of the result. With ``"meta"``, only
+            the header is read, unless the file holds ragged tensors.
 
     Raises:
-        FormatError: If the file is damaged or of another kind, or names a nested class that is
-            not defined.
+        FormatError: If a file is damaged or of another kind, or a shard is missing.
         OSError: If it cannot be opened.
     """
-    td, _ = open_safetensors(path, needs_classes=True)
-    return td if device is None else td.to(device)
+    place = as_device(device)
+    td = open_safetensors(path, read=place is None or place.type != "meta").td
+    return td if place is None else td.to(place)
 
 
-def open_safetensors(path: PathLike, *, needs_classes: bool = False) -> tuple[Any, int | None]:
-    """Return the tensordict, and the version of its structure if the file has one."""
-    library, source = extra("safetensors"), os.fspath(path)
-    with open(source, "rb"):  # Unlike the library's, these errors have the usual classes.
-        pass
-    try:
-        with library.safe_open(source, "pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (library.SafetensorError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-        raise ForeignDataError(source, f"it is not an intact safetensors file ({error})") from None
-    root = structure_of_names(sorted(tensors)) if text is None else _root_in(text, source)
-    reader = StructureReader(tensors, source)
-    description = with_classes(
-        validate(reader.document(root), source), source, strict=needs_classes
-    )
-    check_offsets(description, reader.tensors, source)
-    return rebuild(description, reader.tensors, CPU), None if text is None else VERSION
+def open_safetensors(path: PathLike, *, read: bool = True) -> Safetensors:
+    """Open a file or an index. Unless ``read``, dense tensors may be on the meta device."""
+    with open_source(path) as source:
+        if is_index(source):
+            tensors, metadata = _read_shards(os.fsdecode(path), source, read)
+        else:
+            file = TensorFile(source)
+            metadata = file.metadata
+            if _STRUCTURE in metadata:
+                root = _root_in(metadata.pop(_STRUCTURE), source.name)
+                # A mapping reads nothing, and the rows of a ragged tensor must be checked.
+                reader = StructureReader(file.tensors, read or source.path is not None, source.name)
+                return Safetensors(reader.root(root), VERSION, _without_default(metadata))
+            tensors = file.tensors(read)
+    # This is how save_model records the names under which it did not store a tied tensor.
+    ties = {
+        name: tensors[kept]
+        for name, kept in metadata.items()
+        if kept in tensors and name not in tensors and name not in _FRAMEWORK
+    }
+    rest = {key: value for key, value in metadata.items() if key not in ties}
+    return Safetensors(tree_of_names(tensors | ties), None, _without_default(rest))
+
+
+def is_index(source: Source | None) -> bool:
+    """Tell whether a file starts as JSON, as an index of shards does."""
+    first = b"" if source is None else source.read_at(0, 8)
+    return len(first) == 8 and _INDEX_START.fullmatch(first) is not None
+
+
+def _without_default(metadata: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in metadata.items() if key not in _FRAMEWORK}
 
 
 def _root_in(text: str, source: str) -> Any:
-    structure = parse_json(text.encode(), source)
+    structure = parse_json(text.encode(errors="surrogatepass"), source)
     if type(structure) is not dict or "root" not in structure:
         raise MetadataError(source, "its metadata does not describe a tensordict")
     check_version(structure.get("version"), VERSION, source)
     return structure["root"]
 
 
-def _check_dtypes(library: Any, writer: StructureWriter) -> None:
-    """Ask the library, whose dtypes grow from release to release."""
-    for dtype, name in {t.dtype: name for name, t in writer.tensors.items()}.items():
+def _read_shards(path: str, source: Source, read: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and metadata of all shards. Of two with one name, the index decides."""
+    check_metadata_size(source.size, source.name)
+    index = parse_json(source.read_at(0, source.size), source.name)
+    homes, own = index.get("weight_map"), index.get("metadata")
+    if type(homes) is not dict or {*map(type, homes.values())} - {str}:
+        raise ForeignDataError(source.name, "it is JSON, but no weight_map in it names the shards")
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    for shard in dict.fromkeys(homes.values()):
+        if _UNSAFE_NAME.search(shard):
+            raise MetadataError(source.name, f"its shard {brief(shard)} is not a file beside it")
         try:
-            library.save({"probe": torch.empty(1, dtype=dtype, device=CPU)})
-        except Exception as error:
-            raise UnstorableError(
-                f"Cannot store {show_key(writer.paths[name])}: safetensors has no {dtype}."
-            ) from error
-    for name, tensor in writer.tensors.items():
-        # The library counts the two halves of each byte along the last dimension.
-        if not tensor.ndim and tensor.dtype is torch.float4_e2m1fn_x2:
-            raise UnstorableError(
-                f"Cannot store {show_key(writer.paths[name])}: safetensors holds {tensor.dtype} "
-                "only with at least one dimension."
-            )
+            opened = open_source(_beside(path, shard))
+        except FileNotFoundError:
+            raise TruncatedError(source.name, f"its shard {brief(shard)} is missing") from None
+        with opened:
+            file = TensorFile(opened)
+            found = file.tensors(read)
+        metadata |= file.metadata
+        for name in [name for name in found if homes.get(name, shard) == shard]:
+            if name in tensors:
+                raise MetadataError(source.name, f"it does not say which shard has {brief(name)}")
+            tensors[name] = found[name]
+    for name in sorted(homes.keys() - tensors.keys()):
+        raise TruncatedError(source.name, f"its shard {brief(homes[name])} lacks {brief(name)}")
+    metadata.pop(_STRUCTURE, None)
+    strings = own.items() if type(own) is dict else ()
+    return tensors, metadata | {key: value for key, value in strings if type(value) is str}
 
 
-def _check_names(writer: StructureWriter) -> None:
-    for name, path in writer.paths.items():
-        try:
-            name.encode()
-        except UnicodeEncodeError:
-            raise UnstorableError(
-                f"Cannot store {show_key(path)}: a name in a safetensors file must be valid UTF-8."
-            ) from None
-
-
-class _Scratch:
-    """Makes the copies that the library needs all at once. Past a budget, they go to the disk."""
-
-    def __init__(self, folder: Path, cleanup: contextlib.ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
-        self._budget = 4 * CHUNK_BYTES
-        self._made = 0
-        self._spill: str | None = None
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        count = torch.Size(shape).numel()
-        nbytes = count * dtype.itemsize
-        if nbytes <= max(self._budget, 1 << 16):
-            self._budget -= nbytes
-            return torch.empty(tuple(shape), dtype=dtype, device=CPU)
-        if self._spill is None:
-            folder = tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True)
-            self._spill = self._cleanup.enter_context(folder)
-        self._made += 1
-        name = os.path.join(self._spill, str(self._made))
-        with open(name, "wb") as file:
-            if hasattr(os, "posix_fallocate"):  # A full disk under a mapping would be a crash.
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-        return torch.from_file(name, True, count, dtype=dtype, device=CPU).view(tuple(shape))
-
-    def stack(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
-        shape = list(tensors[0].shape)
-        shape.insert(dim, len(tensors))
-        stacked = self.empty(shape, tensors[0].dtype)
-        for row, tensor in zip(stacked.unbind(dim), tensors, strict=True):
-            row.copy_(tensor)
-        return stacked
-
-    def apart(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return contiguous CPU tensors of which no two share memory, copying few."""
-        result, end = {}, 0
-        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
-            as_is = tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() >= end
-            if as_is and tensor.numel() and not tensor.is_conj() and not tensor.is_neg():
-                end = tensor.data_ptr() + tensor.nbytes
-                # A storage of its own over the same bytes: the library refuses shared storages.
-                alone = torch.from_numpy(as_bytes(tensor).numpy())
-                result[name] = alone.view(tensor.dtype).view(tensor.shape)
-            else:
-                result[name] = self.empty(tensor.shape, tensor.dtype).copy_(tensor)
-        return result
+def _beside(path: str, name: str) -> str:
+    """Return the place of a shard. No link is resolved: in a hub's cache, each file is one."""
+    if not is_url(path):
+        return os.path.join(os.path.dirname(path), name)
+    # In a chain of protocols, the first names the file.
+    first, chain, rest = path.partition("::")
+    address, mark, query = first.partition("?")
+    folder = address.rpartition("/")[0]
+    return f"{folder}/{name}{mark}{query}{chain}{rest}"

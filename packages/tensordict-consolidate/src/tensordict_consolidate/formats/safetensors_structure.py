@@ -9,270 +9,278 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Size, Tensor
 
-from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import (
-    JAGGED,
-    LAZY,
-    LEVEL,
-    NESTED,
-    UNBATCHED,
-    Description,
-    Tree,
-    walk,
-)
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.classes import class_in, stored_name, tensorclass_text
-from tensordict_consolidate.common.dtypes import aligned
+from tensordict_consolidate.common.dtypes import CPU, check_storable
 from tensordict_consolidate.common.errors import KeyPath, MetadataError, brief, show_key
-from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT, OBJECT_KINDS
+from tensordict_consolidate.common.ragged import check_jagged_rows, jagged_shape
+from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
+from tensordict_consolidate.formats.safetensors_file import METADATA, check_tensor
+from tensordict_core import UnbatchedTensor
+from tensordict_core.backend import (
+    Entry,
+    Kind,
+    Level,
+    Node,
+    Stub,
+    build,
+    class_name,
+    is_branch,
+    is_dense_tensor,
+    leaf_shape,
+    restore_class,
+    split,
+)
 
-_MOST_MEMBERS = 1_000_000
-
-# Stacks tensors along a dimension.
-Stack = Callable[[Sequence[Tensor], int], Tensor]
+# Cutting a stack into members makes objects for which a file need not hold a single byte. A file
+# gets this many, and one more for each byte of its tensors, up to the most.
+_FREE_PIECES = 10_000
+_MOST_PIECES = 5_000_000
+_JAGGED_PARTS = ("values", "offsets", "lengths")
 
 
 class StructureWriter:
     """Describes a tree, and gathers its tensors under their names in ``tensors``."""
 
-    def __init__(self, description: Description, members: Members, stack: Stack) -> None:
-        self.frames, self.objects, self.stack = description.frames, description.objects, stack
-        self.take = [iter(slab).__next__ for slab in members]
-        self.tensors: dict[str, Tensor] = {}
-        self.paths: dict[str, KeyPath] = {}
+    def __init__(self) -> None:
+        self.tensors: dict[str, Source] = {}
+        self._paths: dict[str, KeyPath] = {}
 
-    def add(self, path: KeyPath, tensor: Tensor) -> str:
+    def root(self, node: Node) -> dict[str, Any]:
+        """Return the record of a whole tree."""
+        record = self._entry(node, ())
+        container: dict[str, Any] = record.get("td", record)
+        return container
+
+    def _add(self, leaf: Tensor | Source, path: KeyPath) -> str:
         """Name a tensor as a state dict would."""
         name = ".".join(map(str, path))
-        if name in self.paths or name == "__metadata__":
-            rival = show_key(self.paths[name]) if name in self.paths else "the file's metadata"
+        if name in self._paths or name == METADATA:
+            rival = show_key(self._paths[name]) if name in self._paths else "the file's metadata"
             raise ValueError(f"{show_key(path)} and {rival} would both be named {name!r}.")
-        self.tensors[name], self.paths[name] = tensor, path
+        if isinstance(leaf, Tensor):
+            check_storable(leaf, path)
+            leaf = source_of(leaf)
+        check_tensor(name, leaf, path)
+        self.tensors[name], self._paths[name] = leaf, path
         return name
 
-    def entry(self, entry: Tree, path: KeyPath) -> dict[str, Any]:
-        """Return the record of any entry."""
-        if type(entry) is int:
-            return {"tensor": self.add(path, self.take[entry]())}
-        kind = entry[0]
-        if kind == UNBATCHED:
-            return {"tensor": self.add(path, self.take[entry[1]]()), "unbatched": True}
-        if kind == NESTED:
-            return {"nested": self.add(path, self.take[entry[1]]()), "shapes": entry[2]}
-        if kind == JAGGED:
-            parts = zip(("values", "offsets", "lengths"), entry[2], strict=False)
-            names = [self.add((*path, part), self.take[slab]()) for part, slab in parts]
-            return {"jagged": names, "ragged_dim": entry[1]}
-        if kind not in OBJECT_KINDS:
-            return {"td": self.container(entry, path)}
-        values, size = self.objects[entry[2]], self.frames[entry[1]].batch_size
-        extra = {"kind": kind, "batch_size": size}
-        if kind != COLUMN and is_plain_json(values[0]):
-            return {"non_tensor": values[0], **extra}
-        return {"objects": encode_values(values, path), **extra}
+    def _entry(self, entry: Entry, path: KeyPath) -> dict[str, Any]:
+        if isinstance(entry, Source) or is_dense_tensor(entry):
+            return {"tensor": self._add(entry, path)}
+        if is_branch(entry):
+            return {"td": self._container(entry, path)}
+        level, parts = split(entry)
+        if level.kind == Kind.UNBATCHED:
+            return {"tensor": self._add(parts["data"], path), "unbatched": True}
+        if level.kind == Kind.NESTED:
+            return {"nested": self._add(parts["values"], path), "shapes": parts["sizes"].tolist()}
+        if level.kind == Kind.JAGGED:
+            names = [self._add(part, (*path, key)) for key, part in parts.items()]
+            return {"jagged": names, "ragged_dim": level.dim}
+        values, more = list(parts["cells"]), {"kind": level.kind, "batch_size": level.batch_size}
+        if level.kind != Kind.COLUMN and is_plain_json(values[0]):
+            return {"non_tensor": values[0], **more}
+        return {"objects": encode_values(values, path), **more}
 
-    def container(self, entry: Tree, path: KeyPath) -> dict[str, Any]:
-        """Return the record of a tensordict or a lazy stack."""
-        size, names, _, _, cls = self.frames[entry[1]]
-        record: dict[str, Any] = {"batch_size": size, "names": names}
-        if entry[0] == LEVEL:
-            pairs = zip(entry[2], entry[3], strict=True)
-            record["keys"] = {key: self.entry(child, (*path, key)) for key, child in pairs}
-        elif self.is_uniform(entry[4]):
-            record = self.stacked(entry[4][0], entry, self.columns(entry[4]), path)
+    def _container(self, node: Node, path: KeyPath, in_stack: bool = False) -> dict[str, Any]:
+        checks.check_write_depth(len(path))
+        level, parts = split(node, read=False)
+        record: dict[str, Any] = {"batch_size": level.batch_size, "names": level.names}
+        if level.kind == Kind.LAZY:
+            record["stack_dim"] = level.dim
+            in_stack = in_stack or _are_alike(list(parts.values()), len(path) + 1)
+        if level.kind == Kind.LAZY and not in_stack:
+            members = [self._container(member, (*path, at)) for at, member in parts.items()]
+            inner = (*level.batch_size[: level.dim], *level.batch_size[level.dim + 1 :])
+            record |= {"batch_size": () if members else inner, "names": None, "members": members}
+            record["stack_dim_name"] = level.names and level.names[level.dim]
         else:
-            members = [self.container(m, (*path, at)) for at, m in enumerate(entry[4])]
-            record |= {"stack_dim": entry[2], "stack_dim_name": entry[3], "members": members}
-        if tensorclass_text(cls):
-            record["class"] = tensorclass_text(cls)
-        elif stored_name(cls):
-            record["typed"] = stored_name(cls)
+            record["keys"] = {
+                key: {"td": self._container(entry, (*path, key), in_stack)}
+                if is_branch(entry)
+                else self._entry(entry, (*path, key))
+                for key, entry in unread_entries(node).items()
+            }
+        if getattr(level.cls, "_is_tensorclass", False):
+            record["class"] = f"<class '{class_name(level.cls or '')}'>"
+        elif level.cls is not None:
+            record["typed"] = class_name(level.cls)
         return record
 
-    def is_uniform(self, members: Sequence[Tree]) -> bool:
-        """Tell whether members hold the same plain tensors, so that each key is one stack."""
-        return (
-            bool(members)
-            and all(member == members[0] for member in members)
-            and all(
-                type(entry) is int or (entry[0] == LEVEL and self.frames[entry[1]].cls is None)
-                for _, entry in walk(members[0])
-            )
-        )
 
-    def columns(self, members: Sequence[Tree]) -> dict[KeyPath, tuple[Tensor, ...]]:
-        """Return, for each key of uniform members, the tensor of each."""
-        leaves = {path: entry for path, entry in walk(members[0]) if type(entry) is int}
-        rows = [[self.take[slab]() for slab in leaves.values()] for _ in members]
-        return dict(zip(leaves, zip(*rows, strict=True), strict=True))
-
-    def stacked(
-        self,
-        level: Tree,
-        lazy: Tree,
-        columns: dict[KeyPath, tuple[Tensor, ...]],
-        path: KeyPath,
-        inner: KeyPath = (),
-    ) -> dict[str, Any]:
-        """Return the record of one level of a uniform lazy stack, whose tensors are stacked."""
-        _, _, dim, name, members = lazy
-        frame, keys = self.frames[level[1]], {}
-        size, names = list(frame.batch_size), list(frame.names or [None] * len(frame.batch_size))
-        size.insert(dim, len(members))
-        names.insert(dim, name)
-        for key, child in zip(level[2], level[3], strict=True):
-            at = (*inner, key)
-            record: dict[str, Any]
-            if type(child) is int:
-                record = {"tensor": self.add((*path, *at), self.stack(columns[at], dim))}
-            else:
-                record = {"td": self.stacked(child, lazy, columns, path, at)}
-            keys[key] = record
-        named = names if any(name is not None for name in names) else None
-        return {"batch_size": size, "names": named, "stack_dim": dim, "keys": keys}
+def _are_alike(members: Sequence[Node], depth: int) -> bool:
+    """Tell whether members hold the same plain tensors, so that each key is one stack."""
+    first = _form(members[0], depth) if members else None
+    return first is not None and all(_form(member, depth) == first for member in members[1:])
 
 
-def structure_of_names(names: Sequence[str]) -> dict[str, Any]:
-    """Return the structure of a file that has none: names split at dots, unless they collide."""
-    root: dict[str, Any] = {"batch_size": [], "keys": {}}
-    for name in names:
+def _form(entry: Entry, depth: int) -> object:
+    if isinstance(entry, Stub):
+        return None if entry.dtype is None else (entry.dtype, entry.shape, entry.device)
+    if is_dense_tensor(entry):
+        is_plain = entry.layout is torch.strided and not (entry.is_meta or entry.is_quantized)
+        return (entry.dtype, entry.shape, entry.device) if is_plain else None
+    if not is_branch(entry):
+        return None
+    checks.check_write_depth(depth)
+    level, parts = split(entry, read=False)
+    forms = {key: _form(part, depth + 1) for key, part in parts.items()}
+    if level.kind != Kind.DENSE or level.cls is not None or None in forms.values():
+        return None
+    return level.batch_size, level.names, list(forms.items())
+
+
+def tree_of_names(tensors: Mapping[str, Tensor]) -> Entry:
+    """Return the tree of a file with no structure: names split at dots, unless they collide."""
+    flat = dict(sorted(tensors.items()))
+    root: dict[str, Any] = {}
+    for name, tensor in flat.items():
         *parents, key = name.split(".", checks.MAX_DEPTH)
         level: Any = root
         for parent in parents:
-            entry = level and level["keys"].setdefault(parent, {"td": {**root, "keys": {}}})
-            level = entry and entry.get("td")
-        if not level or key in level["keys"]:
-            return {**root, "keys": {name: {"tensor": name} for name in names}}
-        level["keys"][key] = {"tensor": name}
-    return root
+            level = level.setdefault(parent, {}) if type(level) is dict else level
+        if type(level) is not dict or key in level:
+            return _tree(flat)
+        level[key] = tensor
+    return _tree(root)
+
+
+def _tree(level: dict[str, Any]) -> Entry:
+    parts = {key: _tree(part) if type(part) is dict else part for key, part in level.items()}
+    return build(Level(Kind.DENSE), parts)
 
 
 class StructureReader:
-    """Turns a structure into a document to validate, and lists the tensor of each slab."""
+    """Checks a structure against the tensors of its file, and builds the tree.
 
-    def __init__(self, tensors: Mapping[str, Tensor], source: object) -> None:
-        self.unused, self.source = dict(tensors), source
-        self.tables: dict[str, list[Any]] = {"frames": [], "slabs": [], "objects": []}
-        self.tensors: list[list[Tensor]] = []
-        self.nbytes = 0
+    Args:
+        load: Gives the tensors by name: with their data if it is passed true, or else on ``meta``.
+        read: Whether the data of dense tensors is wanted.
+        source: The file, for messages.
+    """
 
-    def document(self, root: Any) -> dict[str, Any]:
-        """Return the document, in which the tensors count as lying end to end."""
-        is_column = type(root) is dict and "kind" in root
-        tree = self.entry(root, [], ()) if is_column else self.container(root, ())
-        if self.unused:
-            raise MetadataError(self.source, f"no entry holds {brief(list(self.unused))}")
-        return {"nbytes": self.nbytes, "tree": tree, **self.tables}
+    def __init__(self, load: Callable[[bool], dict[str, Tensor]], read: bool, source: str) -> None:
+        self._load, self._source = load, source
+        self._unused = load(read)
+        self._offsets: list[Tensor] = []
+        nbytes = sum(tensor.nbytes for tensor in self._unused.values())
+        self._spare_pieces = min(_FREE_PIECES + nbytes, _MOST_PIECES)
+        self._entries_read = 0
 
-    def row(self, table: str, record: list[Any]) -> int:
-        """Add a record to a table, and return its position."""
-        self.tables[table].append(record)
-        return len(self.tables[table]) - 1
+    def root(self, record: Any) -> Entry:
+        """Return the whole tree."""
+        is_column = type(record) is dict and "kind" in record
+        tree = self._entry(record if is_column else {"td": record}, Size(), ())
+        if self._unused:
+            raise MetadataError(self._source, f"no entry holds {brief(list(self._unused))}")
+        return tree
 
-    def slab(self, tensor: Tensor) -> int:
-        """Add the slab of one tensor."""
-        at = self.row("slabs", [str(tensor.dtype), list(tensor.shape), 1, self.nbytes])
-        self.nbytes += aligned(tensor.nbytes)
-        self.tensors.append([tensor])
-        return at
+    def _bad(self, path: KeyPath, cause: str) -> MetadataError:
+        return checks.malformed(self._source, path, cause)
 
-    def named(self, name: Any, path: KeyPath) -> Tensor:
-        """Take a tensor of the file, which no other entry may have taken."""
-        if type(name) is not str or name not in self.unused:
-            raise checks.malformed(self.source, path, f"it has no tensor {brief(name)} of its own")
-        return self.unused.pop(name)
+    def _take(self, name: Any, path: KeyPath, needs_data: bool = False) -> Tensor:
+        """Return a tensor of the file, which no other entry may have taken."""
+        if type(name) is not str or name not in self._unused:
+            raise self._bad(path, f"it has no tensor {brief(name)} of its own")
+        if needs_data and self._unused[name].is_meta:
+            self._unused = {k: v for k, v in self._load(True).items() if k in self._unused}
+        return self._unused.pop(name)
 
-    def container(self, record: Any, path: KeyPath) -> Tree:
-        """Return the tree of a tensordict or a lazy stack."""
-        checks.check_depth(path, self.source)
-        if type(record) is not dict or not (
-            type(record.get("keys")) is dict or type(record.get("members")) is list
-        ):
-            raise checks.malformed(self.source, path, f"{brief(record)} is not a container")
-        cls = class_in(str(record.get("class"))) or record.get("typed")
-        size, dim = record.get("batch_size"), record.get("stack_dim")
-        if type(record.get("members")) is list:
-            frame = self.row("frames", [size, None, None, False, cls])
-            members = [self.container(m, (*path, at)) for at, m in enumerate(record["members"])]
-            return [LAZY, frame, dim, record.get("stack_dim_name"), members]
-        if dim is not None:
-            frame = self.row("frames", [[], None, None, False, cls])
-            name, members = self.unstacked(record, dim, path)
-            return [LAZY, frame, dim, name, members]
-        frame = self.row("frames", [size, record.get("names"), None, False, cls])
-        entries = [self.entry(child, size, (*path, key)) for key, child in record["keys"].items()]
-        return [LEVEL, frame, list(record["keys"]), entries]
-
-    def unstacked(self, record: Any, dim: Any, path: KeyPath) -> tuple[Any, list[Tree]]:
-        """Return the name of the stack dimension, and the members of a stack saved as one."""
-        size = checks.read_shape(record.get("batch_size"), self.source, path)
-        if type(dim) is not int or not 0 <= dim < len(size) or not 0 < size[dim] <= _MOST_MEMBERS:
-            raise checks.malformed(self.source, path, f"{list(size)} has no stack at {brief(dim)}")
-        names = checks.read_names(record.get("names"), len(size), self.source, path)
-        rows: dict[KeyPath, Sequence[Tensor]] = {}
-        members = [
-            self.member(record, dim, at, size[: dim + 1], rows, path) for at in range(size[dim])
-        ]
-        return names and names[dim], members
-
-    def member(
-        self,
-        record: Any,
-        dim: int,
-        at: int,
-        outer: Sequence[int],
-        rows: dict[KeyPath, Any],
-        path: KeyPath,
-    ) -> Tree:
-        """Return the tree of member ``at``. ``rows`` keeps the tensors that are already cut."""
-        checks.check_depth(path, self.source)
-        if type(record) is not dict or type(record.get("keys")) is not dict:
-            raise checks.malformed(self.source, path, f"{brief(record)} is not a container")
-        size = list(checks.read_shape(record.get("batch_size"), self.source, path))
-        names = list(checks.read_names(record.get("names"), len(size), self.source, path) or ())
-        checks.check_batch(size, outer, self.source, path)
-        del size[dim], names[dim : dim + 1]
-        frame, entries = self.row("frames", [size, names or None, None, False, None]), []
-        for key, child in record["keys"].items():
-            below = (*path, key)
-            if type(child) is dict and "td" in child:
-                entries.append(self.member(child["td"], dim, at, outer, rows, below))
-            elif type(child) is dict and "non_tensor" in child:
-                entries.append(self.entry(child, size, below))
-            elif type(child) is dict and child.get("unbatched"):
-                rows[below] = rows[below] if at else self.named(child.get("tensor"), below)
-                entries.append([UNBATCHED, self.slab(rows[below])])
-            else:
-                if not at:
-                    tensor = self.named(
-                        child.get("tensor") if type(child) is dict else child, below
-                    )
-                    checks.check_batch(tensor.shape, outer, self.source, below)
-                    rows[below] = tensor
-                entries.append(self.slab(rows[below].select(dim, at)))
-        return [LEVEL, frame, list(record["keys"]), entries]
-
-    def entry(self, record: Any, outer: Any, path: KeyPath) -> Tree:
-        """Return the tree of any entry of a container whose batch size is ``outer``."""
+    def _entry(self, record: Any, outer: Size, path: KeyPath, in_stack: bool = False) -> Entry:
+        """Return any entry of a container whose batch size is ``outer``."""
+        self._entries_read += 1
         match record:
             case {"td": child}:
-                return self.container(child, path)
+                entry = self._container(child, path, in_stack)
+            case {"tensor": name, "unbatched": True}:
+                return UnbatchedTensor(self._take(name, path), outer)
             case {"tensor": name}:
-                slab = self.slab(self.named(name, path))
-                return [UNBATCHED, slab] if record.get("unbatched") else slab
-            case {"nested": name, "shapes": shapes}:
-                return [NESTED, self.slab(self.named(name, path)), shapes]
-            case {"jagged": list(names), "ragged_dim": dim}:
-                return [JAGGED, dim, [self.slab(self.named(name, path)) for name in names]]
+                entry = self._take(name, path)
             case {"non_tensor": value}:
-                values = [value]
+                entry = self._objects(record, [value], outer, path)
             case {"objects": list(encoded)}:
-                values = decode_values(encoded, self.source, path)
+                values = decode_values(encoded, self._source, path)
+                entry = self._objects(record, values, outer, path)
+            case {"nested": name, "shapes": list(shapes)} if not in_stack:
+                entry = self._nested(self._take(name, path, True), shapes, path)
+            case {"jagged": [_, _] | [_, _, _] as names, "ragged_dim": dim} if not in_stack:
+                entry = self._jagged([self._take(name, path, True) for name in names], dim, path)
             case _:
-                raise checks.malformed(self.source, path, f"{brief(record)} is not an entry")
-        kind = record.get("kind") if record.get("kind") in (METADATA, COLUMN) else OBJECT
-        frame = self.row("frames", [record.get("batch_size", outer), None, None, False, None])
-        return [kind, frame, self.row("objects", values)]
+                raise self._bad(path, f"{brief(record)} is not an entry")
+        shape = entry._batch_size if isinstance(entry, Node) else leaf_shape(entry)
+        checks.check_batch(shape, outer, self._source, path)
+        return entry
+
+    def _container(self, record: Any, path: KeyPath, in_stack: bool) -> Entry:
+        checks.check_depth(path, self._source)
+        match record:
+            case {"members": list(members)} if not in_stack:
+                nodes = [self._container(m, (*path, at), False) for at, m in enumerate(members)]
+                node = self._stack(record, nodes, path)
+            case {"keys": dict(keys)}:
+                node = self._keyed(record, keys, path, in_stack)
+            case _:
+                raise self._bad(path, f"{brief(record)} is not a container")
+        text = record.get("class")
+        name = text[8:-2] if type(text) is str else record.get("typed")
+        return restore_class(node, name) if type(name) is str and not in_stack else node
+
+    def _keyed(self, record: Any, keys: dict[str, Any], path: KeyPath, in_stack: bool) -> Entry:
+        """Return a level with keys, cut into the members of a lazy stack if it was one."""
+        size = checks.read_shape(record.get("batch_size"), self._source, path)
+        names = checks.read_names(record.get("names"), len(size), self._source, path)
+        dim, before = None if in_stack else record.get("stack_dim"), self._entries_read
+        parts = {
+            key: self._entry(child, size, (*path, key), in_stack or dim is not None)
+            for key, child in keys.items()
+        }
+        level = Level(Kind.DENSE, size, names)
+        dense = build(level, parts)
+        if dim is None:
+            return dense
+        if type(dim) is not int or not 0 <= dim < len(size):
+            raise self._bad(path, f"{list(size)} has no stack at {brief(dim)}")
+        pieces = size[dim] * (1 + self._entries_read - before)
+        if pieces > self._spare_pieces or (parts and not pieces):
+            return dense
+        self._spare_pieces -= pieces
+        return build(level._replace(kind=Kind.LAZY, dim=dim), dict(enumerate(dense.unbind(dim))))
+
+    def _stack(self, record: Any, members: list[Entry], path: KeyPath) -> Entry:
+        dim, name = record.get("stack_dim"), record.get("stack_dim_name")
+        sizes = [member._batch_size for member in members]
+        inner = (
+            sizes[0] if sizes else checks.read_shape(record.get("batch_size"), self._source, path)
+        )
+        if any(len(size) != len(inner) for size in sizes):
+            raise self._bad(path, "its members differ in their number of batch dimensions")
+        if type(dim) is not int or not 0 <= dim <= len(inner) or not isinstance(name, str | None):
+            raise self._bad(path, f"bad stack dimension {brief(dim)} or name {brief(name)}")
+        size = Size((*inner[:dim], len(members), *inner[dim:]))
+        names = tuple(name if at == dim else None for at in range(len(size)))
+        return build(Level(Kind.LAZY, size, names, dim=dim), dict(enumerate(members)))
+
+    def _objects(self, record: Any, values: list[Any], outer: Size, path: KeyPath) -> Entry:
+        kind = record["kind"] if record.get("kind") in Kind.OBJECTS else Kind.OBJECT
+        size = checks.read_shape(record.get("batch_size", list(outer)), self._source, path)
+        if len(values) != (size.numel() if kind == Kind.COLUMN else 1):
+            raise self._bad(path, f"its {len(values)} value(s) do not fit its rows, {list(size)}")
+        return build(Level(kind, size), {"cells": values})
+
+    def _nested(self, values: Tensor, shapes: list[Any], path: KeyPath) -> Entry:
+        rows = [checks.read_shape(shape, self._source, path) for shape in shapes]
+        if len(set(map(len, rows))) > 1 or values.shape != (sum(map(Size.numel, rows)),):
+            raise self._bad(path, "the shapes of its rows do not add up to its data")
+        sizes = torch.tensor(rows, dtype=torch.long, device=CPU)
+        sizes = sizes.view(len(rows), len(rows[0]) if rows else 0)
+        return build(Level(Kind.NESTED), {"values": values, "sizes": sizes})
+
+    def _jagged(self, parts: list[Tensor], dim: Any, path: KeyPath) -> Entry:
+        jagged_shape([(part.dtype, part.shape) for part in parts], dim, self._source, path)
+        check_jagged_rows(parts[0].shape[dim - 1], parts[1:], self._source, path)
+        named = dict(zip(_JAGGED_PARTS, parts, strict=False))
+        return build(Level(Kind.JAGGED, dim=dim), named, self._offsets)
