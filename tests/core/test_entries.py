@@ -401,9 +401,7 @@ def test_numbers_become_tensors(value, expected):
     same(TensorDict(a=value)["a"], expected)
 
 
-@pytest.mark.parametrize(
-    "value", ["text", None, 2**70, ("a", 1), range(2), np.array(["a"])], ids=str
-)
+@pytest.mark.parametrize("value", ["text", None, 2**70, ("a", 1), range(2), np.array("a")], ids=str)
 def test_other_values_are_kept_as_they_are(value):
     assert TensorDict(a=value, batch_size=[4])["a"] is value
 

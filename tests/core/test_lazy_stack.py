@@ -43,9 +43,11 @@ def test_lazy_update_batch_size_refills_from_a_dense_input():
     same(td["a"], vec(1))
 
 
-def test_lazy_update_leaves_extra_tensordicts_out():
-    td = lazy_of(0, 0).update(lazy_of(1, 2, 3))
-    same(td["a"], vec(1, n=2))
+def test_lazy_update_refuses_more_members_than_it_has():
+    td = lazy_of(0, 0)
+    with pytest.raises(RuntimeError, match="update_batch_size"):
+        td.update(lazy_of(1, 2, 3))
+    assert td["a"].tolist() == [0, 0]
 
 
 def test_lazy_rename_keys_renames_in_each_tensordict():
@@ -266,12 +268,15 @@ def uneven():
         lambda td: TensorDict(agents=td, batch_size=[2, 1]),
         lambda td: TensorDict(batch_size=[2]).__setitem__(slice(None), td),
         lambda td: td.where(torch.tensor([True, False]), torch.zeros(1)),
+        lambda td: td.new_zeros(3),
+        lambda td: td.exclude(("n", "extra")).contiguous() + td,
+        lambda td: td.apply(lambda leaf: leaf[:1], batch_size=[1]),
     ],
 )
-def test_a_dense_result_says_which_keys_it_leaves_out(densify):
-    with pytest.warns(UserWarning, match=r"\['extra'\] are left out") as caught:
+def test_a_dense_result_is_refused_rather_than_lose_a_key(densify):
+    with pytest.raises(RuntimeError) as caught:
         densify(uneven())
-    assert caught[0].filename == __file__
+    assert "['extra']" in f"{caught.value} {caught.value.__cause__}"
 
 
 @pytest.mark.filterwarnings("error")

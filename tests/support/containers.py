@@ -61,6 +61,10 @@ def build(kind, td, folder=None, redis_address=None):
         return tensordict.TensorDictParams(td, no_convert=True)
     if kind == "consolidated":
         return td.consolidate()
+    if kind == "consolidated_file":
+        return td.consolidate(folder / f"block{next(_serial)}.td")
+    if kind == "shared":
+        return td.share_memory_()
     if kind == "memmap":
         return td.memmap(folder / f"memmap{next(_serial)}")
     if kind == "h5":

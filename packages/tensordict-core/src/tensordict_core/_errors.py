@@ -28,6 +28,12 @@ class StackError(RuntimeError):
     """The members of a lazy stack hold, under one key, what cannot be stacked."""
 
 
+class ExclusiveKeysError(RuntimeError, KeyError):
+    """Containers that should become one differ in their keys."""
+
+    __str__ = RuntimeError.__str__
+
+
 class _EntryNote(str):
     """A note on an exception that says which entry failed. It grows on the way to the root."""
 

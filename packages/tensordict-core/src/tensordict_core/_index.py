@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._move import Move
+from tensordict_core._torch_private import in_transform
 
 EVERYTHING = slice(None)
 # torch reads a shorter list that holds slices or sequences as if it were a tuple.
@@ -30,7 +31,7 @@ class Index(Move):
         source: The batch size that it was read against.
     """
 
-    __slots__ = ("advanced", "items", "source")
+    __slots__ = ("_is_checked", "advanced", "items", "source")
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Index(Move):
         self.items = items
         self.source = source
         self.advanced = advanced
+        self._is_checked = False
 
     def over(self, batch_size: Size) -> Index:
         """Return the same index, read against the longer batch size of a nested container."""
@@ -91,10 +93,55 @@ class Index(Move):
 
     def check_bounds(self) -> None:
         """Raise ``IndexError`` for a position out of range, where that costs no synchronisation."""
+        if self._is_checked or is_compiling():
+            return
         picked = [item for item in self.items if item is not None and type(item) is not bool]
         for dim, item in enumerate(picked):
-            if isinstance(item, Tensor) and item.is_cpu:
+            if can_be_read(item):
                 check_bounds(item, dim, self.source[dim])
+        self._is_checked = True
+
+    def for_writing(self) -> Index:
+        """Check the bounds, and copy the tensors: one may be a leaf that the write changes."""
+        if not any(isinstance(item, Tensor) for item in self.items):
+            return self
+        self.check_bounds()
+        items = tuple([item.clone() if isinstance(item, Tensor) else item for item in self.items])
+        own = Index(items, self.source, self.size, self.dims, self.changed, self.advanced)
+        own._is_checked = self._is_checked
+        return own
+
+    def last_of_repeats(self) -> Index | None:
+        """If a row is named twice, return the index that gives each its last value among the rows.
+
+        Threads write such a row in any order, and so could leave leaves from different values.
+        """
+        if is_compiling() or not all(can_be_read(i) for i in self.items if isinstance(i, Tensor)):
+            return None
+        first = self.items[0]
+        if len(self.items) == 1 and isinstance(first, Tensor) and first.numel():
+            size, rows = first.shape, first.numpy().reshape(-1)
+            ordered = rows if (rows[1:] > rows[:-1]).all() else np.sort(rows)
+            for extreme in (ordered[0], ordered[-1]):
+                check_position(int(extreme), 0, self.source[0])
+            self._is_checked = True
+            if ordered[0] >= 0 and (ordered[1:] != ordered[:-1]).all():
+                return None
+            rows = rows % max(self.source[0], 1)
+        elif -1 in self.source:
+            return None
+        else:
+            size, rows = self.size, self.positions().numpy().reshape(-1)
+        _, from_end, group = np.unique(rows[::-1], return_index=True, return_inverse=True)
+        if len(from_end) == len(rows):
+            return None
+        last = torch.from_numpy(len(rows) - 1 - from_end[group[::-1]]).view(size)
+        return parse_index(torch.unravel_index(last, size), self.size)
+
+
+def can_be_read(item: Any) -> bool:
+    """Tell whether the positions of a tensor are at hand, with no waiting for a device."""
+    return type(item) is Tensor and item.is_cpu and not (is_compiling() or in_transform())
 
 
 def whole(batch_size: Size) -> Index:

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._index import Index, slice_bounds
 from tensordict_core._move import Move
-from tensordict_core._torch_private import nested_from_buffer, nested_sizes, ragged_dim
+from tensordict_core._torch_private import (
+    in_transform,
+    nested_from_buffer,
+    nested_sizes,
+    ragged_dim,
+)
+
+_offsets_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
 def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
@@ -22,6 +31,24 @@ def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
 def jagged_from_parts(values: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> Tensor:
     """Undo ``jagged_parts``, without a copy."""
     return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=dim)
+
+
+def with_new_offsets(values: Tensor, offsets: Tensor, dim: int) -> Tensor:
+    """Return a jagged tensor over offsets that an operation has just worked out."""
+    return jagged_from_parts(values, _interned(offsets), None, dim)
+
+
+def _interned(offsets: Tensor) -> Tensor:
+    """Return one tensor for all equal offsets: torch combines only leaves that have the same."""
+    if type(offsets) is not Tensor or offsets.is_meta or is_compiling() or in_transform():
+        return offsets
+    content = hash(offsets.numpy(force=True).tobytes())
+    mark = content, offsets.device, offsets.dtype, offsets.is_inference()
+    known = _offsets_in_use.get(mark)
+    if known is not None and known.equal(offsets):
+        return known
+    _offsets_in_use[mark] = offsets
+    return offsets
 
 
 def nested_values(nested: Tensor) -> Tensor:
@@ -66,7 +93,27 @@ def stacked_if_alike(values: list[Any], dim: int) -> Tensor | None:
 
 def nest(rows: Sequence[Tensor], layout: torch.layout) -> Tensor:
     """Join tensors of unequal shapes as the rows of a nested tensor."""
-    return torch.nested.as_nested_tensor(list(rows), layout=layout)
+    nested = torch.nested.as_nested_tensor(like_the_others(rows), layout=layout)
+    if layout is not torch.jagged:
+        return nested
+    values, offsets, _, dim = jagged_parts(nested)
+    shared = _interned(offsets)
+    return nested if shared is offsets else jagged_from_parts(values, shared, None, dim)
+
+
+def like_the_others(rows: Sequence[Tensor], dim: int = 0) -> list[Tensor]:
+    """Give empty rows the dtype of the others and, to one made from ``[]``, their features too."""
+    model = next((row for row in rows if row.numel()), None)
+    if model is None or not model.ndim:
+        return list(rows)
+    dim %= model.ndim
+    shape = (*model.shape[:dim], 0, *model.shape[dim + 1 :])
+    return [
+        row
+        if row.numel()
+        else model.new_zeros(shape if row.shape == (0,) else row.shape, requires_grad=False)
+        for row in rows
+    ]
 
 
 def same_memory(moved: Tensor, numbers: Tensor) -> bool:
@@ -79,6 +126,14 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
     if move.ndim != 1 or move.mixes:
         return move.fn(leaf)
     count = leaf.size(0)
+    if isinstance(move, Index) and leaf.layout is torch.jagged and len(move.items) == 1:
+        # These cost the same however many rows the leaf has.
+        if isinstance(item := move.items[0], Tensor) and item.ndim == 1:
+            return _take(leaf, move.positions())
+        if isinstance(item, slice) and item.step in (None, 1) and move.size[0]:
+            return _narrow(leaf, slice_bounds(item, count)[0], move.size[0])
+        if type(item) is int:
+            return _narrow(leaf, item % count, 1)[0]
     numbers = torch.arange(count, device="cpu")
     rows = move.fn(numbers)
     if rows.ndim == 0:
@@ -100,15 +155,29 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
 
 def cat_nested(leaves: Sequence[Tensor], dim: int) -> Tensor:
     """Concatenate nested tensors."""
+    model = next(leaf for leaf in leaves if leaf.is_nested)
+    if dim == 0:
+        # Rows that happen to be equally long may have been stacked as an ordinary tensor.
+        leaves = [leaf if leaf.is_nested else _nested_like(leaf, model) for leaf in leaves]
     if dim != 0 or any(leaf.layout is not torch.jagged for leaf in leaves):
         return torch.cat(list(leaves), dim)
     parts = [jagged_parts(_without_holes(leaf)) for leaf in leaves]
     ragged = parts[0][3]
     if any(part[3] != ragged for part in parts):
         raise RuntimeError("Cannot concatenate jagged tensors whose ragged dimensions differ.")
-    values = torch.cat([part[0] for part in parts], ragged - 1)
+    values = torch.cat(like_the_others([part[0] for part in parts], ragged - 1), ragged - 1)
     lengths = torch.cat([part[1].diff() for part in parts])
-    return jagged_from_parts(values, _offsets_of(lengths), None, ragged)
+    return with_new_offsets(values, _offsets_of(lengths), ragged)
+
+
+def _nested_like(dense: Tensor, model: Tensor) -> Tensor:
+    if model.layout is not torch.jagged:
+        return nest(dense.unbind(0), model.layout)
+    dim = ragged_dim(model)
+    if dense.ndim <= dim:
+        raise RuntimeError(f"A tensor of shape {list(dense.shape)} has no rows of any length.")
+    offsets = torch.arange(len(dense) + 1, device=dense.device) * dense.shape[dim]
+    return with_new_offsets(dense.movedim(0, dim - 1).flatten(dim - 1, dim), offsets, dim)
 
 
 def where_nested(mask: Tensor, leaf: Tensor, other: Tensor | complex) -> Tensor:
@@ -164,26 +233,25 @@ def _narrow(leaf: Tensor, start: int, count: int) -> Tensor:
     values, offsets, lengths, dim = jagged_parts(leaf)
     offsets = offsets[start : start + count + 1]
     if lengths is not None:
-        return jagged_from_parts(values, offsets, lengths[start : start + count], dim)
+        return jagged_from_parts(values, offsets, _interned(lengths[start : start + count]), dim)
     first, last = cast(list[int], offsets[[0, -1]].tolist())
-    return jagged_from_parts(
-        values.narrow(dim - 1, first, last - first), offsets - first, None, dim
-    )
+    return with_new_offsets(values.narrow(dim - 1, first, last - first), offsets - first, dim)
 
 
 def _take(leaf: Tensor, rows: Tensor) -> Tensor:
     """Return a copy of any rows, in one gather."""
     values, offsets, lengths, dim = jagged_parts(leaf)
     rows = rows.to(offsets.device)
-    lengths = (offsets.diff() if lengths is None else lengths)[rows]
+    lengths = offsets[rows + 1] - offsets[rows] if lengths is None else lengths[rows]
     packed = _offsets_of(lengths)
     shift = (offsets[rows] - packed[:-1]).repeat_interleave(lengths)
     picks = torch.arange(shift.numel(), device=shift.device) + shift
-    return jagged_from_parts(values.index_select(dim - 1, picks), packed, None, dim)
+    return with_new_offsets(values.index_select(dim - 1, picks), packed, dim)
 
 
 def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = False) -> Tensor:
     """Stack tensors that may differ in any dimension, filled up to the largest."""
+    rows = like_the_others(rows)
     largest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
     padded = []
     for row in rows:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._node.kernels import Node, is_branch
@@ -15,6 +16,7 @@ from tensordict_core._registry import containers
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 _NUMERIC_KINDS = "biufc"
+_PLAIN = (str, bytes, type(None))
 _DOUBLES = (torch.float64, torch.complex128)
 
 
@@ -25,7 +27,82 @@ def as_entry(value: Any) -> Any:
     if isinstance(value, list):
         return _from_list(value)
     tensor = _as_tensor(value)
-    return containers.shared_object(value) if tensor is None else tensor
+    if tensor is not None:
+        return tensor
+    array = _as_array(value)
+    if array is None:
+        return containers.shared_object(value)
+    return _from_array(array) if is_numeric_array(array) else _column_of(array)
+
+
+def as_objects(value: Any, size: Size) -> Any:
+    """Return ``value`` as an entry for ``size`` rows of objects, also if it holds numbers."""
+    if isinstance(value, Node):
+        return value
+    if size and isinstance(value, list):
+        return containers.object_column.from_list(value)
+    array = _as_array(value) if size else None
+    if array is None or (is_numeric_array(array) and array.shape[: len(size)] != size):
+        return containers.shared_object(value)
+    if array.ndim > len(size) and is_numeric_array(array):
+        return containers.object_column._of(
+            list(array.reshape(-1, *array.shape[len(size) :])), size
+        )
+    return _column_of(array)
+
+
+def is_numeric_array(value: Any) -> bool:
+    """Tell whether ``value`` is a NumPy array that a tensor can hold."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS
+
+
+def table_columns(value: Any) -> dict[Any, Any] | None:
+    """Return the columns of a pandas or Arrow table by name, or ``None`` for anything else."""
+    if _is_instance(value, "pandas", "DataFrame"):
+        names, columns = list(value.columns), [column for _, column in value.items()]
+    elif _is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        names, columns = value.column_names, value.columns
+    else:
+        return None
+    if len(set(names)) != len(names):
+        raise ValueError(f"The columns of a table must differ in name, and these do not: {names}")
+    return dict(zip(names, columns, strict=True))
+
+
+def _is_instance(value: Any, library: str, *classes: str) -> bool:
+    """Act as ``isinstance``, without importing a library that the program has not."""
+    module = None if type(value) in _PLAIN or is_compiling() else sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))
+
+
+def _as_array(value: Any) -> np.ndarray[Any, Any] | None:
+    """Return an array or a column as an array. A missing value makes it one of objects."""
+    if isinstance(value, np.ndarray):
+        return value if value.ndim else None
+    if _is_instance(value, "pandas", "Series", "Index", "Categorical") or _is_instance(
+        value, "pandas.api.extensions", "ExtensionArray"
+    ):
+        missing = np.asarray(value.isna())
+        is_float = isinstance(value.dtype, np.dtype) and value.dtype.kind in "fc"
+        if (is_float or not missing.any()) and is_numeric_array(array := value.to_numpy()):
+            return cast("np.ndarray[Any, Any]", array)
+        rows = [None if absent else row for row, absent in zip(value.astype(object), missing)]
+    elif _is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        types = sys.modules["pyarrow"].types
+        tests = (types.is_integer, types.is_floating, types.is_boolean)
+        if not value.null_count and any(test(value.type) for test in tests):
+            return np.asarray(value)
+        rows = value.to_pylist()
+    else:
+        return None
+    return np.fromiter(rows, object, len(rows))
+
+
+def _column_of(array: np.ndarray[Any, Any]) -> Any:
+    flat = array.reshape(-1)
+    # ``tolist`` would turn times in nanoseconds into bare integers.
+    rows = list(flat) if array.dtype.kind in "mM" else flat.tolist()
+    return containers.object_column._of(rows, Size(array.shape))
 
 
 def without_rounding(value: Any, target: Any) -> Any:

@@ -30,7 +30,9 @@ def replay(instance: Any, extras: Sequence[Any]) -> None:
     # Copies cost nothing in compiled code, and transformed tensors show no storage.
     copies = is_compiling() or in_transform()
     stand_in = source._map(torch.clone if copies else guard.watch, objects=_own_objects)
-    state.update(_tensordict=_FreshReads(stand_in) if copies else stand_in, _keeps_fields=True, _direct=())
+    state.update(
+        _tensordict=_FreshReads(stand_in) if copies else stand_in, _keeps_fields=True, _direct=()
+    )
     try:
         if copies:
             instance._call_post_init(extras)

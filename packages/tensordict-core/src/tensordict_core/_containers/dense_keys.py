@@ -14,7 +14,7 @@ from torch import Tensor
 from tensordict_core._arguments import NO_BATCH, NO_DEFAULT
 from tensordict_core._containers.dense_pieces import DensePieces
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_rows_plain
+from tensordict_core._node.pairs import copy_one, copy_rows_plain
 from tensordict_core._node.protocol import Entry
 from tensordict_core._transfer import Transfer
 from tensordict_keys import KeyPath, NestedKey, key_path
@@ -141,14 +141,12 @@ class DenseKeys(DensePieces):
 
     def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
         old = self._data.get(key)
-        if type(old) is Tensor and type(value) is Tensor:
-            try:
-                if old.shape == value.shape:
-                    old.copy_(value, non_blocking)
-                    return
-            except RuntimeError:  # The general path names the key.
-                pass
-        super()._set_in_place(key, value, non_blocking, may_add)
+        if (
+            type(old) is not Tensor
+            or type(value) is not Tensor
+            or not copy_one(old, value, non_blocking)
+        ):
+            super()._set_in_place(key, value, non_blocking, may_add)
 
     def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         size, device = self._batch_size, self._device

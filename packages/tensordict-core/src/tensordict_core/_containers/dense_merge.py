@@ -19,6 +19,9 @@ from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_keys import KeyPath, KeyTree, key_path
 
+# A dictionary that is deeper may contain itself, which the general path says.
+_DEEPEST = 16
+
 
 class DenseMerge(DenseKeys):
     """Merges dictionaries and levels of the same class into this one."""
@@ -74,6 +77,40 @@ class DenseMerge(DenseKeys):
             self._refuse_cycle(key, child)
         self._take_names_of(child)
 
+    def _merge_quickly(self, source: Any, options: Options, only: KeyTree | None) -> bool:
+        if options is not PLAIN or only is not None:
+            return super()._merge_quickly(source, options, only)
+        if type(source) is dict:
+            if self._locked or not _holds_only_tensors(source, _DEEPEST):
+                return False
+            self._fill(source, BLOCKING, False)
+            return True
+        # All is read before anything is written: a level of the source may be one of the target.
+        writes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        if not self._pair_levels(source, writes):
+            return False
+        for data, entries in writes:
+            data.update(entries)
+        return True
+
+    def _pair_levels(self, source: Any, writes: list[tuple[Any, Any]]) -> bool:
+        """Add what each level takes, if the tensors fit their own container and so this one."""
+        if (
+            type(source) is not type(self)
+            or self._locked
+            or source._batch_size != self._batch_size
+            or (self._device is not None and self._device != source._device)
+        ):
+            return False
+        data, entries = self._data, source._data.copy()
+        writes.append((data, entries))
+        for key, value in entries.items():
+            if type(value) is not Tensor:
+                old = entries[key] = data.get(key)
+                if type(old) is not type(self) or not old._pair_levels(value, writes):
+                    return False
+        return True
+
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if options is not PLAIN or only is not None or self._locked:
             super()._update(source, options, only)
@@ -84,7 +121,6 @@ class DenseMerge(DenseKeys):
             and source._batch_size == self._batch_size
             and (self._device is None or self._device == source._device)
         ):
-            # Its tensors fit their own container, and so this one.
             data = self._data
             for key, value in source._data.copy().items():
                 if type(value) is Tensor:
@@ -93,6 +129,15 @@ class DenseMerge(DenseKeys):
                     self._update_entry(key, value, options, None)
         else:
             super()._update(source, options, only)
+
+
+def _holds_only_tensors(source: dict[Any, Any], depth: int) -> bool:
+    for value in source.values():
+        if type(value) is not Tensor and not (
+            type(value) is dict and depth and _holds_only_tensors(value, depth - 1)
+        ):
+            return False
+    return True
 
 
 def _is_plain_pair(key: tuple[Any, ...], value: Any, source: Mapping[Any, Any]) -> bool:

@@ -23,6 +23,7 @@ from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, move_entry
 from tensordict_core._node.pairs import needs_no_graph
 from tensordict_core._ops.apply import Apply
+from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach, row_count
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import like_source
@@ -101,6 +102,8 @@ class DenseRows(DenseStorage):
             except (IndexError, RuntimeError):
                 pass
         try:
+            if type(index) is Tensor:
+                parse_index(index, old).check_bounds()  # Indexing does not, for an empty leaf.
             return self._take(index, False, size, names)
         except (IndexError, RuntimeError):
             return None
@@ -120,7 +123,11 @@ class DenseRows(DenseStorage):
                 entries[key] = value._take(index, selects, size, names)
             else:
                 rows = parse_index(index, self._batch_size)
+                if type(index) is Tensor and not isinstance(value, containers.object_column):
+                    rows.check_bounds()  # This entry may not look at the positions.
                 entries[key] = move_entry(self._aligned(key, value), rows, size)
+        if not entries:
+            parse_index(index, self._batch_size).check_bounds()
         return self._like(entries, size, self._device, names)
 
     def _map(

@@ -59,7 +59,10 @@ class DenseTree(DenseMerge):
         entries: dict[Any, Any] = {}
         for key in keys:
             if type(key) is str and key in data:
-                entries[key] = self._shareable(data[key]) if self._locked else data[key]
+                value = data[key]
+                entries[key] = (
+                    value if type(value) is Tensor or not is_branch(value) else value._copy()
+                )
                 continue
             if type(key) is tuple and len(key) == 2:
                 outer: Any = key[0]
@@ -80,21 +83,19 @@ class DenseTree(DenseMerge):
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
         if inplace:
             return super().exclude(*keys, inplace=inplace)
-        data: dict[Any, Any] = self._copy()._data if self._locked else self._data.copy()
+        result = self._copy()
         for key in keys:
             if type(key) is str:
-                data.pop(key, None)
+                result._data.pop(key, None)
                 continue
             if type(key) is tuple and len(key) == 2:
                 outer, name = key
-                child = data.get(outer) if type(outer) is type(name) is str else None
-                if type(child) is type(self) and not child._locked:
-                    below: dict[Any, Any] = child._data.copy()
-                    below.pop(name, None)
-                    data[outer] = child._like(below, child._batch_size, child._device, child._names)
+                child = result._data.get(outer) if type(outer) is type(name) is str else None
+                if type(child) is type(self):
+                    child._data.pop(name, None)
                     continue
             return self._exclude(key_tree(keys))
-        return self._like(data, self._batch_size, self._device, self._names)
+        return result
 
     def _flattened(self, separator: str, is_leaf: IsLeaf | None) -> Self:
         entries: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import (
     NO_DEFAULT,
@@ -20,6 +21,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers import lazy_entries, lazy_rows, lazy_writes
+from tensordict_core._containers.lazy_members import MemberList
 from tensordict_core._errors import batch_error, locked_error
 from tensordict_core._index import Index
 from tensordict_core._interop.pytree import register_pytree
@@ -147,8 +149,24 @@ class LazyStackedTensorDict(TensorDictBase):
 
     @property
     def tensordicts(self) -> list[Any]:
-        """The members. Change their number through ``append``, ``insert`` and ``extend``."""
+        """The members. A change to this list is checked, and changes the stack."""
+        if type(self._stacked_members) is list and not is_dynamo_compiling():
+            self._stacked_members = MemberList(self)
         return self._stacked_members
+
+    @tensordicts.setter
+    def tensordicts(self, members: Iterable[Any]) -> None:
+        new = list(members)
+        self._check_unlocked()
+        _check_members(new, False)
+        for position, member in enumerate(new):
+            self._refuse_cycle(str(position), member)
+        if new and len(new[0]._batch_size) < self._stack_dim:
+            raise batch_error("a member", self._batch_size, new[0]._batch_size)
+        held = self._stacked_members
+        list.__setitem__(held, slice(None), new)
+        self._packed = None
+        self._hold(held)
 
     @property
     def stack_dim(self) -> int:
@@ -223,7 +241,7 @@ class LazyStackedTensorDict(TensorDictBase):
             if members and member._device != self._device:
                 raise ValueError(f"Devices differ: {self._device} and {member._device}.")
         count = len(members)
-        members[position:position] = new
+        list.__setitem__(members, slice(position, position), new)
         self._packed = None
         if count:
             self._batch_size = Size((*size[:dim], len(members), *size[dim + 1 :]))
@@ -458,6 +476,10 @@ class LazyStackedTensorDict(TensorDictBase):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         return lazy_rows.cut(self, dim, lengths)
+
+    def _is_even(self) -> bool:
+        """Tell whether a dense copy would hold everything."""
+        return lazy_entries.is_even(self)
 
     def _stacked_if_plain(self) -> Any | None:
         members = self._stacked_members

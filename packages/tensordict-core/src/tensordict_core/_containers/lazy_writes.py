@@ -22,14 +22,11 @@ from tensordict_core._index import (
 )
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
-from tensordict_core._node.pairs import needs_no_graph, pair_plain, share_storage
+from tensordict_core._node.pairs import copy_each, pair_plain
 from tensordict_core._ops.split import Split
 from tensordict_core._ops.writes import Plan
-from tensordict_core._torch_private import foreach
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import key_tree
-
-_copy_each: Any = foreach("copy_")
 
 
 def copy_plainly(stack: Any, index: Index, source: Any, non_blocking: bool) -> bool:
@@ -54,18 +51,7 @@ def copy_plainly(stack: Any, index: Index, source: Any, non_blocking: bool) -> b
     for member, row in zip(members, rows, strict=True):
         if not pair_plain(member, row, targets, values, False, False):
             return False
-    if not targets or not needs_no_graph(targets + values):
-        return False
-    try:
-        if [leaf.shape for leaf in targets] != [leaf.shape for leaf in values]:
-            return False
-        written = {leaf.untyped_storage().data_ptr() for leaf in targets}
-        if not written.isdisjoint([leaf.untyped_storage().data_ptr() for leaf in values]):
-            return False
-        _copy_each(targets, values, non_blocking)
-    except (RuntimeError, NotImplementedError):  # A nested, sparse or expanded tensor.
-        return False
-    return True
+    return copy_each(targets, values, non_blocking)
 
 
 def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
@@ -77,15 +63,8 @@ def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
         if _overwrites_tensors(part, source):
             _plan_masked(part, index, plan, lambda dense, now: dense._plan(index, source, now))
             return
-    members, writes = stack._stacked_members, route(stack, index, source)
-    # One member is written after another, so none may be the source of a later one.
-    if len(writes) > 1 and isinstance(source, Tensor):
-        writes = route(stack, index, source.clone())
-    elif len(writes) > 1 and isinstance(source, Node):
-        targets = [members[position] for position, _, _ in writes]
-        if share_storage(targets, [source]):
-            writes = route(stack, index, source._map(torch.clone))
-    for position, rows, part in writes:
+    members = stack._stacked_members
+    for position, rows, part in route(stack, index, source):
         try:
             members[position]._plan(rows, part, plan)
         except Exception as error:
@@ -102,11 +81,7 @@ def plan_entry(stack: Any, key: str, index: Index, value: Any, plan: Plan, align
                 part, index, plan, lambda dense, p: dense._plan_entry(key, index, value, p, aligned)
             )
             return
-    writes = route(stack, index, value)
-    if len(writes) > 1 and isinstance(value, Tensor):
-        # It may be a view of the members, which are written one after another.
-        writes = route(stack, index, value.clone())
-    for position, rows, part in writes:
+    for position, rows, part in route(stack, index, value):
         stack._stacked_members[position]._plan_entry(key, rows, part, plan, aligned)
 
 
@@ -140,7 +115,7 @@ def _plan_masked(stack: Any, index: Index, plan: Plan, write: Any) -> None:
     Plan(False).run(partial(write, dense))
     written = torch.zeros(index.source, dtype=torch.bool, device="cpu")
     written[index.items_on(written.device)] = True
-    plan.steps.append((partial(_take_rows, stack, dense, written), "", None))
+    plan.add("", None, partial(_take_rows, stack, dense), written)
 
 
 def _take_rows(node: Any, dense: Any, written: Tensor) -> None:

@@ -29,10 +29,11 @@ from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.protocol import Entry
+from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.indexing import is_key_like
 from tensordict_core._ops.join import cat_size
-from tensordict_core._ops.writes import WriteError
 from tensordict_core._registry import containers
+from tensordict_core._values import as_objects
 from tensordict_keys import NestedKey
 
 
@@ -138,14 +139,7 @@ class ObjectColumn(TensorCollection):
         if is_key_like(index):
             self._put(index, value)
         rows = parse_index(index, self._batch_size)
-        if not isinstance(value, ObjectColumn):
-            by_row = rows.size and isinstance(value, list)
-            value = (
-                containers.object_column.from_list(value)
-                if by_row
-                else containers.shared_object(value)
-            )
-        self._overwrite(rows, value)
+        self._overwrite(rows.for_writing(), as_objects(value, rows.size))
 
     def _overwrite(self, rows: Index, column: ObjectColumn) -> None:
         column = column._broadcast_rows(rows.size)

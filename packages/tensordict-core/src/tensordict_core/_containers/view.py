@@ -16,7 +16,7 @@ from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
-from tensordict_core._ops.writes import blank_entry
+from tensordict_core._ops.writes import Plan, blank_entry
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import KeyPath
@@ -42,9 +42,7 @@ class IndexView(TensorDictBase):
 
     def __init__(self, parent: Any, index: Any) -> None:
         self._parent = parent
-        self._rows = rows = parse_index(index, parent._batch_size)
-        if rows.advanced:
-            rows.check_bounds()
+        self._rows = rows = parse_index(index, parent._batch_size).for_writing()
         self._batch_size = rows.size
         self._device = parent._device
         self._names = rows.names_of(parent._names)
@@ -101,7 +99,7 @@ class IndexView(TensorDictBase):
         return Stub(class_of(entry), self._rows.size_of(shape), entry.dtype, entry.device)
 
     def _put(self, key: str, value: Entry) -> None:
-        self._write_parent(self._rows, key, value, may_add=True)
+        self._write_entry(whole(self._batch_size), key, value, may_add=True)
 
     def _drop(self, key: str) -> None:
         self._parent._drop(key)
@@ -123,7 +121,13 @@ class IndexView(TensorDictBase):
             rows = self._parent._get_at(key, self._rows).clone()
             rows[index.items] = value
             index, value = whole(self._batch_size), rows
-        self._write_parent(self._within(index), key, value, may_add=False)
+        self._write_entry(index, key, value, may_add=False)
+
+    def _plan(self, index: Index, source: Any, plan: Plan) -> None:
+        # One plan for all the entries, so that the parent checks them before it writes any.
+        if plan.may_add and is_branch(source) and not self._parent._remote:
+            _allocate_in_stacks(self._parent, source, self._within(index), plan)
+        self._parent._plan(self._within(index), source, plan)
 
     def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
         size = Size((*self._parent._batch_size, *shape[len(self._batch_size) :]))
@@ -151,11 +155,9 @@ class IndexView(TensorDictBase):
             view._names = view._names_under(self._names, len(self._batch_size))
         return view
 
-    def _write_parent(self, rows: Index, key: str, value: Entry, may_add: bool) -> None:
+    def _write_entry(self, rows: Index, key: str, value: Entry, may_add: bool) -> None:
         source = containers.dense._of({key: value}, rows.size, None, None)
-        if may_add and not self._parent._remote:
-            _allocate_in_stacks(self._parent, source, rows)
-        self._parent._write(rows, source, may_add)
+        self._write(rows, source, may_add)
 
     def _within(self, index: Index) -> Index:
         """Return the rows of the parent that ``index`` picks among those of this view."""
@@ -170,13 +172,15 @@ class IndexView(TensorDictBase):
         return parse_index(tuple(torch.unravel_index(numbers, size)), size)
 
 
-def _allocate_in_stacks(parent: Any, source: Any, rows: Index) -> None:
+def _allocate_in_stacks(parent: Any, source: Any, rows: Index, plan: Plan) -> None:
     """Give new keys to all members of a lazy stack: a view sees only the keys that all have."""
-    for key, value in source._entries().items():
+    for key, value in source._dense_entries().items():
         if parent._stack_dim is not None and key not in parent._keys():
+            had = {id(holder) for holder in parent._holders_of((key,))}
             parent.setdefault(key, blank_entry(value, len(rows.size), rows.source))
+            plan.added += [(new, key) for new in parent._holders_of((key,)) if id(new) not in had]
         if is_branch(value) and is_branch(child := parent._describe(key)):
-            _allocate_in_stacks(child, value, rows.over(child._batch_size))
+            _allocate_in_stacks(child, value, rows.over(child._batch_size), plan)
 
 
 containers.view = IndexView

@@ -10,7 +10,7 @@ from torch import Tensor
 from tensordict_core._base import TensorCollection
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries
-from tensordict_keys import KeyPath, NestedKey, key_path
+from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 
 
 class _Tolerance(NamedTuple):
@@ -90,14 +90,23 @@ def _compare_levels(actual: Any, expected: Any, path: KeyPath, tolerance: _Toler
         return
     mine, theirs = all_entries(actual, "assert_close"), all_entries(expected, "assert_close")
     if mine.keys() != theirs.keys() and not tolerance.intersection:
+        first, second = _all_paths(actual), _all_paths(expected)
         raise KeyError(
             f"keys in tensordicts mismatch{f' under {path}' if path else ''}. Only the first has "
-            f"{sorted(mine.keys() - theirs.keys())}, and only the second has "
-            f"{sorted(theirs.keys() - mine.keys())}. {tolerance.msg}".strip()
+            f"{_topmost(first - second)}, and only the second has {_topmost(second - first)}. "
+            f"{tolerance.msg}".strip()
         )
     for key, value in mine.items():
         if key in theirs:
             _compare(value, theirs[key], (*path, key), tolerance)
+
+
+def _all_paths(node: Any) -> set[KeyPath]:
+    return set(map(key_path, node._unwrapped().keys(include_nested=True)))
+
+
+def _topmost(paths: set[KeyPath]) -> list[NestedKey]:
+    return [shortest_key(path) for path in sorted(paths) if path[:-1] not in paths]
 
 
 def _compare_tensors(

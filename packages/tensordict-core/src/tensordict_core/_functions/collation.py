@@ -13,6 +13,7 @@ from tensordict_core._errors import blame, blame_path
 from tensordict_core._functions.sequences import pad_sequence
 from tensordict_core._jagged import nest
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._ragged import check_side
 from tensordict_core._registry import containers
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 
@@ -23,6 +24,9 @@ class _Ragged(NamedTuple):
     fills: dict[KeyPath, float]
     nested: list[KeyPath]
     mask: KeyPath | None
+    side: str
+    # The tensordicts that the options were applied to.
+    served: list[Any]
 
 
 def collate(
@@ -31,17 +35,21 @@ def collate(
     pad_keys: Mapping[Any, float] | None = None,
     nested_keys: Iterable[NestedKey] | None = None,
     mask_key: NestedKey | None = None,
+    padding_side: str = "right",
 ) -> Any:
     """Stack a list of samples, as the ``collate_fn`` of a ``DataLoader``.
 
     Tensordicts are stacked densely where their shapes and keys allow it, and else lazily. Tuples,
-    lists and mappings are collated item by item, and the rest as torch does it.
+    lists and mappings are collated item by item, and the rest as torch does it. Mappings that hold
+    the entries which you name are taken as tensordicts.
 
     Args:
-        batch: The samples. Anything but a list with items is a batch already, and is returned.
+        batch: The samples. Anything but a list with items is a batch already. Of a tensordict, the
+            entries that you name are padded or nested as those of its rows would be.
         pad_keys: The tensors to pad along their first dimension, each with its fill value.
         nested_keys: The tensors to join as jagged tensors.
         mask_key: Where to store a tensordict of the masks of ``pad_keys``.
+        padding_side: ``"right"`` fills after the data, and ``"left"`` before it.
 
     Raises:
         KeyError: If a sample lacks a tensor that is named.
@@ -64,18 +72,35 @@ def collate(
         {key_path(key): fill for key, fill in (pad_keys or {}).items()},
         [key_path(key) for key in nested_keys or ()],
         None if mask_key is None else key_path(mask_key),
+        padding_side,
+        [],
     )
+    check_side(padding_side)
+    if padding_side != "right" and not ragged.fills:
+        raise ValueError("padding_side needs pad_keys: only those entries are padded.")
     if ragged.mask is not None and not ragged.fills:
         raise ValueError("mask_key needs pad_keys: only padded entries have a mask.")
     if both := [shortest_key(path) for path in ragged.nested if path in ragged.fills]:
         raise ValueError(f"The keys {both} are in both pad_keys and nested_keys.")
-    return _collated(batch, ragged) if isinstance(batch, list) and batch else batch
+    named = [*ragged.fills, *ragged.nested]
+    if named and is_branch(batch) and len(batch):
+        batch = batch._snapshot()._unbind(0)
+    if not isinstance(batch, list) or not batch:
+        return batch
+    result = _collated(batch, ragged)
+    if named and not ragged.served:
+        raise KeyError(f"The samples have no tensors {[shortest_key(path) for path in named]}.")
+    return result
 
 
 def _collated(samples: list[Any], ragged: _Ragged) -> Any:
     first = samples[0]
     if is_branch(first):
         return _containers(samples, ragged)
+    if isinstance(first, Mapping) and any(
+        path[0] in first or path in first for path in (*ragged.fills, *ragged.nested)
+    ):
+        return _containers([containers.dense(sample) for sample in samples], ragged)
     if isinstance(first, Mapping):
         return _mappings(samples, ragged)
     if not isinstance(first, (tuple, list)):
@@ -90,6 +115,9 @@ def _collated(samples: list[Any], ragged: _Ragged) -> Any:
 
 def _mappings(samples: list[Any], ragged: _Ragged) -> dict[Any, Any]:
     batch = {}
+    for position, sample in enumerate(samples):
+        if odd := sample.keys() ^ samples[0].keys():
+            raise KeyError(f"Of samples 0 and {position}, one lacks {sorted(odd, key=str)}.")
     for key in samples[0]:
         try:
             batch[key] = _collated([sample[key] for sample in samples], ragged)
@@ -104,6 +132,7 @@ def _containers(samples: list[Any], ragged: _Ragged) -> Any:
     if not named:
         return containers.dense.maybe_dense_stack(samples, 0)
     _check(samples, named, ragged.mask)
+    ragged.served.append(samples[0])
     batch = containers.dense.maybe_dense_stack([sample.exclude(*named) for sample in samples], 0)
     if ragged.nested and _has_lazy_level(batch):
         raise ValueError(
@@ -125,7 +154,7 @@ def _add_padded(batch: Any, samples: list[Any], ragged: _Ragged) -> None:
     for path, fill in ragged.fills.items():
         rows = [containers.dense({path: sample._lookup(path)}) for sample in samples]
         masks = f"{path[0]}_masks"
-        padded = pad_sequence(rows, padding_value=fill, return_mask=masks)
+        padded = pad_sequence(rows, 0, fill, return_mask=masks, padding_side=ragged.side)
         batch.set(path, padded.get(path))
         if ragged.mask is not None:
             batch.set((*ragged.mask, *path), padded.get((masks, *path)))

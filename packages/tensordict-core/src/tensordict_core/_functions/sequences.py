@@ -10,12 +10,15 @@ from torch import Size, Tensor
 
 from tensordict_core._base import TensorCollection
 from tensordict_core._errors import blame
+from tensordict_core._jagged import like_the_others
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
+from tensordict_core._ops.join import one_unbatched
 from tensordict_core._pad.batch import padded_leaf
 from tensordict_core._pad.ragged import Placement, copy_rows
+from tensordict_core._ragged import check_side
 from tensordict_core._registry import containers
-from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 
 T = TypeVar("T", bound=TensorCollection)
@@ -81,7 +84,7 @@ def pad_sequence(
     Where a batch dimension is padded, the new rows of a non-tensor entry hold ``None``.
 
     Args:
-        list_of_tensordicts: The samples, which have the same keys.
+        list_of_tensordicts: The samples, as tensordicts or dictionaries with the same keys.
         pad_dim: The dimension of each tensor that varies, batch dimensions included.
         padding_value: The fill value, or one for each key. Keys that it lacks get 0.
         out: Takes the result, in place where it has its keys, and is returned.
@@ -103,10 +106,11 @@ def pad_sequence(
         >>> pad_sequence(samples, return_mask=True).to_dict(convert_tensors=True)
         {'ids': [[5, 6], [7, 0]], 'masks': {'ids': [[True, True], [True, False]]}}
     """
-    if padding_side not in ("left", "right"):
-        raise ValueError(f"padding_side must be 'left' or 'right', got {padding_side!r}")
+    check_side(padding_side)
     samples = []
     for sample in list_of_tensordicts:
+        if isinstance(sample, Mapping) and not isinstance(sample, Node):
+            sample = containers.dense(sample)
         check_container(sample, "Each sample of pad_sequence")
         samples.append(sample._snapshot())
     if not samples:
@@ -116,7 +120,7 @@ def pad_sequence(
     result = _stacked(samples, (), job)
     if mask_key is not None:
         result.set(mask_key, _masks(result, job.masks))
-    return cast(T, result if out is None else out.update(result, inplace=True))
+    return cast(T, result._into(out))
 
 
 def padded_batch_dim(node: Node, pad_dim: int) -> int | None:
@@ -190,7 +194,7 @@ def _stacked(levels: list[Any], above: KeyPath, job: _Job) -> Any:
             blame(error, key)
             raise
     names = None if first._names is None else (None, *first._names)
-    return first._like(entries, size, first._device, names)
+    return first._model_of(levels)._like(entries, size, first._device, names)
 
 
 def _stacked_size(levels: list[Any], dim: int | None) -> Size:
@@ -216,7 +220,7 @@ def _stacked_entry(values: list[Any], path: KeyPath, job: _Job, dim: int | None,
     if all(is_branch(value) for value in values):
         return _stacked(values, path, job)
     if all(isinstance(value, UnbatchedTensor) for value in values):
-        return for_batch(values[0], size)
+        return one_unbatched(values, size)
     if any(isinstance(value, Tensor) or is_branch(value) for value in values):
         raise RuntimeError("pad_sequence failed: the samples hold different kinds of entry.")
     if dim is not None:
@@ -234,6 +238,7 @@ def _stacked_tensors(leaves: list[Tensor], path: KeyPath, job: _Job) -> Tensor:
     failure = f"pad_sequence failed for key {shortest_key(path)}"
     if any(leaf.is_nested for leaf in leaves):
         raise RuntimeError(f"{failure}: it is a nested tensor. Call to_padded_tensor() first.")
+    leaves = like_the_others(leaves, job.dim)
     if not leaves[0].ndim:
         raise RuntimeError(f"Cannot pad scalars: {failure}. collate(pad_keys=) stacks them.")
     dim = leaf_dim(leaves[0], job.dim)

@@ -16,7 +16,7 @@ from tensordict_core._unbatched import UnbatchedTensor
 def counterparts(node: Node, other: Any) -> Parts:
     """Return the parts of ``other`` that go with ``node._parts()``, under the same keys."""
     if node._stack_dim is None:
-        parts: Parts = other._entries() if other._stack_dim is not None else other._parts()
+        parts: Parts = other._parts() if other._stack_dim is None else other._dense_entries()
         return parts
     if len(other._batch_size) <= node._stack_dim:
         other = other._fitted(node._batch_size[: node._stack_dim + 1])

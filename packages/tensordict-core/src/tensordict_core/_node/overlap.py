@@ -1,10 +1,125 @@
-"""Tells whether tensors share memory."""
+"""Tells whether tensors share memory, so that a write can read its source as it was.
+
+The answers err on the side of sharing: columns of one matrix count as overlapping. That costs a
+copy, and never a wrong value.
+"""
 
 from __future__ import annotations
 
-from torch import Tensor
+import itertools
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.compiler import is_compiling
+
+from tensordict_core._torch_private import in_transform
+
+_storage = Tensor.untyped_storage
+_address, _is_resizable = UntypedStorage.data_ptr, UntypedStorage.resizable
 
 
 def overlaps_itself(leaf: Tensor) -> bool:
     """Tell whether several elements lie at one address, as those of an expanded tensor do."""
     return any(size > 1 and not step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
+
+
+def has_addresses() -> bool:
+    """Tell whether tensors can say where they lie. In a graph or a transform they cannot."""
+    return not (is_compiling() or in_transform())
+
+
+def own_storages(tensors: Sequence[Tensor]) -> set[int] | None:
+    """Return where the storages of ordinary tensors start, if that tells them all apart.
+
+    It does not for memory that NumPy or a file lends, in which a storage can start anywhere, nor
+    for a meta tensor.
+
+    Raises:
+        RuntimeError: If one has no storage, as a sparse tensor has not.
+    """
+    storages = list(map(_storage, tensors))
+    starts = set(map(_address, storages))
+    return starts if 0 not in starts and all(map(_is_resizable, storages)) else None
+
+
+def are_apart(targets: Sequence[Tensor], values: Sequence[Tensor]) -> bool:
+    """Tell whether ordinary values have data, of which no write into the targets changes any."""
+    read = own_storages(values)
+    if read is not None and read.isdisjoint(map(_address, map(_storage, targets))):
+        return True
+    return not any(value.is_meta for value in values) and not overlapping(targets, values)
+
+
+def _extent(leaf: Any) -> tuple[int, int]:
+    """Return the address of the first byte of any tensor, and that after its last."""
+    if hasattr(leaf, "__tensor_flatten__"):  # It wraps others, of which the first holds the values.
+        return _extent(getattr(leaf, leaf.__tensor_flatten__()[0][0]))
+    if leaf.layout is not torch.strided or type(leaf).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        return id(leaf), id(leaf) + 1
+    if leaf.is_nested:
+        storage = leaf.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    start = leaf.data_ptr()
+    if not start or leaf.is_contiguous():
+        return start, start and start + leaf.nbytes
+    last = sum([(size - 1) * step for size, step in zip(leaf.shape, leaf.stride())])
+    return start, start + (last + 1) * leaf.itemsize
+
+
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def window(leaf: Tensor) -> Any:
+    """Return what two tensors have in common exactly if they show the same elements."""
+    start, stop = _extent(leaf)
+    if start == stop:
+        return id(leaf)
+    if leaf.is_nested or leaf.layout is not torch.strided:
+        return start, stop, leaf.dtype
+    return start, leaf.device, leaf.dtype, leaf.shape, leaf.stride(), leaf.is_conj(), leaf.is_neg()
+
+
+def same_window(first: Tensor, second: Tensor) -> bool:
+    """Tell whether two tensors are known to show the same elements."""
+    return has_addresses() and bool(window(first) == window(second))
+
+
+def any_overlap(leaves: Sequence[Tensor]) -> bool:
+    """Tell whether two of these share memory."""
+    extents = sorted([extent for extent in map(_extent, leaves) if extent[0] != extent[1]])
+    return any(second[0] < first[1] for first, second in itertools.pairwise(extents))
+
+
+def overlapping(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[int]:
+    """Return the positions of the values that writing into the targets could change."""
+    if not has_addresses():
+        return list(range(len(values))) if targets else []
+    extents = sorted(map(_extent, targets))
+    starts = [start for start, _ in extents]
+    reach = list(itertools.accumulate([stop for _, stop in extents], max))
+    return [
+        at
+        for at, (start, stop) in enumerate(map(_extent, values))
+        if (before := bisect_left(starts, stop)) and reach[before - 1] > start
+    ]
+
+
+def independent(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
+    """Return a value for each target, with a copy of each that one of the writes could change.
+
+    A value that is its own target needs none: each element is read just before it is written.
+    """
+    safe, exact = list(values), has_addresses()
+    copies: dict[int, Tensor] = {}
+    for at in overlapping(targets, values):
+        value = values[at]
+        if not exact:
+            safe[at] = value.clone()
+        elif not same_window(value, targets[at]):
+            if id(value) not in copies:
+                copies[id(value)] = value.clone()
+            safe[at] = copies[id(value)]
+    return safe

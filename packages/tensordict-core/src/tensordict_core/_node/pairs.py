@@ -6,7 +6,6 @@ general path, which handles every container and names what is wrong.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from torch.nn import Parameter
 
 from tensordict_core._index import Index
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.overlap import are_apart, has_addresses, overlapping
+from tensordict_core._node.writable import take_any_write
 from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
 
 ORDINARY = frozenset([Tensor, Parameter])
@@ -71,45 +72,45 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
     return not (torch.is_grad_enabled() and any_requires_grad(*leaves))
 
 
-def may_overlap(target: Tensor, value: Tensor) -> bool:
-    """Tell whether a copy could overwrite rows before it has read them. torch misses some cases."""
-    if is_compiling() or in_transform():
-        return True  # Tensors have no address there.
-    return value.layout is torch.strided and _same_storage(target, value)
+def copy_each(targets: list[Tensor], values: list[Tensor], non_blocking: bool) -> bool:
+    """Copy ordinary tensors in one kernel, if none can be refused or shares its memory."""
+    # The list kernel has no derivative, for what it reads or for what it overwrites.
+    if not needs_no_graph(targets + values):
+        return False
+    try:
+        if not all(map(Tensor.is_same_size, targets, values)):
+            return False
+        if not (take_any_write(targets) and are_apart(targets, values)):
+            return False
+        _copy_each(targets, values, non_blocking)
+    except RuntimeError:  # There is no leaf, or a sparse or nested one.
+        return False
+    return True
 
 
-def _same_storage(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-
-
-def share_storage(targets: Sequence[Node], sources: Sequence[Node]) -> bool:
-    """Act as ``may_overlap``, for any leaves in memory of two groups of containers."""
-    if is_compiling() or in_transform():
-        return True
-    mine, theirs = [
-        {
-            leaf.untyped_storage().data_ptr()
-            for node in nodes
-            if not node._reads_are_copies()
-            for leaf in node._leaves()
-            if leaf.layout is torch.strided
-        }
-        for nodes in (targets, sources)
-    ]
-    return not mine.isdisjoint(theirs)
+def copy_one(target: Tensor, value: Tensor, non_blocking: bool) -> bool:
+    """Act as ``copy_each`` for one tensor, which torch itself takes whole or not at all."""
+    try:
+        if not has_addresses() or target.shape != value.shape or target.is_inference():
+            return False
+        read = value.untyped_storage()
+        may_share = read is target.untyped_storage() or not read.resizable()
+        if may_share and overlapping([target], [value]):
+            return False
+        target.copy_(value, non_blocking)
+    except RuntimeError:  # The general path names the key.
+        return False
+    return True
 
 
 def copy_plain(node: Node, source: Node, non_blocking: bool) -> bool:
     """Copy ``source`` into ``node``."""
     targets: list[Tensor] = []
     values: list[Tensor] = []
-    size = node._batch_size
     return (
-        source._batch_size == size
-        and pair_plain(node, source, targets, values, False, len(size) > 0)
-        # The list kernel has no derivative, for what it reads or for what it overwrites.
-        and needs_no_graph(targets + values)
-        and _copied(targets, values, non_blocking)
+        source._batch_size == node._batch_size
+        and pair_plain(node, source, targets, values, False, False)
+        and copy_each(targets, values, non_blocking)
     )
 
 
@@ -119,50 +120,35 @@ def copy_rows_plain(node: Node, source: Node, item: Any, size: Size, non_blockin
     values: list[Tensor] = []
     if source._batch_size != size or not pair_plain(node, source, leaves, values, False, False):
         return False
-    if not needs_no_graph(leaves + values):
-        return False
-    views = []
     try:
-        for leaf, value in zip(leaves, values):
-            view = leaf[item]
-            # The rows of a sparse tensor are copies.
-            if view.shape != value.shape or view.is_sparse:
-                return False
-            if size and may_overlap(view, value):
-                return False
-            views.append(view)
+        views = [leaf[item] for leaf in leaves] if has_addresses() else []
     except (IndexError, RuntimeError):
         return False
-    return _copied(views, values, non_blocking)
-
-
-def _copied(targets: list[Tensor], values: list[Tensor], non_blocking: bool) -> bool:
-    try:
-        _copy_each(targets, values, non_blocking)
-    except RuntimeError:  # Also for an empty list.
-        return False
-    return True
+    return len(views) > 0 and copy_each(views, values, non_blocking)
 
 
 def scatter_plain(node: Node, source: Node, rows: Index) -> bool:
     """Write ``source`` into the ``rows`` of an advanced index, if no leaf needs converting."""
     targets: list[Tensor] = []
     values: list[Tensor] = []
-    if is_compiling() or in_transform() or source._batch_size != rows.size:
+    if source._batch_size != rows.size or not pair_plain(
+        node, source, targets, values, False, False
+    ):
         return False
-    if not pair_plain(node, source, targets, values, False, False):
+    if not needs_no_graph(targets + values):
         return False
     before, after, items = rows.ndim, len(rows.size), rows.items
+    picks = [item for item in items if isinstance(item, Tensor)]
     try:
         for target, value in zip(targets, values):
             if (
                 target.dtype is not value.dtype
                 or target.device != value.device
                 or target.shape[before:] != value.shape[after:]
-                or _same_storage(target, value)  # A sparse tensor has none, and raises.
             ):
                 return False
-        rows.check_bounds()
+        if not (take_any_write(targets) and are_apart(targets, values + picks)):
+            return False
         for target, value in zip(targets, values):
             target[items] = value
     except (IndexError, RuntimeError):

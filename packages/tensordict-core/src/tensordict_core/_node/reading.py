@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensordict_core._errors import ExclusiveKeysError
 from tensordict_core._jagged import cat_nested
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
@@ -26,12 +27,13 @@ def all_entries(node: Node, method: str) -> dict[str, Entry]:
     return node._entries()
 
 
-def refuse_exclusive_keys(node: Node, method: str) -> None:
+def refuse_exclusive_keys(node: Node, method: str | None = None) -> None:
     """Raise if some members of a lazy stack have keys at this level that others lack."""
     if exclusive := exclusive_keys(node):
-        raise RuntimeError(
-            f"the method {method} cannot complete when there are exclusive keys. Only some "
-            f"members of the lazy stack have {exclusive}: exclude these keys, or work on the "
+        what = f"the method {method}" if method else "A dense result"
+        raise ExclusiveKeysError(
+            f"{what} cannot complete when there are exclusive keys. Only some members of the lazy "
+            f"stack have {exclusive}: keep them with densify(), exclude them, or work on the "
             "members one by one."
         )
 
@@ -40,9 +42,12 @@ def exclusive_keys(node: Node) -> list[str]:
     """Return the keys of this level that some members of a lazy stack have and others lack."""
     if node._stack_dim is None:
         return []
-    key_sets = [set(member._keys()) for member in node._members()]
-    found = set.union(*key_sets) - set.intersection(*key_sets) if key_sets else set()
-    for member in node._members():
+    members = node._members()
+    common = set(node._keys())
+    found: set[str] = set()
+    for member in members:
+        if len(keys := member._keys()) != len(common):
+            found.update(set(keys) - common)
         if member._stack_dim is not None:
             found.update(exclusive_keys(member))
     return sorted(found)

@@ -19,7 +19,7 @@ from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
 from tensordict_core._transfer import Transfer
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
-from tensordict_core._values import as_entry
+from tensordict_core._values import as_entry, table_columns
 
 
 class Admission(Batch):
@@ -41,6 +41,8 @@ class Admission(Batch):
                 return self._admit_mapping(key, value, transfer)
             if is_struct_array(value):
                 return self._admit_mapping(key, struct_fields(value), transfer)
+            if (columns := table_columns(value)) is not None:
+                return self._admit_mapping(key, columns, transfer)
             value = as_entry(value)
         if isinstance(value, Admission):
             return self._admit_container(key, value, transfer)
@@ -75,11 +77,13 @@ class Admission(Batch):
         size = self._batch_size
         if not starts_with(value._batch_size, size):
             if value._is_objects and not value._is_shared_object:
-                raise batch_error(key, size, value._batch_size)
+                error = batch_error(key, size, value._batch_size)
+                error.add_note("To store it as one object for all rows, use set_non_tensor().")
+                raise error
             try:
                 value = value._fitted(size)
-            except RuntimeError as error:
-                raise batch_error(key, size, value._batch_size) from error
+            except RuntimeError as cause:
+                raise batch_error(key, size, value._batch_size) from cause
         if value._is_objects:
             return value
         if self._device is not None and value._device != self._device:

@@ -19,11 +19,14 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._errors import blame
+from tensordict_core._index import whole
+from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import counterparts
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.densify import Densify
 from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
 from tensordict_keys import KeyPath, missing_key_error, shortest_key
@@ -77,7 +80,7 @@ class Apply(Densify):
                 fit it are left out.
             device: That of the result, to which its leaves are moved.
             names: Those of the result. A new ``batch_size`` drops the old ones.
-            inplace: Copy the results into the leaves, and return this container.
+            inplace: Copy the results into the leaves once all are known, and return this container.
             default: What ``fn`` gets for an entry that one of ``others`` lacks.
             filter_empty: Leave out the levels that end up empty; if all do, return ``None``. By
                 default only those that ``fn`` emptied are left out.
@@ -143,10 +146,14 @@ class Apply(Densify):
         result: Self = self._applied(job, others, ())
         if result is None:
             return result if out is None or job.filter_empty else out
+        if job.inplace:
+            # Only now, so that ``fn`` has seen the old values, and a refusal changes none.
+            self._write(whole(self._batch_size), result, may_add=True)
+            result = self
         if names is not NO_DEFAULT:
             result._set_names(as_names(names, len(result._batch_size)))
         if out is not None:
-            out.update(result)
+            out.update_atomic(result)
             result = out
         if lock:
             result._lock()
@@ -161,11 +168,14 @@ class Apply(Densify):
         if job.batch_size is not None:
             size, names = job.batch_size, None
         entries: dict[str, Any] = {}
-        result = self if job.inplace else self._like(entries, size, device, names)
-        mine = self._entries() if job.inplace or self._stack_dim is not None else self._parts()
+        if job.inplace:
+            result = containers.dense._of(entries, size, None, None)
+        else:
+            result = self._like(entries, size, device, names)
+        mine = self._dense_entries() if self._stack_dim is not None else self._parts()
         wrote = False
         direct = job.is_leaf is None and not job.named and len(others) == 0
-        for key, value in list(mine.items()) if job.inplace else mine.items():
+        for key, value in mine.items():
             try:
                 if direct and type(value) is Tensor:
                     new = job.fn(value)
@@ -174,11 +184,10 @@ class Apply(Densify):
                 if new is None:
                     continue
                 wrote = True
-                if job.inplace:
-                    if new is not value or (self._remote and not is_branch(value)):
-                        self._set_path((key,), new, True, False)
-                else:
+                if not job.inplace:
                     entries[key] = result._admit(key, new, BLOCKING)
+                elif new is not value or (self._remote and not is_non_tensor(value)):
+                    entries[key] = self._as_source({key: new}, size)._get(key)
             except Exception as error:
                 blame(error, key, value)
                 raise
@@ -199,7 +208,11 @@ class Apply(Densify):
         if members and all(result is None for result in results):
             return None
         if job.inplace:
-            return self
+            changes = [
+                containers.dense._of({}, member._batch_size, None, None) if new is None else new
+                for member, new in zip(members, results, strict=True)
+            ]
+            return containers.lazy._of(changes, self._stack_dim, None) if members else None
         device = self._device if job.device is NO_DEFAULT else job.device
         parts = {
             at: member._like({}, member._batch_size, device, member._names) if new is None else new

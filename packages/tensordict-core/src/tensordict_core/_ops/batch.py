@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import traceback
-import warnings
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Self, overload
@@ -17,7 +14,7 @@ from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
-from tensordict_core._node.reading import exclusive_keys
+from tensordict_core._node.reading import refuse_exclusive_keys
 from tensordict_core._ops.locking import Locking
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -198,19 +195,10 @@ class Batch(Locking):
         return node._like(entries, self._batch_size, self._device, self._names)
 
     def _dense_entries(self) -> dict[str, Entry]:
-        """Act as ``_entries`` for a dense result, and warn of the keys that it will lack."""
-        entries = self._entries()
-        if self._stack_dim is None or all(
-            member._stack_dim is None and len(member._keys()) == len(entries)
-            for member in self._members()
-        ):
-            return entries
-        if left_out := exclusive_keys(self):
-            _warn_caller(
-                f"The keys {left_out} are left out, because only some members of the lazy stack "
-                "have them. Keep them with densify(), or exclude them first."
-            )
-        return entries
+        """Act as ``_entries`` for a dense result, which must not lack a key."""
+        if self._stack_dim is not None:
+            refuse_exclusive_keys(self)
+        return self._entries()
 
     def _stacked_if_plain(self) -> Any | None:
         """Return a dense copy, if this is a lazy stack of nothing but tensors that stack."""
@@ -339,13 +327,3 @@ def rows_shape(entry: Any) -> Size | None:
         entry.kind, "_is_shared_object", False
     )
     return None if free else entry.shape
-
-
-def _warn_caller(message: str) -> None:
-    """Warn at the first line outside of this package, however deep in the tree the walk is."""
-    package, level = __name__.partition(".")[0] + ".", 1
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not frame.f_globals.get("__name__", "").startswith(package):
-            break
-        level += 1
-    warnings.warn(message, stacklevel=level)

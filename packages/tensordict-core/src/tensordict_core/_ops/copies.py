@@ -67,7 +67,8 @@ class Copies(Casts):
             retain_none: Store the fields of a tensorclass that are ``None`` as entries.
 
         Raises:
-            RuntimeError: If the members of a lazy stack differ in the shape of a leaf.
+            RuntimeError: If the members of a lazy stack differ in their keys, or in the shape of
+                a leaf.
         """
         node = self._snapshot()
         fresh = self._stack_dim is not None or self._reads_are_copies()
@@ -247,7 +248,7 @@ class Copies(Casts):
             members = [containers.dense._of({}, inner, device, None) for _ in range(size[place])]
             return self._restack(members, place, None)
         entries: dict[str, Any] = {}
-        for key, value in self._entries().items():
+        for key, value in self._dense_entries().items():
             if isinstance(value, UnbatchedTensor):
                 entries[key] = for_batch(value.to(device, copy=True), batch_size)
             elif isinstance(value, Tensor):

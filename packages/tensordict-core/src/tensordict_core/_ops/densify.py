@@ -84,6 +84,7 @@ def _densified(members: list[Any], key: str, dim: int, size: Size, layout: torch
         return stack if model._is_objects else stack.densify(layout)
     if isinstance(model, UnbatchedTensor):
         return stack_entries(key, [value for value in found if value is not None], dim, size)
+    model = next((value for value in found if value is not None and value.numel()), model)
     if all(value is not None and value.shape == model.shape for value in found):
         return torch.stack(found, dim)
     ndim = min(len(members[0]._batch_size), model.ndim - 1)

@@ -18,7 +18,16 @@ from tensordict_core._errors import blame_path
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
+from tensordict_core._node.overlap import (
+    any_overlap,
+    has_addresses,
+    independent,
+    overlapping,
+    own_storages,
+    window,
+)
 from tensordict_core._node.pairs import ORDINARY, needs_no_graph, pair_plain
+from tensordict_core._node.writable import check_broadcasts, check_writable, take_any_write
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach, in_transform
@@ -75,7 +84,7 @@ def compute_in_place(
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
         return
     copies: list[tuple[Any, Any]] = []
-    paired = _paired(node, operands)
+    paired = _paired(node, operands) or _with_numbers(node, operands)
     if paired is not None:
         leaves, columns = paired
     else:
@@ -88,9 +97,99 @@ def compute_in_place(
         leaves = []
         node._collect(leaves, copies)
         columns = [_column(node, operand, leaves) for operand in operands]
-    _run(node, op, leaves, columns, options, _first_of_each(leaves, columns), paired is not None)
+    if paired is not None and _is_plain_write(leaves, columns):
+        _run(node, op, leaves, columns, options, None, True)
+        return
+    _run_checked(node, op, leaves, columns, options)
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
+
+
+def _is_plain_write(leaves: list[Tensor], columns: list[Any]) -> bool:
+    """Tell quickly whether ordinary leaves are all taken or all refused, and share no memory."""
+    values = columns[0] if columns and type(columns[0]) is list else []
+    tensors = leaves + values
+    try:
+        if not needs_no_graph(tensors) or not all(map(Tensor.is_same_size, leaves, values)):
+            return False
+        if len(own_storages(tensors) or ()) != len(tensors) and (
+            any_overlap(leaves) or overlapping(leaves, values)
+        ):
+            return False
+        if not take_any_write(leaves):
+            return False
+    except RuntimeError:  # There is a sparse or a nested tensor.
+        return False
+    if not all(tensor.is_cpu for tensor in tensors) and len({t.device for t in tensors}) > 1:
+        return False
+    # With one dtype, the first leaf is refused if any is.
+    return len({tensor.dtype for tensor in tensors}) == 1
+
+
+def _run_checked(
+    node: Any, op: Kernel, leaves: list[Tensor], columns: list[Any], options: dict[str, Any]
+) -> None:
+    """Run an in-place kernel on any leaves: all or none, and on the operands as they are now."""
+    chosen = _first_of_each(leaves, columns)
+    if not is_compiling():
+        _rehearse(node, op, leaves, columns, options)
+    columns = [_as_it_is_now(leaves, column) for column in columns]
+    if has_addresses() and any_overlap(leaves):
+        distinct = {window(leaf): leaf for leaf in leaves}
+        if any_overlap(list(distinct.values())):
+            # As with observations and the next ones, cut from one buffer: no element changes twice.
+            results = {mark: leaf.clone() for mark, leaf in distinct.items()}
+            _run(node, op, [results[window(leaf)] for leaf in leaves], columns, options, chosen)
+            for mark, leaf in distinct.items():
+                leaf.copy_(results[mark])
+            return
+    _run(node, op, leaves, columns, options, chosen)
+
+
+def _as_it_is_now(leaves: list[Tensor], column: Any) -> Any:
+    if type(column) is list:
+        return independent(leaves, column)
+    return (
+        column.clone() if isinstance(column, Tensor) and overlapping(leaves, [column]) else column
+    )
+
+
+def _rehearse(
+    node: Any, op: Kernel, leaves: list[Tensor], columns: list[Any], options: dict[str, Any]
+) -> None:
+    """Raise what the kernel would raise for any leaf. Each kind of leaf is tried on a sample."""
+    tried: dict[Any, int] = {}
+    at = 0
+    try:
+        for at, leaf in enumerate(leaves):
+            tensors = [value for value in _row(columns, at) if isinstance(value, Tensor)]
+            check_writable(leaf, any(value.requires_grad for value in tensors))
+            is_dense = all(map(_is_dense, (leaf, *tensors)))
+            for value in tensors if is_dense else ():
+                check_broadcasts(value.shape, leaf.shape)
+            kinds = [(t.dtype, t.device, t.ndim == 0) for t in (leaf, *tensors)] if is_dense else ()
+            tried.setdefault(tuple(kinds) or at, at)
+        with torch.no_grad():
+            for kinds, at in tried.items() if len(tried) > 1 else ():
+                row = [leaves[at], *_row(columns, at)]
+                if isinstance(kinds, int):
+                    op.one(row[0].clone(), *row[1:], **options)
+                else:
+                    op.one(*map(_sample, row), **options)
+    except Exception as error:
+        blame_path(error, node._named_leaves()[at][0], leaves[at], *_row(columns, at))
+        raise
+
+
+def _is_dense(leaf: Tensor) -> bool:
+    is_wrapper = type(leaf) not in ORDINARY and hasattr(leaf, "__tensor_flatten__")
+    return leaf.layout is torch.strided and not (leaf.is_nested or is_wrapper)
+
+
+def _sample(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.ones([1] if value.ndim else [], dtype=value.dtype, device=value.device)
 
 
 def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
@@ -111,6 +210,16 @@ def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]
         if pair_plain(other, node, theirs, mine, True, bool(node._batch_size))
         else None
     )
+
+
+def _with_numbers(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
+    """Act as ``_paired``, if all the operands are numbers."""
+    if node._remote or is_compiling() or not all(type(one) in _NUMBERS for one in operands):
+        return None
+    leaves: list[Tensor] = []
+    copies: list[tuple[Any, Any]] = []
+    node._collect(leaves, copies)
+    return None if copies or not ORDINARY.issuperset(map(type, leaves)) else (leaves, [*operands])
 
 
 def _as_operand(node: Any, operand: Any) -> Any:
@@ -181,22 +290,14 @@ def _first_of_each(leaves: list[Tensor], columns: list[Any]) -> list[int] | None
             return None
         marks: list[Any] = list(zip(*lists, strict=True))
     else:
-        try:
-            if len(set(map(Tensor.data_ptr, leaves))) == len(leaves):
-                return None
-            marks = list(zip(*[map(_memory_of, tensors) for tensors in lists], strict=True))
-        except RuntimeError:  # Inside vmap, a tensor has no address.
-            marks = list(zip(*[map(id, tensors) for tensors in lists], strict=True))
+        mark_of = window if has_addresses() else id
+        if len(set(map(mark_of, leaves))) == len(leaves):
+            return None
+        marks = list(zip(*[map(mark_of, tensors) for tensors in lists], strict=True))
     first: dict[Any, int] = {}
     for position, mark in enumerate(marks):
         first.setdefault(mark, position)
     return list(first.values())
-
-
-def _memory_of(leaf: Tensor) -> Any:
-    if leaf.is_nested or not leaf.data_ptr():
-        return id(leaf)
-    return leaf.data_ptr(), leaf.device, leaf.dtype, leaf.shape, leaf.stride()
 
 
 def _run(
@@ -257,10 +358,7 @@ def _blame_by_trial(
     for at, (path, _) in enumerate(node._named_leaves()):
         leaf, row = leaves[at], _row(columns, at)
         try:
-            trial = leaf.clone()
-            if not leaf.is_nested and 0 in leaf.stride():
-                trial = trial.as_strided(leaf.shape, [min(step, 1) for step in leaf.stride()])
-            op.one(trial, *row, **options)
+            op.one(leaf.clone(), *row, **options)
         except RuntimeError:
             blame_path(error, path, leaf, *row)
             return

@@ -18,7 +18,7 @@ from tensordict_core._ops.writes import Writes
 from tensordict_core._ragged import read_ragged
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, NON_BLOCKING
-from tensordict_core._values import without_rounding
+from tensordict_core._values import as_objects, without_rounding
 from tensordict_keys import KeyPath, NestedKey, key_path, missing_key_error, suggest_spelling
 
 
@@ -102,8 +102,8 @@ class Entries(Writes):
         Args:
             key: A string, or a tuple of strings for a nested entry.
             item: A tensor or a tensordict. A dictionary becomes a tensordict; numbers, and arrays
-                and lists of them, a tensor; any other list one object per row; and anything else
-                one object for all rows.
+                and lists of them, a tensor; any other list, array, or pandas or Arrow column one
+                object per row; and anything else one object for all rows.
             inplace: Copy into the entry if it exists, rather than replace it.
             non_blocking: Do not wait for a copy between devices.
 
@@ -264,10 +264,16 @@ class Entries(Writes):
                 raise KeyThroughLeafError(key, path[1])
             if self._stack_dim is not None and self._holders_of(path[:1]):
                 # Some members have this level already, and must keep what it holds.
-                for member in self._members():
-                    if key not in member._keys():
+                lacking = [member for member in self._members() if key not in member._keys()]
+                try:
+                    for member in lacking:
                         member._set_path(path[:1], {}, False, False)
-                self._set_path(path, value, inplace, non_blocking)
+                    self._set_path(path, value, inplace, non_blocking)
+                except Exception:
+                    for member in lacking:
+                        if key in member._keys():
+                            member._drop(key)
+                    raise
                 return
             # The new levels are built aside, so that a refused value leaves none behind.
             value = {path[1:]: value}
@@ -297,9 +303,7 @@ class Entries(Writes):
                 if is_branch(target) and isinstance(value, Mapping):
                     value = target._as_source(value, size)
                 elif is_non_tensor(class_of(target)):
-                    by_row = size and isinstance(value, list)
-                    column = containers.object_column
-                    value = column.from_list(value) if by_row else containers.shared_object(value)
+                    value = as_objects(value, size)
                 else:
                     value = without_rounding(value, target)
             source._merge_path(path, value)

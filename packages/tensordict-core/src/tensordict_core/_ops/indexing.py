@@ -54,11 +54,13 @@ class Indexing(Renaming):
             return value if type(value) is Tensor else content_of(value)
         if index is Ellipsis or (type(index) is tuple and not index):
             return self
-        return self._index(parse_index(index, self._batch_size))
+        rows = parse_index(index, self._batch_size)
+        rows.check_bounds()
+        return self._index(rows)
 
     def __getitems__(self, indices: Sequence[int]) -> Self:
         """Return several rows at once. A ``DataLoader`` reads its batches this way."""
-        return self._read(parse_index(torch.as_tensor(indices, dtype=torch.long), self._batch_size))
+        return self._along(0, torch.as_tensor(indices, dtype=torch.long))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store an entry as ``set`` does, or write rows in place.
@@ -123,8 +125,7 @@ class Indexing(Renaming):
         parent = self._branch(path[:-1])
         objects = is_non_tensor(class_of(entry))
         by_batch = objects or (isinstance(entry, Tensor) and entry.is_nested)
-        rows = parse_index(index, parent._batch_size if by_batch else entry.shape)
-        rows.check_bounds()
+        rows = parse_index(index, parent._batch_size if by_batch else entry.shape).for_writing()
         if objects:
             value = parent._as_source({path[-1]: value}, rows.size)._get(path[-1])
         elif isinstance(value, (list, tuple, np.ndarray)):
@@ -138,13 +139,18 @@ class Indexing(Renaming):
         self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
     ) -> None:
         rows = parse_index(index, self._batch_size)
-        if isinstance(value, Node) and (
-            scatter_plain(self, value, rows)
-            if rows.advanced
-            else copy_rows_plain(self, value, rows.items, rows.size, non_blocking)
-        ):
+        if not rows.advanced:
+            if not isinstance(value, Node) or not copy_rows_plain(
+                self, value, rows.items, rows.size, non_blocking
+            ):
+                self._write(rows, self._rows_from(value, rows), may_add, non_blocking)
             return
-        self._write(rows, self._rows_from(value, rows), may_add, non_blocking)
+        value = self._rows_from(value, rows)
+        if is_branch(value) and (last := rows.last_of_repeats()) is not None:
+            value = value._read(last.over(value._batch_size))
+        rows.check_bounds()
+        if not isinstance(value, Node) or not scatter_plain(self, value, rows):
+            self._write(rows, value, may_add, non_blocking)
 
     def _rows_from(self, value: Any, rows: Index) -> Any:
         """Return what a user assigns to ``rows`` as a container of their size, or as a tensor."""
@@ -214,7 +220,9 @@ class Indexing(Renaming):
 
     def _along(self, dim: int, item: Any) -> Self:
         """Index one batch dimension, and return the rows in memory."""
-        return self._read(parse_index((*[EVERYTHING] * dim, item), self._batch_size))
+        rows = parse_index((*[EVERYTHING] * dim, item) if dim else item, self._batch_size)
+        rows.check_bounds()
+        return self._read(rows)
 
     def masked_select(self, mask: Tensor, *, inplace: bool = False) -> Self:
         """Return a copy of the rows where ``mask`` is true, along one dimension.

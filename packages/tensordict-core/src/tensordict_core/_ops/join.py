@@ -9,15 +9,14 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
-from tensordict_core._errors import blame
+from tensordict_core._errors import ExclusiveKeysError, blame
+from tensordict_core._index import whole
 from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, check_container, is_branch
-from tensordict_core._node.pairs import share_storage
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.split import Split
-from tensordict_core._ops.update import Update
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -131,10 +130,7 @@ class Join(Split):
             )
         if self._stack_dim != dim:
             return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)
-        if share_storage([self], items):  # One member could be the source of a later one.
-            items = [item._map(torch.clone) for item in items]
-        for member, item in zip(self._members(), items, strict=True):
-            Update.update(member, item, clone=True, inplace=True)
+        self._write(whole(size), containers.lazy(*items, stack_dim=dim), may_add=True)
         return self
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
@@ -168,7 +164,8 @@ class Join(Split):
         inner = self._stack_dim
         if dim in [item._stack_dim for item in items]:
             members = [row for item in items for row in item._unbind(dim)]
-            copies = [member._map(torch.clone) for member in members]
+            device = _common_device(items)
+            copies = [member._map(torch.clone, device) for member in members]
             return self._restack(copies, dim, self._name_of(dim))
         if inner is not None and _shared_stack_dim(items) == inner and size[inner]:
             groups = zip(*[item._members() for item in items], strict=True)
@@ -197,7 +194,7 @@ def stack_entries(
             _check_kinds(values)
             return first._stack(values, dim, lazily_if_needed)
         if isinstance(first, UnbatchedTensor):
-            return _one_unbatched(values, size)
+            return one_unbatched(values, size)
         return _stack_tensors(key, values, dim)
     except Exception as error:
         blame(error, key)
@@ -212,8 +209,9 @@ def cat_entries(key: str, values: list[Entry], dim: int, size: Size) -> Entry:
         if isinstance(first, Join):
             return first._cat(values, dim)
         if isinstance(first, UnbatchedTensor):
-            return _one_unbatched(values, size)
-        return cat_nested(values, dim) if first.is_nested else torch.cat(values, dim)
+            return one_unbatched(values, size)
+        is_nested = any(value.is_nested for value in values)
+        return cat_nested(values, dim) if is_nested else torch.cat(values, dim)
     except Exception as error:
         blame(error, key, *values[:2])
         raise
@@ -246,17 +244,11 @@ def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:
             return [(key, [row[key] for row in rows]) for key in first]
         except KeyError:
             pass
-    odd = sorted({key for row in rows for key in row if any(key not in other for other in rows)})
+    odd = sorted(set().union(*rows) - set(first).intersection(*rows))
     raise ExclusiveKeysError(
         f"The sets of keys in the tensordicts to {verb} are exclusive: not all have {odd}. "
         "lazy_stack() and maybe_dense_stack() accept that."
     )
-
-
-class ExclusiveKeysError(RuntimeError, KeyError):
-    """Containers to be joined differ in their keys."""
-
-    __str__ = RuntimeError.__str__
 
 
 def cat_size(items: list[Any], dim: int) -> Size:
@@ -288,7 +280,8 @@ def _stack_tensors(key: str, values: list[Tensor], dim: int) -> Tensor:
         ) from None
 
 
-def _one_unbatched(values: list[Tensor], size: Size) -> Tensor:
+def one_unbatched(values: list[Tensor], size: Size) -> Tensor:
+    """Return the unbatched tensor that all the joined containers hold."""
     first = values[0]
     for value in values[1:]:
         if value is not first and not is_compiling() and not _same_values(first, value):

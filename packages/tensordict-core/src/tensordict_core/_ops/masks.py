@@ -85,10 +85,9 @@ class Masks(Comparison):
         if isinstance(other, Masks) and other._batch_size[: len(size)] != size:
             other = other._filling(size, self)
         result = self._chosen(rows, other, pad)
-        if out is None:
-            return result
-        out.update(result, inplace=not update_batch_size, update_batch_size=update_batch_size)
-        return out
+        if out is not None and update_batch_size:
+            return out.update_atomic(result, update_batch_size=True)
+        return result._into(out)
 
     def _per_row(self, mask: Tensor) -> Tensor:
         """Return a mask over the first batch dimensions with one dimension for each of them."""

@@ -49,7 +49,7 @@ class Padding(TensorLike):
         return self
 
     def to_padded_tensor(self, padding: float = 0.0, mask_key: NestedKey | None = None) -> Self:
-        """Return the tree with each nested tensor padded to an ordinary one.
+        """Return a dense tree, with nested tensors and the leaves of lazy stacks padded.
 
         The other leaves are shared. A ragged batch dimension, of size -1, becomes its longest.
 
@@ -70,9 +70,10 @@ class Padding(TensorLike):
         """
         if mask_key is None:
             return cast(Self, without_nested(self, padding))
-        if -1 not in self._batch_size:
+        # The members of a lazy stack may just happen to be equally long.
+        if -1 not in self._batch_size and (self._stack_dim is None or self.ndim < 2):
             raise RuntimeError(
                 "mask_key should only be provided if a batch dimension is ragged, but the batch "
-                f"size is {list(self._batch_size)}."
+                f"size is {list(self._batch_size)}. collate(pad_keys=, mask_key=) masks features."
             )
         return cast(Self, without_nested(self, padding).set(mask_key, valid_rows(self)))

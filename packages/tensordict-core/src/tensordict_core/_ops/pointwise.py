@@ -19,6 +19,7 @@ from tensordict_core._ops.pointwise_factories import (
     scaled_in_place,
     unary,
 )
+from tensordict_core._ops.writes import Plan
 from tensordict_keys import NestedKey, key_path
 
 _LERP, _LERP_ = kernel("lerp"), kernel("lerp_")
@@ -231,11 +232,13 @@ class Pointwise(Apply):
         if is_branch(entry):
             compute_in_place(entry, _FILL_, (value,), {})
             return self
-        for holder in self._holders_of(path):
-            if holder._remote and not holder.is_non_tensor(path[-1]):
-                holder.set_at_(path[-1], value, whole(holder._batch_size))
-            elif isinstance(leaf := holder._get(path[-1]), Tensor):
-                leaf.fill_(value)
+        holders = [h for h in self._holders_of(path) if not h.is_non_tensor(path[-1])]
+
+        def fill(plan: Plan) -> None:
+            for holder in holders:
+                holder._plan_entry(path[-1], whole(holder._batch_size), value, plan, False)
+
+        self._run_plan(fill, False, False)
         return self
 
     def _computed(self, op: Kernel, *operands: Any, **options: Any) -> Self:

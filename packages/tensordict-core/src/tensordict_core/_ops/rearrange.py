@@ -8,9 +8,11 @@ from typing import Any, Self
 from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_dims, as_size, check_tensor
-from tensordict_core._move import Move, batch_dim
+from tensordict_core._index import can_be_read
+from tensordict_core._move import DimensionError, Move, batch_dim
 from tensordict_core._node.kernels import check_container
 from tensordict_core._node.operands import with_ndim
+from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.shape import Shape
 
 
@@ -207,7 +209,14 @@ class Rearrange(Shape):
                 f"of shape {list(index.shape)}."
             )
         if inplace and out is not None:
-            raise RuntimeError("gather takes either out or inplace=True, not both.")
+            raise WriteError("gather takes either out or inplace=True, not both.")
+        if can_be_read(index) and index.numel() and old[at] >= 0:
+            low, high = index.aminmax()
+            if low < 0 or high >= old[at]:
+                raise DimensionError(
+                    f"index {int(low if low < 0 else high)} is out of bounds for dimension {at} "
+                    f"with size {old[at]}"
+                )
 
         def gather(leaf: Tensor) -> Tensor:
             picks = with_ndim(index.to(leaf.device), leaf.ndim, index.ndim)
@@ -221,5 +230,6 @@ class Rearrange(Shape):
         if out is None:
             return self
         check_container(out, "out")
-        out.update(self, inplace=True)
+        if not out._copy_quickly(self, False):
+            out._take_result(self)
         return out

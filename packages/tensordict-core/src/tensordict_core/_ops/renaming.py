@@ -229,8 +229,10 @@ class Renaming(WriteBack):
                 [below for below, _ in leaf_items(value, (), [])] if is_branch(value) else [None]
             )
             paths += [path if below is None else (*path, *key_path(below)) for below in inner]
-            if overlap := find_overlap(paths):
-                raise KeyError(f"Unflattening {key!r} would make {overlap[0]} meet {overlap[1]}.")
+        if overlap := find_overlap(paths):
+            raise KeyError(f"Unflattening the keys would make {overlap[0]} meet {overlap[1]}.")
+        for key, value in self._parts().items():
+            (path,) = split_keys([key], separator)
             result._merge_path(path, value._copy() if is_branch(value) else value)
         return result
 

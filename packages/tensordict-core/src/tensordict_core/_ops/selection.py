@@ -11,7 +11,6 @@ from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._errors import KeyThroughLeafError
 from tensordict_core._kinds import is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import is_branch
-from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.listing import Listing
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
@@ -30,7 +29,7 @@ class Selection(Listing):
     ) -> Self:
         """Return a container with only these entries, over the same tensors.
 
-        A nested level that is selected whole is shared with the result, unless this one is locked.
+        The levels of the result are new, so its keys can change without changing these.
 
         Args:
             *keys: The entries to keep.
@@ -59,8 +58,7 @@ class Selection(Listing):
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
         """Return a container without these entries, over the same tensors.
 
-        Missing keys are skipped. A nested level that loses nothing is shared with the result,
-        unless this one is locked.
+        Missing keys are skipped. The levels of the result are new.
 
         Args:
             *keys: The entries to leave out.
@@ -72,7 +70,9 @@ class Selection(Listing):
         """
         if not inplace:
             return self._exclude(key_tree(keys))
-        paths = [key_path(key) for key in keys]
+        return self._drop_paths([key_path(key) for key in keys])
+
+    def _drop_paths(self, paths: list[KeyPath]) -> Self:
         return self._drop_all(
             [(node, path[-1]) for path in paths for node in self._holders_of(path)]
         )
@@ -134,7 +134,7 @@ class Selection(Listing):
                     result._set_path(names[path], default, False, False)
             if reproduce_struct:
                 result._add_levels_of(self)
-            rest = rest._exclude(key_tree(present))
+            rest._drop_paths(present)
             results.append(result)
             taken += present
         if inplace:
@@ -162,9 +162,10 @@ class Selection(Listing):
         """
         paths = [key_path(key) for key in keys]
         present = [path for path in paths if (strict and default is NO_DEFAULT) or path in self]
-        result = self._select(key_tree(present), True)._copy()
+        result = self._select(key_tree(present), True)
+        found = set(present)
         for path in paths:
-            if path not in present:
+            if path not in found:
                 result._set_path(path, None if default is NO_DEFAULT else default, False, False)
         self.exclude(*present, inplace=True)
         if filter_empty:
@@ -215,7 +216,7 @@ class Selection(Listing):
         for key, below in tree.items():
             value = self._get(key) if below is None else self._describe(key)
             if below is None and value is not None:
-                entries[key] = value if type(value) is Tensor else self._shareable(value)
+                entries[key] = value._copy() if is_branch(value) else value
             elif below is not None and is_branch(value):
                 entries[key] = value._select(below, strict)
             elif strict:
@@ -235,7 +236,7 @@ class Selection(Listing):
                     entries[key] = value._exclude(below)
                     continue
             if type(value) is not Tensor:
-                value = self._shareable(self._get(key) if self._remote else value)
+                value = value._copy() if is_branch(value) else self._get(key)
             entries[key] = value
         return self._like(entries, self._batch_size, self._device, self._names)
 
@@ -265,7 +266,3 @@ class Selection(Listing):
             if key in node._keys():
                 node._drop(key)
         return self
-
-    def _shareable(self, entry: Entry) -> Entry:
-        """Return an entry for an unlocked result in memory: itself, unless this level is not."""
-        return entry._copy() if (self._locked or self._remote) and is_branch(entry) else entry

@@ -41,6 +41,10 @@ class TensorLike(Copies):
         """Set ``requires_grad`` on every tensor. An integer one raises ``RuntimeError``."""
         if requires_grad:
             self._check_holds_tensors("requires_grad_()")
+        # Tried on an alias first, so that a refusal changes no leaf.
+        self._map(
+            lambda leaf: (leaf.detach() if leaf.is_leaf else leaf).requires_grad_(requires_grad)
+        )
         self._map(lambda leaf: leaf.requires_grad_(requires_grad))
         return self
 
@@ -51,11 +55,7 @@ class TensorLike(Copies):
 
     @data.setter
     def data(self, value: Any) -> None:
-        def assign(leaf: Tensor, new: Tensor) -> None:
-            leaf.data = new
-
-        self._check_holds_tensors("Assigning data")
-        self.apply(assign, value)
+        self._assign("data", value)
 
     @property
     def grad(self) -> Any:
@@ -64,11 +64,21 @@ class TensorLike(Copies):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        def assign(leaf: Tensor, new: Tensor | None = None) -> None:
-            leaf.grad = new
+        self._assign("grad", *([] if value is None else [value]), default=None)
 
-        self._check_holds_tensors("Assigning grad")
-        self.apply(assign, *([] if value is None else [value]), default=None)
+    def _assign(self, attribute: str, *values: Any, **options: Any) -> None:
+        """Set an attribute of every tensor, or of none."""
+        self._check_holds_tensors(f"Assigning {attribute}")
+        pairs = []
+
+        def rehearse(leaf: Tensor, new: Tensor | None = None) -> None:
+            if new is not None:
+                setattr(leaf.detach().requires_grad_(leaf.requires_grad), attribute, new)
+            pairs.append((leaf, new))
+
+        self.apply(rehearse, *values, **options)
+        for leaf, new in pairs:
+            setattr(leaf, attribute, new)
 
     def _check_holds_tensors(self, action: str) -> None:
         remote: list[Any] = []

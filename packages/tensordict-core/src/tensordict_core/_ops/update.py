@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch.compiler import is_compiling
@@ -26,6 +26,7 @@ from tensordict_core._ops.update_input import (
     limited,
     with_keywords,
 )
+from tensordict_core._ops.update_source import as_it_is_now
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -97,9 +98,10 @@ class Update(Indexing):
         if kwargs or (type(source) is not dict and type(source) is not type(self)):
             source = with_keywords(source, kwargs)
         if self._remote:
+            source = as_it_is_now(self, source, inplace)
             self._atomically(lambda: self._update(source, options, only))
-        elif source is not self or clone:
-            self._update(source, options, only)
+        elif (source is not self or clone) and not self._merge_quickly(source, options, only):
+            self._update(as_it_is_now(self, source, inplace), options, only)
         return self
 
     def update_atomic(
@@ -129,7 +131,7 @@ class Update(Indexing):
             ...     list(td.keys())
             []
         """
-        source = with_keywords(input_dict_or_td, kwargs)
+        source = as_it_is_now(self, with_keywords(input_dict_or_td, kwargs), inplace)
         only = None if keys_to_update is None else chosen_keys(keys_to_update)
         written = keys_of(source) if only is None else only
         undo: list[Callable[[], object]] = []
@@ -156,18 +158,19 @@ class Update(Indexing):
     ) -> Self:
         """Copy each entry of the input into the one that exists here, also under a lock.
 
-        Between consolidated containers of one layout, this is one copy per dtype. If a value does
-        not fit, some others may be written: ``update_atomic(..., inplace=True)`` takes them back.
+        Between consolidated containers of one layout, this is one copy per dtype. If a value is
+        refused, nothing changes.
 
         Args:
             input_dict_or_td: A tensordict, or a mapping that may be nested and have tuple keys.
-            clone: Copy the values first, in case they share memory with this container.
+            clone: Copy the values first. Those that share memory with a target always are.
             non_blocking: Do not wait for copies between devices.
             keys_to_update: Write only these keys.
             **kwargs: More top-level entries. They win over those of the input.
 
         Raises:
-            KeyError: If a key is missing here. After ``share_memory_``, only a tensor's counts.
+            KeyError: If a key is missing here. A locked buffer that is wholly in shared memory
+                passes over the non-tensor entries that it lacks.
             RuntimeError: If a value does not fit its entry.
         """
         source: Any = input_dict_or_td
@@ -251,18 +254,15 @@ class Update(Indexing):
     def _without_unshareable(self, source: Any) -> Any:
         """Leave out the objects that a buffer in shared memory has no entry for.
 
-        It could not pass them on: TorchRL's workers send them through a pipe instead. Every CUDA
-        tensor counts as shared, so there only the lock tells such a buffer.
+        TorchRL's workers send them through a pipe instead.
         """
-        if self._remote or self._directory or self._packed:
+        if not self._locked or self._directory or self._packed:
             return source
         objects = source._list(True, True, is_non_tensor, False, read=False)
         absent = [key_path(key) for key, _ in objects if key not in self]
-        if not absent or not any(
-            leaf.is_shared() and (leaf.is_cpu or self._locked) for leaf in self._leaves()
-        ):
+        if not absent or not cast(Any, self).is_shared():
             return source
-        source = source._exclude(key_tree(absent))._copy()
+        source = source._exclude(key_tree(absent))
         source._prune(absent)
         return source
 
@@ -277,16 +277,19 @@ class Update(Indexing):
                 return True
         return copy_plain(self, source, non_blocking)
 
+    def _merge_quickly(self, source: Any, options: Options, only: KeyTree | None) -> bool:
+        """Do a whole update that cannot be refused. If it is not such a one, return false."""
+        is_copy = options == IN_PLACE and only is None and isinstance(source, Node)
+        return is_copy and self._copy_quickly(source, False)
+
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if isinstance(source, Update):
-            if options == IN_PLACE and only is None and self._copy_quickly(source, False):
-                return
             if options.resize:
                 self._resize_for(source, options, only)
             if self._stack_dim is not None and len(source._batch_size) > self._stack_dim:
                 self._update_members(source, options, only)
                 return
-            source = source._dense_entries()
+            source = self._entries_of(source, only)
         for key, value in list(source.items()):
             if type(key) is not str:
                 key, *rest = key_path(key)
@@ -296,10 +299,28 @@ class Update(Indexing):
             elif key in only:
                 self._update_entry(key, value, options, only[key])
 
+    def _entries_of(self, source: Any, only: KeyTree | None) -> dict[str, Any]:
+        """Return the entries of a container that is merged into this level."""
+        if only is not None and source._stack_dim is not None:
+            source = source._select(only, False)
+        entries: dict[str, Any] = source._dense_entries()
+        size, theirs = self._batch_size, source._batch_size
+        shared = min(len(size), len(theirs))
+        # One object for all rows fits any batch size, so only this tells that the rows are others.
+        only_objects = len(entries) > 0 and all(is_non_tensor(e) for e in entries.values())
+        if only_objects and not starts_with(theirs[:shared], size[:shared]):
+            raise batch_error("the update", size, theirs)
+        return entries
+
     def _update_entry(self, key: str, value: Any, options: Options, only: KeyTree | None) -> None:
         nested = is_branch(value) or (isinstance(value, Mapping) and not isinstance(value, Node))
         if nested and not (options.is_leaf and is_branch(value) and options.is_leaf(type(value))):
             target = self._describe(key)
+            if is_branch(target) and _needs_members(self, target, value, options):
+                target = target.to_lazystack(value._stack_dim)._copy()
+                target._update(value, options, only)
+                self._set_path((key,), target, False, False)
+                return
             if is_branch(target):
                 try:
                     target._update(value, options, only)
@@ -322,10 +343,12 @@ class Update(Indexing):
     def _update_members(self, source: Any, options: Options, only: KeyTree | None) -> None:
         dim, members = self._stack_dim, self._members()
         rows = source._unbind(dim)
-        # Of a longer lazy stack, the members past the end are left out.
-        if len(rows) < len(members) or (len(rows) > len(members) and source._stack_dim != dim):
-            raise batch_error("the update", self._batch_size, source._batch_size)
-        for member, row in zip(members, rows, strict=False):
+        if len(rows) != len(members):
+            raise RuntimeError(
+                f"batch dimension mismatch: the lazy stack has {len(members)} members, and the "
+                f"input has {len(rows)}. Pass update_batch_size=True to take its number."
+            )
+        for member, row in zip(members, rows, strict=True):
             member._update(row, options, only)
 
     def _resize_for(self, source: Any, options: Options, only: KeyTree | None) -> None:
@@ -361,6 +384,17 @@ class Update(Indexing):
         for key, value in self._outline().items():
             if is_branch(value) and key not in source._keys():
                 value._set_batch_size(size)
+
+
+def _needs_members(parent: Node, level: Any, value: Any, options: Options) -> bool:
+    """Tell whether a dense level has to become a lazy stack, to take members that differ."""
+    if options.inplace or parent._remote or level._stack_dim is not None or not is_branch(value):
+        return False
+    return (
+        value._stack_dim is not None
+        and value._batch_size == level._batch_size
+        and not value._unwrapped()._is_even()
+    )
 
 
 def _warn(message: str, category: type[Warning]) -> None:

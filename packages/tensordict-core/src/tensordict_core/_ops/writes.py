@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from tensordict_core._errors import blame
-from tensordict_core._index import Index
+from tensordict_core._index import Index, whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
-from tensordict_core._node.pairs import may_overlap
+from tensordict_core._node.overlap import independent, same_window
 from tensordict_core._node.protocol import Entry
+from tensordict_core._node.writable import WriteError, check_writable
 from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
@@ -24,41 +26,67 @@ from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import missing_key_error
 
 
-class WriteError(RuntimeError, ValueError):
-    """A value does not fit the entry that it should be copied into."""
+class _Step(NamedTuple):
+    """``write(value)`` changes ``target``, which is the entry ``key`` or some rows of it."""
+
+    key: str
+    target: Entry
+    write: Callable[[Any], object]
+    value: Any
+    records_grad: bool
 
 
 class Plan:
-    """The steps of one write.
+    """The steps of one write. All are checked, and have read their source, before one is done.
 
     Attributes:
         may_add: Whether a missing key is allocated. If not, it is an error.
-        steps: What remains to do, each with the key and the target to name if it fails.
+        shares: Whether a write of all rows stores a new entry itself, and not a copy.
         added: The entries allocated so far, which a refusal takes out again.
     """
 
-    __slots__ = ("added", "may_add", "non_blocking", "steps")
+    __slots__ = ("_steps", "added", "may_add", "non_blocking", "shares")
 
-    def __init__(self, may_add: bool, non_blocking: bool = False) -> None:
+    def __init__(self, may_add: bool, non_blocking: bool = False, shares: bool = False) -> None:
         self.may_add = may_add
         self.non_blocking = non_blocking
-        self.steps: list[tuple[Callable[[], object], str, Entry]] = []
+        self.shares = shares
+        self._steps: list[_Step] = []
         self.added: list[tuple[Node, str]] = []
+
+    def add(self, key: str, target: Entry, write: Callable[[Any], object], value: Any) -> None:
+        """Have ``write(value)`` run later, in the present gradient mode."""
+        self._steps.append(_Step(key, target, write, value, torch.is_grad_enabled()))
 
     def run(self, fill: Callable[[Plan], None]) -> None:
         """Let ``fill`` add the steps, then do them."""
         try:
             fill(self)
+            in_memory = [step for step in self._steps if isinstance(step.target, Tensor)]
+            values = independent([s.target for s in in_memory], [s.value for s in in_memory])
+            # A file, a server or stored objects can still fail, and so go first.
+            for step in self._steps:
+                if not isinstance(step.target, Tensor):
+                    _do(step, step.value)
+            for step, value in zip(in_memory, values):
+                _do(step, value)
         except BaseException:
             for node, key in reversed(self.added):
-                node._drop(key)
+                if key in node._keys():
+                    node._drop(key)
             raise
-        for step, key, target in self.steps:
-            try:
-                step()
-            except Exception as error:
-                blame(error, key, target)
-                raise
+
+
+def _do(step: _Step, value: Any) -> None:
+    try:
+        if step.records_grad or not torch.is_grad_enabled():
+            step.write(value)
+        else:
+            with torch.no_grad():
+                step.write(value)
+    except Exception as error:
+        blame(error, step.key, step.target)
+        raise
 
 
 class Writes(Admission):
@@ -66,9 +94,14 @@ class Writes(Admission):
 
     def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
         """Write a container, or one tensor or number for all leaves, into some rows."""
-        if index.advanced:
-            index.check_bounds()
-        self._run_plan(lambda plan: self._plan(index, value, plan), may_add, non_blocking)
+        rows = index.for_writing()
+        self._run_plan(lambda plan: self._plan(rows, value, plan), may_add, non_blocking)
+
+    def _take_result(self, result: Any) -> None:
+        """Copy all of ``result`` into this container, which takes the entries that it lacks."""
+        rows = whole(self._batch_size)
+        plan = partial(self._plan, rows, result)
+        self._atomically(lambda: Plan(may_add=True, shares=True).run(plan))
 
     def _run_plan(self, fill: Callable[[Plan], None], may_add: bool, non_blocking: bool) -> None:
         self._atomically(lambda: Plan(may_add, non_blocking).run(fill))
@@ -95,6 +128,8 @@ class Writes(Admission):
         target = self._describe(key)
         if target is None:
             target = self._allocate(key, index, value, plan)
+            if target is None:
+                return
         if isinstance(target, Admission) and target._batch_size != self._batch_size:
             target._under(key, self._batch_size)
         if is_branch(target):
@@ -107,66 +142,79 @@ class Writes(Admission):
         if type(target) is not Tensor and is_non_tensor(class_of(target)):
             if aligned and isinstance(value, Tensor):
                 value = _one_object_per_row(value, index.size)
-            step = self._objects_step(key, index, target, value)
+            self._plan_objects(key, index, target, value, plan)
         elif isinstance(value, Node):
             raise WriteError(f"Cannot write Python objects into the tensor {key!r}.")
         else:
-            step = self._tensor_step(key, index, target, value, plan, aligned)
-        plan.steps.append((step, key, target))
+            self._plan_tensor(key, index, target, value, plan, aligned)
 
-    def _allocate(self, key: str, index: Index, value: Any, plan: Plan) -> Entry:
+    def _allocate(self, key: str, index: Index, value: Any, plan: Plan) -> Entry | None:
+        """Add an entry, and return it unless it holds ``value`` already."""
         if not plan.may_add:
             raise missing_key_error(key, self._keys(), type(self).__name__)
         self._check_unlocked()
         ndim = len(index.size)
-        if self._remote and type(value) is Tensor and not value.is_nested:
+        is_nested = isinstance(value, Tensor) and value.is_nested
+        is_done = not index.items and (plan.shares or is_nested)
+        if is_done:
+            self._put(key, self._admit(key, value if plan.shares else value.clone(), BLOCKING))
+        elif self._remote and type(value) is Tensor and not is_nested:
             shape = Size((*index.source, *value.shape[ndim:]))
             self._put_zeros(key, shape, value.dtype, self._device or value.device)
         else:
             self._put(key, self._admit(key, blank_entry(value, ndim, index.source), BLOCKING))
         plan.added.append((self, key))
-        return self._describe(key)
+        return None if is_done else self._describe(key)
 
-    def _tensor_step(
+    def _plan_tensor(
         self, key: str, index: Index, target: Any, value: Any, plan: Plan, aligned: bool
-    ) -> Callable[[], object]:
+    ) -> None:
         if not isinstance(value, Tensor):
             value = torch.tensor(value, dtype=target.dtype, device="cpu")
+        if value.is_meta and not getattr(target, "is_meta", False):
+            raise WriteError(f"Cannot copy out of meta tensor into {key!r}: it has no data.")
         if isinstance(target, UnbatchedTensor):
-            return partial(target.copy_, _fit(key, value, target.shape, None), plan.non_blocking)
-        if not self._remote and target.is_nested:
-            return _nested_step(key, index, target, value)
+            index, aligned = whole(Size()), False
+        elif not self._remote and target.is_nested:
+            check_writable(target, value.requires_grad)
+            plan.add(key, target, _nested_write(key, index, target, value), value)
+            return
         shape = index.size_of(target.shape)
         if value.is_nested or value.shape != shape:
             value = _fit(key, value, shape, len(index.size) if aligned else None)
-        if self._remote:
-            return partial(self._put_at, key, index, value.to(target.dtype).expand(shape))
-        if not index.items:
-            return partial(target.copy_, value, plan.non_blocking)
-        if target.layout is not torch.strided:
+        if self._remote and not isinstance(target, UnbatchedTensor):
+            value = value.to(target.dtype).expand(shape)
+            plan.add(key, None, partial(self._put_at, key, index), value)
+            return
+        if target.layout is not value.layout or (index.items and value.layout is not torch.strided):
             raise WriteError(
-                f"Cannot write into rows of the sparse tensor {key!r}. Replace it as a whole."
+                f"Cannot write into rows of the sparse tensor {key!r}, or between a sparse and a "
+                "dense one. Replace it as a whole."
             )
-        if may_overlap(target, value):
-            value = value.clone()
-        if index.advanced:
+        if index.advanced or (index.items and is_compiling()):
+            check_writable(target, value.requires_grad, whole=False)
             # Unlike a copy into a view, a scatter converts neither the dtype nor the device.
+            write = partial(target.__setitem__, index.items_on(target.device))
             value = value.to(target.device, target.dtype)
-        elif plan.non_blocking:
-            return partial(target[index.items].copy_, value, True)
-        return partial(target.__setitem__, index.items_on(target.device), value)
+            # A value that is the whole target is moved by the index, so it must be a copy.
+            plan.add(key, target, write, value.clone() if same_window(target, value) else value)
+            return
+        check_writable(target, value.requires_grad, whole=not index.items)
+        if index.items:
+            target = target[index.items]
+            check_writable(target, False)
+        plan.add(key, target, lambda rows: target.copy_(rows, plan.non_blocking), value)
 
-    def _objects_step(
-        self, key: str, index: Index, target: Any, value: Any
-    ) -> Callable[[], object]:
+    def _plan_objects(self, key: str, index: Index, target: Any, value: Any, plan: Plan) -> None:
         column: Any = value if isinstance(value, Node) else containers.shared_object(value)
         index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
         column = column._broadcast_rows(index.size)._copy()
         if self._remote:
-            return partial(self._put_at, key, index, column)
+            plan.add(key, None, partial(self._put_at, key, index), column)
+            return
         target._check_write(index, column)
         # Looked up late, since an earlier step may turn a shared object into a stack.
-        return lambda: target._written(index, column)
+        plan.add(key, None, lambda rows: target._written(index, rows), column)
 
 
 def _one_object_per_row(value: Tensor, size: Size) -> Any:
@@ -217,7 +265,7 @@ def _fit(key: str, value: Tensor, shape: Size, ndim: int | None) -> Tensor:
     )
 
 
-def _nested_step(key: str, index: Index, target: Tensor, value: Tensor) -> Callable[[], object]:
+def _nested_write(key: str, index: Index, target: Tensor, value: Tensor) -> Callable[[Any], object]:
     """Plan a write into a nested tensor, whose rows keep their lengths."""
     if index.ndim > 1:
         raise WriteError(f"Cannot write into the nested tensor {key!r} by several dimensions.")
@@ -225,7 +273,11 @@ def _nested_step(key: str, index: Index, target: Tensor, value: Tensor) -> Calla
     numbers = index.positions().reshape(-1).tolist() if index.ndim else range(len(everything))
     rows = [everything[number] for number in numbers]
     by_row = value.is_nested or (len(index.size) == 1 and value.ndim == target.ndim)
-    values = value.unbind(0) if by_row else [value] * len(rows)
+
+    def cut(source: Tensor) -> Sequence[Tensor]:
+        return source.unbind(0) if by_row else [source] * len(rows)
+
+    values = cut(value)
     if len(values) != len(rows):
         raise WriteError(f"Failed to update {key!r}: {len(values)} rows do not fit {len(rows)}.")
     for row, new in zip(rows, values, strict=True):
@@ -235,4 +287,8 @@ def _nested_step(key: str, index: Index, target: Tensor, value: Tensor) -> Calla
                 f"Failed to update {key!r}: a row of shape {list(new.shape)} does not fit "
                 f"{list(row.shape)}. Rows of a nested tensor keep their lengths."
             )
-    return lambda: [row.copy_(new) for row, new in zip(rows, values, strict=True)]
+    if index.advanced and same_window(target, value):
+        values = cut(value.clone())
+    return lambda new: [
+        row.copy_(part) for row, part in zip(rows, values if new is value else cut(new))
+    ]

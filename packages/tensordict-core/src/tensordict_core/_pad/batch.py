@@ -13,7 +13,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._errors import blame, blame_path, locked_error
-from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape, move_nested, nest
+from tensordict_core._jagged import jagged_parts, leaf_shape, move_nested, nest, with_new_offsets
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
@@ -161,7 +161,7 @@ def _padded_nested(leaf: Tensor, widths: Widths) -> Tensor:
         return nest([*[empty] * before, *kept.unbind(0), *[empty] * after], torch.strided)
     values, offsets, _, dim = jagged_parts(kept)
     offsets = torch.cat([offsets[:1].expand(before), offsets, offsets[-1:].expand(after)])
-    return jagged_from_parts(values, offsets, None, dim)
+    return with_new_offsets(values, offsets, dim)
 
 
 def _grown(size: Size, widths: Widths) -> Size:

@@ -49,7 +49,7 @@ def copy_rows(rows: list[Tensor], dim: int, fill: float, side: str) -> Tensor:
 
 def without_nested(node: Node, fill: float) -> Any:
     """Return the tree with each nested tensor padded, and with no -1 left in a batch size."""
-    if node._stack_dim is not None and -1 in node._batch_size:
+    if node._stack_dim is not None and node._members():
         return without_nested(_evened(node, fill), fill)
     parts = {}
     for key, value in node._parts().items():
@@ -86,13 +86,14 @@ def valid_rows(node: Node) -> Tensor:
 
 
 def _evened(stack: Any, fill: float) -> Any:
-    """Return a lazy stack of unequal batch sizes as a dense tree, its members padded to one."""
+    """Return a lazy stack as a dense tree, its members padded to one."""
     members = [without_nested(member, fill) for member in stack._members()]
     largest = [max(sizes) for sizes in zip(*[one._batch_size for one in members], strict=True)]
     parts = {}
     for position, member in enumerate(members):
         missing = [want - have for want, have in zip(largest, member._batch_size, strict=True)]
-        parts[position] = member.pad([n for count in missing for n in (0, count)], fill)
+        widths = [n for count in missing for n in (0, count)]
+        parts[position] = member.pad(widths, fill) if any(widths) else member
     return stack._rebuild(parts, stack._device).densify(layout=torch.strided)
 
 

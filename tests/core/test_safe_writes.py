@@ -1,0 +1,195 @@
+"""A write in place checks first, and reads its source as it was."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.containers import assert_holds, contents, grid
+from tensordict import TensorDict, lazy_stack
+
+
+def inference_tensor():
+    with torch.inference_mode():
+        return torch.zeros(2, 3)
+
+
+UNWRITABLE = {
+    "expanded": lambda: torch.zeros(2, 1).expand(2, 3),
+    "inference": inference_tensor,
+    "parameter": lambda: torch.nn.Parameter(torch.zeros(2, 3)),
+    "view of a leaf": lambda: torch.zeros(4, 3, requires_grad=True)[:2],
+    "unbound": lambda: (torch.zeros(2, 2, 3, requires_grad=True) * 1).unbind(0)[0],
+}
+WRITES = {
+    "update_": lambda td, new: td.update_(new),
+    "update_ with a dict": lambda td, new: td.update_(new.to_dict()),
+    "row": lambda td, new: td.__setitem__(0, new[0]),
+    "slice": lambda td, new: td.__setitem__(slice(1), new[:1]),
+    "number": lambda td, new: td.__setitem__(0, 1.0),
+    "add_": lambda td, new: td.add_(new),
+    "add_ a number": lambda td, new: td.add_(1),
+    "add_ by row": lambda td, new: td.add_(torch.ones(2)),
+    "lerp_": lambda td, new: td.lerp_(new, 0.5),
+    "exp_": lambda td, new: td.exp_(),
+    "masked_fill_": lambda td, new: td.masked_fill_(torch.tensor([True, False]), 1),
+    "apply_": lambda td, new: td.apply_(lambda leaf: leaf + 1),
+    "stack": lambda td, new: torch.stack(new.unbind(0), out=td),
+    "cat": lambda td, new: torch.cat([new[:1], new[1:]], out=td),
+    "where": lambda td, new: new.where(torch.tensor([True, False]), 1, out=td),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("leaf", UNWRITABLE)
+def test_a_leaf_that_takes_no_write_stops_all_of_it(leaf, write):
+    td = TensorDict(first=torch.zeros(2, 3), n={"last": UNWRITABLE[leaf]()}, batch_size=[2])
+    new = TensorDict(first=torch.ones(2, 3), n={"last": torch.ones(2, 3)}, batch_size=[2])
+    with pytest.raises(RuntimeError) as caught:
+        WRITES[write](td, new)
+    assert "last" in caught.value.__notes__[-1]
+    assert [leaf.sum().item() for leaf in td.values(True, True)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("last", "write"),
+    [
+        (torch.zeros(2, dtype=torch.long), lambda td: td.lerp_(td.clone().add_(2), 0.5)),
+        (torch.zeros(2, dtype=torch.long), lambda td: td.cos_()),
+        (torch.zeros(2, dtype=torch.long), lambda td: td.pow_(-1)),
+        (torch.zeros(2, dtype=torch.long), lambda td: td.requires_grad_()),
+        (torch.zeros(2, dtype=torch.bool), lambda td: td.sub_(1)),
+        (torch.zeros(2, dtype=torch.uint8), lambda td: td.fill_("n", 300)),
+        (torch.zeros(2).to_sparse(), lambda td: td.add_(1)),
+        (
+            torch.zeros(2),
+            lambda td: td.add_(td.apply(torch.ones_like).set(("n", "last"), torch.ones(2) * 1j)),
+        ),
+    ],
+)
+def test_a_leaf_of_a_kind_that_the_kernel_refuses_stops_all_of_it(last, write):
+    td = TensorDict(n={"first": torch.zeros(2), "last": last.clone()})
+    with pytest.raises(RuntimeError) as caught:
+        write(td)
+    assert "last" in caught.value.__notes__[-1]
+    assert td["n", "first"].tolist() == [0, 0]
+    assert not td.requires_grad
+
+
+def test_a_refused_value_leaves_no_level_in_the_members_of_a_lazy_stack():
+    stack = lazy_stack([TensorDict(n={"a": 1}), TensorDict()])
+    with pytest.raises(RuntimeError):
+        stack["n", "b"] = torch.ones(3)
+    assert list(stack[1].keys()) == []
+
+
+@pytest.mark.parametrize("attribute", ["data", "grad"])
+def test_assigning_data_or_gradients_checks_first(attribute):
+    td = TensorDict(a=torch.zeros(2), b=torch.zeros(2)).requires_grad_()
+    bad = TensorDict(a=torch.ones(2), b=torch.ones(2, dtype=torch.long))
+    with pytest.raises(RuntimeError):
+        setattr(td, attribute, bad)
+    assert (td["a"].tolist(), td["a"].grad) == ([0, 0], None)
+
+
+def test_leaves_that_overlap_change_each_element_once():
+    frames = torch.arange(4.0)
+    steps = TensorDict(obs=frames[:-1], next={"obs": frames[1:]}, batch_size=[3])
+    steps.mul_(2)
+    assert frames.tolist() == [0, 2, 4, 6]
+
+
+def test_dividing_by_a_leaf_divides_every_leaf_by_its_old_values(make):
+    td = make(TensorDict(count=[2.0, 4.0], total=[6.0, 8.0], batch_size=[2]))
+    td.div_(td["count"])
+    assert (td["count"].tolist(), td["total"].tolist()) == ([1, 1], [3, 2])
+
+
+def test_a_scalar_that_is_a_view_of_a_leaf_is_read_once():
+    td = TensorDict(a=torch.tensor([2.0, 4.0]), b=torch.tensor([6.0]))
+    td.div_(td["a"][0])
+    assert (td["a"].tolist(), td["b"].tolist()) == ([1, 2], [3])
+
+
+@pytest.mark.parametrize("options", [None, {"inplace": True}])
+def test_an_array_over_a_leaf_is_read_as_it_was(options):
+    td = TensorDict(obs=torch.tensor([1.0, 2.0]), previous=torch.zeros(1))
+    source = {"obs": np.zeros(2, np.float32), "previous": td["obs"].numpy()[1:]}
+    td.update_(source) if options is None else td.update(source, **options)
+    assert td["previous"].tolist() == [2]
+
+
+def test_a_leaf_can_take_its_own_transpose():
+    td = TensorDict(a=grid(4, 4)[::2, ::2])
+    expected = td["a"].T.clone()
+    assert td.set_("a", td["a"].T)["a"].equal(expected)
+
+
+def test_an_index_that_is_a_leaf_is_read_once(make_in_memory):
+    td = make_in_memory(TensorDict(order=[2, 0, 1], x=[0.0, 0.0, 0.0], batch_size=[3]))
+    td[td["order"]] = TensorDict(order=[0, 0, 0], x=[1.0, 2.0, 3.0], batch_size=[3])
+    assert td["x"].tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize("method", ["update", "update_atomic"])
+def test_levels_can_be_swapped_by_an_update(make_open, method, as_dict):
+    td = make_open(TensorDict(a={"x": [1.0]}, b={"x": [2.0]}, batch_size=[1]))
+    source = {"a": td["b"], "b": td["a"]}
+    getattr(td, method)(source if as_dict else TensorDict(source, [1]))
+    assert (td["a", "x"].item(), td["b", "x"].item()) == (2, 1)
+
+
+def test_a_lazy_stack_can_be_updated_with_its_rows_reversed():
+    stack = lazy_stack([TensorDict(x=at, n={"y": at}) for at in range(4)])
+    stack.update(stack[[3, 2, 1, 0]])
+    assert stack["x"].tolist() == stack["n", "y"].tolist() == [3, 2, 1, 0]
+
+
+def test_jagged_rows_can_be_written_in_another_order():
+    rows = torch.nested.nested_tensor_from_jagged(torch.arange(5.0), torch.tensor([0, 2, 3, 5]))
+    td = TensorDict(ids=rows, batch_size=[3])
+    td[[2, 1, 0]] = td
+    assert td["ids"].values().tolist() == [3, 4, 2, 0, 1]
+
+
+def test_a_row_that_is_named_twice_takes_all_of_its_last_value():
+    count, threads = 50_000, torch.get_num_threads()
+    td = TensorDict(a=torch.zeros(2), b=torch.zeros(2, 3), batch_size=[2])
+    rows = TensorDict(a=grid(count), b=grid(count)[:, None].repeat(1, 3), batch_size=[count])
+    torch.set_num_threads(4)
+    try:
+        td[torch.arange(count) % 2] = rows
+    finally:
+        torch.set_num_threads(threads)
+    assert_holds(td, contents(rows[-2:]))
+
+
+def test_an_overlapping_write_keeps_its_gradients():
+    weight = torch.tensor([2.0, 4.0], requires_grad=True)
+    td = TensorDict(a=weight * 1, b=weight * 3, batch_size=[2])
+    td.add_(td["a"])
+    td["b"].sum().backward()
+    assert weight.grad.tolist() == [4, 4]
+
+
+def test_update_in_place_drops_no_strings_because_a_leaf_is_in_shared_memory():
+    td = TensorDict(score=torch.ones(2).share_memory_(), batch_size=[2])
+    source = TensorDict(score=torch.zeros(2), text=["a", "b"], batch_size=[2])
+    with pytest.raises(KeyError, match="text"):
+        td.update_(source)
+    assert td["score"].tolist() == [1, 1]
+    assert td.share_memory_().update_(source)["score"].tolist() == [0, 0]
+
+
+def test_the_list_of_members_changes_the_stack():
+    stack = lazy_stack([TensorDict(x=0), TensorDict(x=1)])
+    members = stack.tensordicts
+    members.append(TensorDict(x=2))
+    del members[0]
+    members += [TensorDict(x=3)]
+    assert (stack.batch_size, stack["x"].tolist()) == ((3,), [1, 2, 3])
+    with pytest.raises(RuntimeError, match="Batch sizes"):
+        members[0] = TensorDict(batch_size=[2])
+    with pytest.raises(RuntimeError, match="locked"):
+        stack.lock_().tensordicts.pop()
+    assert len(members) == 3
