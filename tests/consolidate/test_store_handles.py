@@ -205,7 +205,12 @@ def test_an_identifier_that_is_taken(store, redis_address):
     TensorDict(extra=grid(4, 3), batch_size=[4, 3]).to_store(**place)
     assert list(store.keys()) == [*sample().keys(), "extra"]
     smaller = store[:2]
-    smaller.to_store(**place)
+    before = plain(store)
+    for td in (smaller, store[:].zero_(), TensorDict(new=grid(4, 3), n={}, batch_size=[4, 3])):
+        with pytest.raises(ValueError, match="overwrite=True"):
+            td.to_store(**place)
+    assert plain(store) == before
+    smaller.to_store(overwrite=True, **place)
     assert plain(store[:]) == plain(smaller)
 
 

@@ -33,23 +33,26 @@ def free_port():
 class RedisServer:
     """A server that saves nothing unless told to. It can be stopped and started again.
 
-    `address` holds the connection keywords of a store.
+    `address` holds the connection keywords of a store. `sentinel` is the settings file of one.
     """
 
-    def __init__(self, folder, *options):
-        self.folder, self.options = folder, options
+    def __init__(self, folder, *options, sentinel=None):
+        self.folder, self.options, self.sentinel = folder, options, sentinel
         self.address = {"host": "127.0.0.1", "port": free_port()}
         self.process = None
 
     def start(self):
         log = self.folder / "redis.log"
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.address["port"])]
+        ready = "sentinel id is" if self.sentinel else "ready to accept"
+        if self.sentinel:
+            command[1:1] = [self.sentinel, "--sentinel"]
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, "--save", "", *self.options], cwd=self.folder, stdout=output
             )
         deadline = time.monotonic() + 30
-        while "ready to accept" not in log.read_text().lower():
+        while ready not in log.read_text().lower():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise RuntimeError(f"redis-server did not start:\n{log.read_text()}")

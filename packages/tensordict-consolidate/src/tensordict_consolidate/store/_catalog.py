@@ -16,7 +16,7 @@ from tensordict_consolidate.common.checks import (
     read_names,
     read_shape,
 )
-from tensordict_consolidate.common.errors import brief
+from tensordict_consolidate.common.errors import TruncatedError, brief
 from tensordict_consolidate.store._records import (
     Branch,
     Fields,
@@ -27,6 +27,7 @@ from tensordict_consolidate.store._records import (
     parse_leaf,
     parse_path,
 )
+from tensordict_consolidate.store._scripts import TOKEN_LENGTH
 
 
 @dataclass
@@ -90,6 +91,12 @@ class Catalog:
             fields["tensorclass"] = root.typed
         return fields
 
+    def backup(self) -> str:
+        """Return a copy of what the server holds in keys that are seldom read, and so evicted."""
+        entries = walk(self.root, ())
+        nodes = [(path, e.record()) for path, e in entries if path and isinstance(e, Branch)]
+        return json.dumps({"header": self.header(), "nodes": nodes, "leaves": len(self.leaf_names)})
+
 
 def walk(entry: Leaf | Branch, path: Path) -> Iterator[tuple[Path, Leaf | Branch]]:
     """Yield an entry and everything below it, parents first."""
@@ -100,17 +107,32 @@ def walk(entry: Leaf | Branch, path: Path) -> Iterator[tuple[Path, Leaf | Branch
 
 
 def parse_catalog(reply: bytes, last: Catalog, source: str) -> Catalog:
-    """Read the reply of the describing script. A store with no header keeps that of ``last``."""
+    """Read the reply of the describing script. Where there is no store, ``last`` gives the header.
+
+    Raises:
+        TruncatedError: If the server has lost a key, without which entries would be missing.
+    """
     # An empty table comes as [] from some servers.
     parts = json.loads(reply.decode(errors="surrogateescape"))
     found: dict[str, Any] = {name: part or {} for name, part in parts.items()}
-    catalog = _parse_header(found["header"], source)
+    header = found["header"]
+    nodes = [(parse_field(k, source), parse_field(v, source)) for k, v in found["nodes"].items()]
+    # The PyPI release deletes only the keys that it knows, which leaves a backup of nothing.
+    is_deleted = not found["leaves"] and header.keys() <= {"names"}
+    if (text := parts["version"][TOKEN_LENGTH:]) and not is_deleted:
+        saved_header, saved_nodes, had_leaves = _parse_backup(text, source)
+        header, nodes = saved_header | header, saved_nodes + nodes
+        if had_leaves and not found["leaves"]:
+            raise _lost("the list of its entries", source)
+    catalog = _parse_header(header, source)
     if catalog is None:
+        if found["leaves"]:
+            raise _lost("its batch size", source)
         catalog = Catalog(replace(last.root, entries={}), last.stack_dim, last.device)
-    catalog.version = parts["version"]
+    catalog.version = parts["version"][:TOKEN_LENGTH]
     catalog.leaf_names = set(found["leaves"])
-    nodes = {parse_path(key, source): text for key, text in found["nodes"].items()}
-    branches = {path: parse_branch(text, source, path) for path, text in nodes.items()}
+    records = {parse_path(key, source): record for key, record in nodes}
+    branches = {path: parse_branch(record, source, path) for path, record in records.items()}
     leaves = [(_path_of(name, fs or {}, source), name) for name, fs in found["leaves"].items()]
     for path, name in sorted(leaves):
         parent, path = _parent(catalog.root, path, branches, source)
@@ -122,6 +144,23 @@ def parse_catalog(reply: bytes, last: Catalog, source: str) -> Catalog:
         if isinstance(entry, Branch):
             entry.entries = dict(sorted(entry.entries.items(), key=lambda item: item[1].order))
     return catalog
+
+
+def _parse_backup(text: str, source: str) -> tuple[Fields, list[tuple[Any, Any]], bool]:
+    saved = parse_field(text, source)
+    try:
+        header = {name: str(value) for name, value in saved["header"].items()}
+        return header, [(path, record) for path, record in saved["nodes"]], bool(saved["leaves"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise malformed(source, (), f"{brief(text)} is not a copy of its layout") from None
+
+
+def _lost(what: str, source: str) -> TruncatedError:
+    return TruncatedError(
+        source,
+        f"the server has lost {what}, as one does that evicts keys. Make it anew with "
+        "overwrite=True",
+    )
 
 
 def _parse_header(header: Fields, source: str) -> Catalog | None:
@@ -145,7 +184,9 @@ def _parse_header(header: Fields, source: str) -> Catalog | None:
 
 
 def _path_of(name: str, fields: Fields, source: str) -> Path:
-    return parse_path(fields["key"], source) if "key" in fields else tuple(name.split("."))
+    if "key" not in fields:
+        return tuple(name.split("."))
+    return parse_path(parse_field(fields["key"], source), source)
 
 
 def _parent(

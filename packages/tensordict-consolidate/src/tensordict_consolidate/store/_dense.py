@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from tensordict_consolidate.common.classes import as_typed, is_typed
 from tensordict_consolidate.store._handle import StoreHandle
 from tensordict_consolidate.store._lazy import LazyStackedTensorDictStore, stack_dim_of
 from tensordict_consolidate.store._opening import (
@@ -90,29 +89,35 @@ class TensorDictStore(StoreHandle):
 
     @classmethod
     def from_tensordict(
-        cls, td: TensorCollection, *, device: DeviceLike | None = None, **options: Any
+        cls,
+        td: TensorCollection,
+        *,
+        device: DeviceLike | None = None,
+        overwrite: bool = False,
+        **options: Any,
     ) -> Any:
         """Copy a tensordict to the server in one atomic step, and return the store.
 
         A lazy stack gives a :class:`LazyStackedTensorDictStore`. The class of a tensorclass is
-        recorded for ``from_store``. If ``td_id`` names a store that exists, its other keys stay.
+        recorded for ``from_store``. If ``td_id`` names a store that exists, the entries are added.
 
         Args:
             td: Any container.
             device: Where reads go. By default, the device of ``td``.
+            overwrite: Replace the entries that such a store has under the same keys.
             **options: The keywords of the constructor that say where the store is and how it is
                 opened: ``host``, ``port``, ``td_id`` and the rest.
 
         Raises:
             TypeError: If an entry cannot be stored. The message names it, and nothing is written.
+            ValueError: If stored rows would be lost without ``overwrite``. Nothing is written.
         """
         if not is_branch(td):
             raise TypeError(f"Expected a tensordict, got {type(td).__name__}. See from_dict().")
-        if stack_dim_of(td) is not None:
-            return LazyStackedTensorDictStore.from_lazy_stack(td, device=device, **options)
-        session = connect(**options)
-        upload(session, td, None, device)
-        return cls._over(session, (), session.known.root)
+        stack_dim = stack_dim_of(td)
+        session = upload(td, stack_dim, device, overwrite, options)
+        kind = cls if stack_dim is None else LazyStackedTensorDictStore
+        return kind._over(session, (), session.known.root)
 
     @classmethod
     def from_dict(
@@ -149,23 +154,26 @@ class TensorDictStore(StoreHandle):
         *,
         batch_size: SizeLike | None = None,
         device: DeviceLike | None = None,
+        overwrite: bool = False,
         **options: Any,
     ) -> Self:
         """Make a store of zeros. The server allocates them, so no data is sent.
+
+        If ``td_id`` names a store that exists, it keeps its rows and gains the entries that it
+        lacks. So any number of processes can make this call, at any time.
 
         Args:
             schema: For each key, the shape that follows the batch size, and the dtype.
             batch_size: The batch size.
             device: Where reads go.
+            overwrite: Put zeros in the place of stored entries too.
             **options: As for ``from_tensordict``.
 
         Raises:
-            ValueError: If an item of the schema is not a shape and a dtype.
+            ValueError: If an item of the schema is not a shape and a dtype, or, without
+                ``overwrite``, is stored with others. Nothing is written.
         """
-        size = as_size(batch_size)
-        store = cls._over(connect(**options), (), Branch(size))
-        preallocate(store, schema, size, None, device)
-        return store
+        return preallocate(cls, schema, as_size(batch_size), None, device, overwrite, options)
 
     @classmethod
     def from_store(
@@ -193,7 +201,7 @@ class TensorDictStore(StoreHandle):
         """
         typed: Any = tensorclass_cls
         typed = find_class(typed) if isinstance(typed, str) else typed
-        if tensorclass_cls is not None and not is_typed(typed):
+        if tensorclass_cls is not None and not hasattr(typed, "_around"):
             raise ValueError(f"{tensorclass_cls!r} is not a typed class that has been imported.")
         session = connect(td_id=td_id, **options)
         open_existing(session, device)
@@ -202,7 +210,7 @@ class TensorDictStore(StoreHandle):
         store = kind._over(session, (), root)
         if typed is not None:
             return typed._around(store)
-        result = as_typed(store, root.typed)
+        result = store._as_class(root.typed)
         if root.typed and result is store:
             warnings.warn(
                 f"This store was made from {root.typed!r}, which has not been imported, so it is "

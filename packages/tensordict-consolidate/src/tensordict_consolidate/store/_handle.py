@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self, TypeVar
@@ -9,19 +10,29 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.common.classes import as_typed
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import show_key
-from tensordict_consolidate.common.objects import OBJECT_CLASSES
+from tensordict_consolidate.common.errors import TruncatedError, show_key
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
 from tensordict_consolidate.store._trees import TreeReading, put_entry
-from tensordict_core import TensorDictBase, UnbatchedTensor
-from tensordict_core.backend import Entry, Index, Names, Stub, parse_index, whole
+from tensordict_core import MetaData, NonTensorData, NonTensorStack, TensorDictBase, UnbatchedTensor
+from tensordict_core.backend import (
+    Entry,
+    Index,
+    Kind,
+    Names,
+    Stub,
+    find_class,
+    parse_index,
+    restore_class,
+    whole,
+)
 from tensordict_keys import NestedKey
 
 T = TypeVar("T")
+
+_OBJECT_CLASSES = {Kind.OBJECT: NonTensorData, Kind.METADATA: MetaData, Kind.COLUMN: NonTensorStack}
 
 
 class StoreHandle(TensorDictBase):
@@ -44,6 +55,8 @@ class StoreHandle(TensorDictBase):
         return handle
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if in_torch_save():
+            return self._snapshot().__reduce_ex__(protocol)
         return self._over, (self._session, self._path, self._known())
 
     def __repr__(self) -> str:
@@ -88,7 +101,12 @@ class StoreHandle(TensorDictBase):
             for key in list(self._known().entries):
                 transaction.drop((*self._path, key))
 
-        self._session.write(clear)
+        try:
+            self._session.write(clear)
+        except TruncatedError:
+            if self._path:
+                raise
+            self._session.purge()
 
     def close(self) -> None:
         """Close the connections of this handle and its nested ones. The data stays."""
@@ -171,15 +189,19 @@ class StoreHandle(TensorDictBase):
     def _stand_in(self, parent: Branch, key: str) -> Entry | Stub:
         entry, device = parent.entries[key], self._device
         if isinstance(entry, Branch):
-            return as_typed(self._over(self._session, (*self._path, key), entry), entry.typed)
+            return self._over(self._session, (*self._path, key), entry)._as_class(entry.typed)
         if isinstance(entry, ObjectLeaf):
             shape = parent.batch_size if entry.shape is None else entry.shape
-            return Stub(OBJECT_CLASSES[entry.kind], shape, None, device)
+            return Stub(_OBJECT_CLASSES[entry.kind], shape, None, device)
         device = device or CPU
         if isinstance(entry, TensorLeaf):
             kind = UnbatchedTensor if entry.unbatched else Tensor
             return Stub(kind, entry.shape, entry.dtype, device)
         return Stub(Tensor, parent.batch_size, None, device)
+
+    def _as_class(self, name: str | None) -> Any:
+        # With the class itself, no keys have to be fetched to choose among several.
+        return self if name is None else restore_class(self, find_class(name) or name)
 
     # Reads
 
@@ -198,7 +220,7 @@ class StoreHandle(TensorDictBase):
             if found is None or not isinstance(parent, Branch):
                 return None
             if isinstance(found, Branch):
-                return as_typed(self._over(session, full, found), found.typed)
+                return self._over(session, full, found)._as_class(found.typed)
             reading = TreeReading(session, whole(parent.batch_size))
             return reading.leaves(parent, full[-1:], None)[full[-1]]
 
@@ -296,6 +318,15 @@ class StoreHandle(TensorDictBase):
         """
         general = super().set_at_
         return self._atomically(lambda: general(key, value, index, non_blocking=non_blocking))
+
+
+def in_torch_save() -> bool:
+    """Tell whether a checkpoint is being pickled: it gets the values, and no address or password.
+
+    The protocol does not tell, since ``torch.save`` takes any.
+    """
+    code = torch.serialization.save.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def _against(index: Index, shape: Size) -> Index:

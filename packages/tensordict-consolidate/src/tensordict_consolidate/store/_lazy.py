@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.store._catalog import walk
-from tensordict_consolidate.store._handle import StoreHandle
+from tensordict_consolidate.store._handle import StoreHandle, in_torch_save
 from tensordict_consolidate.store._opening import (
     Schema,
     connect,
@@ -76,13 +77,19 @@ class LazyStackedTensorDictStore(StoreHandle):
 
     @classmethod
     def from_lazy_stack(
-        cls, lazy_td: TensorCollection, *, device: DeviceLike | None = None, **options: Any
+        cls,
+        lazy_td: TensorCollection,
+        *,
+        device: DeviceLike | None = None,
+        overwrite: bool = False,
+        **options: Any,
     ) -> Self:
         """Copy a lazy stack to the server, and return the store.
 
         Args:
             lazy_td: The lazy stack, or a typed container over one.
             device: Where reads go. By default, the device of ``lazy_td``.
+            overwrite: As for :meth:`TensorDictStore.from_tensordict`.
             **options: As for :class:`TensorDictStore`.
 
         Raises:
@@ -91,8 +98,7 @@ class LazyStackedTensorDictStore(StoreHandle):
         stack_dim = stack_dim_of(lazy_td)
         if stack_dim is None:
             raise TypeError(f"Expected a LazyStackedTensorDict, got {type(lazy_td).__name__}.")
-        session = connect(**options)
-        upload(session, lazy_td, stack_dim, device)
+        session = upload(lazy_td, stack_dim, device, overwrite, options)
         return cls._over(session, (), session.known.root)
 
     from_tensordict = from_lazy_stack
@@ -105,14 +111,13 @@ class LazyStackedTensorDictStore(StoreHandle):
         batch_size: SizeLike,
         stack_dim: int = 0,
         device: DeviceLike | None = None,
+        overwrite: bool = False,
         **options: Any,
     ) -> Self:
         """Act as :meth:`TensorDictStore.from_schema`, for a stack along ``stack_dim``."""
         size = as_size(batch_size)
         dim = _place(stack_dim, len(size))
-        store = cls._over(connect(**options), (), Branch(size))
-        preallocate(store, schema, size, dim, device)
-        return store
+        return preallocate(cls, schema, size, dim, device, overwrite, options)
 
     @classmethod
     def from_store(cls, *, td_id: str, device: DeviceLike | None = None, **options: Any) -> Self:
@@ -196,16 +201,15 @@ class LazyStackedTensorDictStore(StoreHandle):
             items = tuple(torch.unravel_index(rows, index.source))
             self._plan(parse_index(items, index.source), member, plan)
 
-    def _tensor_step(
+    def _plan_tensor(
         self, key: str, index: Index, target: Stub, value: Any, plan: Any, aligned: bool
-    ) -> Callable[[], object]:
+    ) -> None:
         target = self._stub_for(key, index, target)
         if -1 not in target.shape or (isinstance(value, Tensor) and value.ndim):
-            return super()._tensor_step(key, index, target, value, plan, aligned)
-        number = torch.as_tensor(value).to(target.dtype)
-        return lambda: self._session.write(
-            lambda transaction: transaction.fill_at((*self._path, key), index, number)
-        )
+            super()._plan_tensor(key, index, target, value, plan, aligned)
+        else:
+            fill = partial(self._session.transaction.fill_at, (*self._path, key), index)
+            plan.add(key, None, fill, torch.as_tensor(value).to(target.dtype))
 
     # A snapshot may be a lazy stack, whose parts are members, so these walk the snapshot itself.
 
@@ -227,6 +231,10 @@ class LazyStackedTensorDictStore(StoreHandle):
 
 class MemberView(IndexView):
     """One member of a lazy store. Unlike the store, it knows the shape of each of its leaves."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        source = self._snapshot() if in_torch_save() else super()
+        return source.__reduce_ex__(protocol)
 
     def _get(self, key: str) -> Entry | None:
         return self._own(super()._get(key))

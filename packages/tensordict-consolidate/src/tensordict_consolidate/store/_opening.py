@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Size
 
-from tensordict_consolidate.common.classes import typed_name
 from tensordict_consolidate.common.dtypes import CPU, DTYPES
+from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._handle import StoreHandle
-from tensordict_consolidate.store._records import Branch, Leaf
+from tensordict_consolidate.store._records import Branch, Leaf, Path, TensorLeaf
 from tensordict_consolidate.store._server import Server
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_consolidate.store._trees import put_entries
+from tensordict_consolidate.store._trees import branch_of, put_entries
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike, as_device, as_size
+from tensordict_core.backend import DeviceLike, as_device, as_size, split
 from tensordict_keys import key_path
 
-Schema: TypeAlias = Mapping[Any, tuple[Sequence[int], torch.dtype]]
+# An item is a shape and a dtype, or a schema.
+Schema: TypeAlias = Mapping[Any, Any]
+Handle = TypeVar("Handle", bound=StoreHandle)
 
 
 def connect(
+    overwrite: bool = False,
+    /,
     *,
     backend: str = "redis",
     host: str = "localhost",
@@ -39,7 +44,10 @@ def connect(
     allow_pickle: bool = False,
     **redis_kwargs: Any,
 ) -> Session:
-    """Return a session that knows what the server holds under ``td_id``, which may be nothing."""
+    """Return a session that knows what the server holds under ``td_id``, which may be nothing.
+
+    With ``overwrite``, what is left of a store that has lost its layout is deleted.
+    """
     if client is not None and redis_kwargs:
         raise TypeError(f"With client=, set {sorted(redis_kwargs)} on that client instead.")
     place = {"host": host, "port": port}
@@ -51,11 +59,16 @@ def connect(
         str(uuid.uuid4()) if td_id is None else td_id,
         backend=backend,
         cache_metadata=cache_metadata,
-        allow_pickle=allow_pickle,
+        allow_pickle=pickles_allowed(allow_pickle),
         catalog=Catalog(Branch(Size())),
     )
     if td_id is not None:
-        session.refresh(force=True)
+        try:
+            session.refresh(force=True)
+        except TruncatedError:
+            if not overwrite:
+                raise
+            session.purge()
     return session
 
 
@@ -78,7 +91,7 @@ def create(
 ) -> None:
     """Give a store the header of ``root`` and fill it, in one step.
 
-    A store that exists keeps its entries, but for the keys ``replaced``.
+    A store that exists keeps its entries. It takes another batch size only if all are ``replaced``.
     """
     if any(size < 0 for size in root.batch_size):
         raise ValueError(f"A store needs a definite batch size, got {list(root.batch_size)}.")
@@ -94,14 +107,16 @@ def create(
             raise ValueError(
                 f"Cannot make {session.source} anew with the batch size {list(root.batch_size)}: "
                 f"it is a {kind} of batch size {list(old.root.batch_size)} that holds {kept}. "
-                "Open it with from_store(), or delete it with clear_redis()."
+                "Open it with from_store(), delete it with clear_redis(), or give all of its "
+                "entries again with overwrite=True."
             )
         if not same:
             for key in list(old.root.entries):
                 transaction.drop((key,))
         new = transaction.edit()
-        new.batch_size, new.names, new.typed = root.batch_size, root.names, root.typed
-        transaction.catalog.stack_dim, transaction.catalog.device = stack_dim, session.device
+        if not same or all(key in replaced for key in new.entries):
+            new.batch_size, new.names, new.typed = root.batch_size, root.names, root.typed
+            transaction.catalog.stack_dim, transaction.catalog.device = stack_dim, session.device
         if fill is not None:
             fill(transaction)
 
@@ -109,44 +124,81 @@ def create(
 
 
 def upload(
-    session: Session, td: TensorCollection, stack_dim: int | None, device: DeviceLike | None
-) -> None:
+    td: TensorCollection,
+    stack_dim: int | None,
+    device: DeviceLike | None,
+    overwrite: bool,
+    options: dict[str, Any],
+) -> Session:
     """Make a store with the content of ``td``."""
-    typed = typed_name(td) if td._is_tensorclass else None
-    node = td._snapshot()
-    create(
-        session,
-        Branch(node._batch_size, node._names, typed),
-        stack_dim,
-        td._device if device is None else device,
-        list(node._keys()),
-        lambda transaction: put_entries(transaction, (), node),
-    )
+    level, _ = split(td, read=False)
+    # The PyPI release takes the class of the root for a tensorclass.
+    root = branch_of(level if td._is_tensorclass else level._replace(cls=None))
+    session, node = connect(overwrite, **options), td._snapshot()
+    keys = list(node._keys())
+
+    def fill(transaction: Transaction) -> None:
+        taken = [key for key in keys if key in transaction.catalog.root.entries]
+        if taken and not overwrite:
+            raise _taken(session, (taken[0],), "")
+        put_entries(transaction, (), node)
+
+    device = td._device if device is None else device
+    create(session, root, stack_dim, device, keys if overwrite else (), fill)
+    return session
 
 
 def preallocate(
-    handle: StoreHandle,
+    kind: type[Handle],
     schema: Schema,
     batch_size: Size,
     stack_dim: int | None,
     device: DeviceLike | None,
-) -> None:
-    """Make the store of a new handle, with a leaf of zeros for each item of ``schema``."""
-    leaves = {key_path(key): _leaf_of(key, item) for key, item in schema.items()}
+    overwrite: bool,
+    options: dict[str, Any],
+) -> Handle:
+    """Return a store that has a leaf for each item of ``schema``. A new one holds zeros."""
+    leaves = _leaves_of(schema, ())
+    for path in leaves:
+        if above := [path[:depth] for depth in range(1, len(path)) if path[:depth] in leaves]:
+            raise ValueError(f"The schema has both the leaf {above[0]} and {path}.")
+    session = connect(overwrite, **options)
+    handle = kind._over(session, (), Branch(batch_size))
 
     def fill(transaction: Transaction) -> None:
-        for path, (shape, dtype) in leaves.items():
+        for path, (row, dtype) in leaves.items():
             for depth in range(1, len(path)):
                 found = transaction.catalog.find(path[:depth])
-                if path[:depth] in leaves:
-                    raise ValueError(f"The schema has both the leaf {path[:depth]} and {path}.")
-                if found is None or isinstance(found, Leaf):
+                if isinstance(found, Leaf) and not overwrite:
+                    raise _taken(session, path[:depth], " as a leaf")
+                if not isinstance(found, Branch):
                     transaction.put_branch(path[:depth], Branch(batch_size))
-            parent = handle._branch(path[:-1])
-            parent._put_zeros(path[-1], batch_size + shape, dtype, CPU)
+            found, shape = transaction.catalog.find(path), batch_size + row
+            if found is None or overwrite:
+                handle._branch(path[:-1])._put_zeros(path[-1], shape, dtype, CPU)
+            elif not isinstance(found, TensorLeaf) or (found.shape, found.dtype) != (shape, dtype):
+                raise _taken(session, path, f", and not as {dtype} of shape {list(shape)}")
 
-    replaced = [path[0] for path in leaves]
-    create(handle._session, Branch(batch_size), stack_dim, device, replaced, fill)
+    replaced = [path[0] for path in leaves] if overwrite else []
+    create(session, Branch(batch_size), stack_dim, device, replaced, fill)
+    return handle
+
+
+def _taken(session: Session, path: Path, how: str) -> ValueError:
+    return ValueError(
+        f"There is {show_key(path)} in {session.source} already{how}. Open the store with "
+        "from_store(), or pass overwrite=True to replace what it holds."
+    )
+
+
+def _leaves_of(schema: Schema, above: Path) -> dict[Path, tuple[Size, torch.dtype]]:
+    leaves = {}
+    for key, item in schema.items():
+        path = (*above, *key_path(key))
+        leaves |= (
+            _leaves_of(item, path) if isinstance(item, Mapping) else {path: _leaf_of(key, item)}
+        )
+    return leaves
 
 
 def _leaf_of(key: Any, item: Any) -> tuple[Size, torch.dtype]:

@@ -10,6 +10,9 @@ from tensordict_consolidate.store._records import Leaf
 from tensordict_consolidate.store._rows import Runs
 from tensordict_consolidate.store._server import Command
 
+# Lua cannot pass many more to one command.
+ARGUMENTS_PER_CALL = 2000
+
 
 class StalePlanError(Exception):
     """The layout on the server is not the one that was planned on. Nothing was changed."""

@@ -11,14 +11,14 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import malformed
 from tensordict_consolidate.common.errors import TruncatedError, show_key
-from tensordict_consolidate.common.objects import COLUMN, OBJECT, join_objects
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._objects import decode_base, decode_rows
-from tensordict_consolidate.store._plan import Plan, StalePlanError, server_key
+from tensordict_consolidate.store._plan import ARGUMENTS_PER_CALL, Plan, StalePlanError, server_key
 from tensordict_consolidate.store._records import Integers, ObjectLeaf, TensorLeaf
 from tensordict_consolidate.store._rows import Rows, Selection
-from tensordict_consolidate.store._scripts import READ
-from tensordict_consolidate.store._server import Command, Server
+from tensordict_consolidate.store._scripts import READ, ROWS_MARK
+from tensordict_consolidate.store._server import Server, StoreError, StoreUnavailableError
+from tensordict_core.backend import Kind, Level, build
 
 # Ranges this long get a command of their own, since a script would copy them three times.
 _LONG_RUN_BYTES = 1 << 15
@@ -44,13 +44,25 @@ class Reading:
         self._plan = Plan(prefix)
         self._source = source
         self._allow_pickle = allow_pickle
-        self._commands: list[Command] = []
+        self._commands: list[tuple[Any, ...]] = []
         self._gathered: list[bytes] = []
         self._replies: list[Any] = []
 
     def run(self, server: Server, layout: Catalog | None) -> None:
-        commands = [self._plan.command(READ, layout), *self._commands]
-        gathered, *replies = server.run(commands, nbytes=self._plan.nbytes)
+        plan = self._plan
+        plain = [(name, server_key(plan.prefix, key), *rest) for name, key, *rest in self._commands]
+        try:
+            script = plan.command(READ, layout, commands=[])
+            gathered, *replies = server.run([script, *plain], nbytes=plan.nbytes)
+        except StoreError as error:
+            if not plain or isinstance(error, StoreUnavailableError):
+                raise
+            # A full server refuses MULTI, and still runs a script that only reads.
+            inner = [(name, plan.key(key), *rest) for name, key, *rest in self._commands]
+            (gathered,) = server.run(
+                [plan.command(READ, layout, commands=inner)], nbytes=plan.nbytes
+            )
+            replies = gathered and gathered[len(plan.steps) :]
         if not isinstance(gathered, list):
             raise StalePlanError
         self._gathered += gathered
@@ -87,21 +99,26 @@ class Reading:
         size = selection.index.size_of(shape)
         base_at = self._command("GET", f"d:{leaf.name}")
         numbers = [] if leaf.is_shared else selection.object_rows(shape)
-        own_at = None
-        if leaf.per_row and numbers:
-            own_at = self._command("HMGET", f"o:{leaf.name}", *numbers)
+        starts = range(0, len(numbers) if leaf.per_row else 0, ARGUMENTS_PER_CALL)
+        own_at = [
+            self._command("HMGET", f"o:{leaf.name}", *numbers[at : at + ARGUMENTS_PER_CALL])
+            for at in starts
+        ]
+        mark_at = self._command("HEXISTS", f"o:{leaf.name}", ROWS_MARK) if leaf.is_marked else None
 
         def column() -> Any:
             base = decode_base(self._replies[base_at], leaf, self._source, self._allow_pickle)
             if leaf.is_shared:
-                return join_objects(leaf.kind, [base], size)
+                return build(Level(leaf.kind, size), {"cells": [base]})
+            if mark_at is not None and not self._replies[mark_at]:
+                raise TruncatedError(self._source, f"the rows of {show_key(leaf.path)} are missing")
             values = self._base_rows(base, leaf, shape, numbers)
-            if own_at is not None:
-                own = {n: text for n, text in enumerate(self._replies[own_at]) if text is not None}
-                decoded = decode_rows([*own.values()], leaf.path, self._source, self._allow_pickle)
-                for place, value in zip(own, decoded):
-                    values[place] = value
-            return join_objects(COLUMN if size else OBJECT, values, size)
+            texts = [text for at in own_at for text in self._replies[at]]
+            own = {place: text for place, text in enumerate(texts) if isinstance(text, bytes)}
+            decoded = decode_rows([*own.values()], leaf.path, self._source, self._allow_pickle)
+            for place, value in zip(own, decoded):
+                values[place] = value
+            return build(Level(Kind.COLUMN if size else Kind.OBJECT, size), {"cells": values})
 
         return column
 
@@ -114,7 +131,7 @@ class Reading:
         return [base[number // inner] for number in numbers]
 
     def _command(self, name: str, key: str, *arguments: Any) -> int:
-        self._commands.append((name, server_key(self._plan.prefix, key), *arguments))
+        self._commands.append((name, key, *arguments))
         return len(self._commands) - 1
 
 

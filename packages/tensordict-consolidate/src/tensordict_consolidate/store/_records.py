@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -21,11 +20,10 @@ from tensordict_consolidate.common.checks import (
     read_shape,
 )
 from tensordict_consolidate.common.errors import FormatError, brief
-from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT
 from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.store._scripts import GUARDED_FIELDS
 from tensordict_consolidate.store._server import MEBIBYTE
-from tensordict_core.backend import Names
+from tensordict_core.backend import Kind, Names
 
 Path: TypeAlias = tuple[str, ...]
 Fields: TypeAlias = dict[str, str]
@@ -132,8 +130,13 @@ class ObjectLeaf(Leaf):
     @property
     def kind(self) -> str:
         if not self.is_shared:
-            return COLUMN
-        return METADATA if "meta_data" in self.fields else OBJECT
+            return Kind.COLUMN
+        return Kind.METADATA if "meta_data" in self.fields else Kind.OBJECT
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether its hash of rows must have the field ``ROWS_MARK``."""
+        return self.per_row and "marked" in self.fields
 
 
 @dataclass
@@ -151,9 +154,8 @@ class Branch:
         entries = {k: v.copy() if isinstance(v, Branch) else v for k, v in self.entries.items()}
         return replace(self, entries=entries)
 
-    def record(self) -> str:
-        names = ("batch_size", "names", "typed", "order")
-        return json.dumps({name: getattr(self, name) for name in names})
+    def record(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("batch_size", "names", "typed", "order")}
 
 
 def parse_field(text: str | None, source: str) -> Any:
@@ -161,21 +163,19 @@ def parse_field(text: str | None, source: str) -> Any:
     return None if text is None else parse_json(text.encode(errors="surrogateescape"), source)
 
 
-def parse_path(text: str, source: str) -> Path:
-    parts = parse_field(text, source)
+def parse_path(parts: Any, source: str) -> Path:
     if type(parts) is not list or not parts or any(type(part) is not str for part in parts):
-        raise malformed(source, (), f"{brief(text)} is not a key")
+        raise malformed(source, (), f"{brief(parts)} is not a key")
     return tuple(parts)
 
 
-def parse_branch(text: str, source: str, path: Path) -> Branch:
-    record = parse_field(text, source)
+def parse_branch(record: Any, source: str, path: Path) -> Branch:
     if (
         type(record) is not dict
         or type(record.get("order")) is not int
         or not isinstance(record.get("typed"), str | None)
     ):
-        raise malformed(source, path, f"{brief(text)} does not describe a container")
+        raise malformed(source, path, f"{brief(record)} does not describe a container")
     batch_size = read_shape(record.get("batch_size"), source, path)
     names = read_names(record.get("names"), len(batch_size), source, path)
     return Branch(batch_size, names, record.get("typed"), record["order"])

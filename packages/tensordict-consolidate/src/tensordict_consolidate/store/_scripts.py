@@ -10,6 +10,10 @@ HEADER_FIELDS = (
     "batch_size", "device", "names", "tensorclass", "type", "count", "stack_dim",
     "inner_batch_size",
 )  # fmt: skip
+# The value of the version starts with a token of this length.
+TOKEN_LENGTH = 32
+# A hash of rows always has this field, so that one which was evicted differs from an empty one.
+ROWS_MARK = "mark"
 
 
 def _quoted(names: tuple[str, ...]) -> str:
@@ -20,8 +24,9 @@ def _quoted(names: tuple[str, ...]) -> str:
 # number of leaves that the client knows. Returns nothing if those are current.
 DESCRIBE = f"""
 local call, prefix = redis.call, ARGV[1]
+if call('GETRANGE', KEYS[1], 0, {TOKEN_LENGTH - 1}) == ARGV[2]
+    and call('SCARD', KEYS[2]) == tonumber(ARGV[3]) then return false end
 local version = call('GET', KEYS[1]) or ''
-if version == ARGV[2] and call('SCARD', KEYS[2]) == tonumber(ARGV[3]) then return false end
 local function fields(key)
   local flat, found = call('HGETALL', prefix .. key), {{}}
   for i = 1, #flat, 2 do found[flat[i]] = flat[i + 1] end
@@ -39,7 +44,7 @@ return cjson.encode({{version=version, header=header, leaves=leaves, nodes=field
 _GUARD = f"""
 local call, plan = redis.call, cjson.decode(ARGV[1])
 local function stale()
-  if plan.version and ((call('GET', KEYS[1]) or '') ~= plan.version
+  if plan.version and (call('GETRANGE', KEYS[1], 0, {TOKEN_LENGTH - 1}) ~= plan.version
       or call('SCARD', KEYS[2]) ~= plan.count) then return true end
   for _, guard in ipairs(plan.guards) do
     local found = call('HMGET', KEYS[guard[1]], {_quoted(GUARDED_FIELDS)})
@@ -50,7 +55,8 @@ end
 """
 
 # A command costs the server about as much as copying 512 bytes, so runs that lie closer together
-# than that are cut out of one range. Either way only the runs are sent.
+# than that are cut out of one range. Either way only the runs are sent. The replies to the plan's
+# plain commands follow those to its steps.
 READ = f"""{_GUARD}
 if stale() then return false end
 local out, sub = {{}}, string.sub
@@ -69,19 +75,42 @@ for n, step in ipairs(plan.steps) do
   end
   out[n] = table.concat(parts)
 end
+for _, command in ipairs(plan.commands) do
+  out[#out + 1] = call(command[1], KEYS[command[2]], unpack(command, 3))
+end
 return out
 """
 
 # The server cannot undo half a script, so everything that could fail is checked first. Returns 0,
-# -1 if the plan is stale, or the number of the length check that failed.
+# -1 if the plan is stale, the number of the check that failed, or why the server would refuse.
 WRITE = f"""{_GUARD}
-local refusal = stale() and -1
-for n, check in ipairs(plan.lengths) do
-  if not refusal and call('STRLEN', KEYS[check[1]]) ~= check[2] then refusal = n end
+local function forbidden(command, ...)
+  if not redis.acl_check_cmd(command, ...) then return 'this user may not run ' .. command end
 end
+local function objection()
+  if stale() then return -1 end
+  for n, check in ipairs(plan.checks) do
+    if call(check[1], KEYS[check[2]], unpack(check, 4)) ~= check[3] then return n end
+  end
+  for _, step in ipairs(redis.acl_check_cmd and plan.steps or {{}}) do
+    local command, key, cause = step[1], KEYS[step[2]], nil
+    if command == 'RENAME' then
+      cause = forbidden(command, key, KEYS[step[3]]) or forbidden('PERSIST', KEYS[step[3]])
+    elseif command == 'SETRANGE' then
+      cause = forbidden(command, key, 0, '')
+    else
+      cause = forbidden(command, key, unpack({{'', ''}}, 1, math.min(step[4] - step[3] + 1, 2)))
+    end
+    if cause then return cause end
+  end
+  -- A full server judges a script by its first write, and lets a deletion pass. So try one first.
+  local reply = plan.stores and redis.pcall('SETRANGE', KEYS[1], 0, '')
+  if type(reply) == 'table' and string.find(reply.err, 'OOM') then return reply.err end
+end
+local ended, refusal = pcall(objection)
 if refusal then
-  for _, key in ipairs(plan.uploads) do call('DEL', KEYS[key]) end
-  return refusal
+  for _, key in ipairs(plan.uploads) do redis.pcall('DEL', KEYS[key]) end
+  return not ended and type(refusal) == 'table' and refusal.err or refusal
 end
 for _, step in ipairs(plan.steps) do
   local command, key = step[1], KEYS[step[2]]

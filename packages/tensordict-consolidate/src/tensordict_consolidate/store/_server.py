@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -22,9 +23,11 @@ _BYTES_PER_EXTRA_SECOND = 32 * MEBIBYTE
 _USUAL_VALUE_LIMIT = 512 * MEBIBYTE
 _PORTABLE_OPTIONS = (
     "host", "port", "db", "username", "password", "socket_timeout", "socket_connect_timeout",
-    "ssl_keyfile", "ssl_certfile", "ssl_cert_reqs", "ssl_ca_certs", "ssl_ca_data",
-    "ssl_check_hostname",
+    "credential_provider", "redis_connect_func", "client_name", "protocol",
 )  # fmt: skip
+# A server repeats the arguments of a command that it does not know, AUTH's too, and some versions
+# of the client show a password in the repr of a connection.
+_REVEALING = re.compile(r"(, with args beginning| *:? *<redis\.).*", re.DOTALL)
 
 
 class StoreError(RuntimeError):
@@ -45,6 +48,8 @@ class Server:
 
     def __init__(self, options: dict[str, Any], client: Any = None) -> None:
         self._redis = extra("redis")
+        if client is None and "connection_pool" in options:
+            client = self._redis.Redis(connection_pool=options["connection_pool"])
         if client is not None:
             options = _options_of(client)
         _check(options)
@@ -53,16 +58,27 @@ class Server:
         self._borrowed = client is not None and not inspect.iscoroutinefunction(
             client.execute_command
         )
+        if not self._borrowed:
+            self._check_has_address("An asyncio client gives a store only its address")
         self._client = client if self._borrowed else self._connect(self._timeout(0))
         self._value_limit: int | None = None
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._check_has_address("A pickled store holds the address of its server")
         return Server, (self._options,)
+
+    def _check_has_address(self, why: str) -> None:
+        if "service" in self._options:
+            raise TypeError(
+                f"{why}, and {self} has no fixed one. In each process, pass a redis.Redis of its "
+                "own to from_store(td_id=..., client=...)."
+            )
 
     def __str__(self) -> str:
         options = self._options
-        place = options.get("unix_socket_path") or f"{options.get('host')}:{options.get('port')}"
+        place = options.get("service") or options.get("unix_socket_path")
+        place = place or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         return f"{place} (db {options.get('db', 0)})"
 
     def run(
@@ -99,12 +115,12 @@ class Server:
         # Raised out here, so that it does not keep the original as its context.
         raise failure
 
-    def explain(self, error: Exception) -> str:
+    def explain(self, error: Exception | str) -> str:
         """Return the text of an error of the client, fit to be shown."""
         password = self._options.get("password") or ""
         if isinstance(password, bytes):
             password = password.decode(errors="replace")
-        text = str(error).rpartition("caused error: ")[2]
+        text = _REVEALING.sub("", str(error).rpartition("caused error: ")[2])
         return (text.replace(password, "***") if password else text)[:300]
 
     def longest_value(self, wanted: int) -> int:
@@ -158,9 +174,16 @@ def _options_of(client: Any) -> dict[str, Any]:
     if pool is None:
         raise TypeError(f"client must be a redis.Redis, got {type(client).__name__}.")
     given = pool.connection_kwargs
-    options = {name: given[name] for name in _PORTABLE_OPTIONS if given.get(name) is not None}
+    options = {
+        name: value
+        for name, value in given.items()
+        if value is not None and (name in _PORTABLE_OPTIONS or name.startswith("ssl_"))
+    }
     if "path" in given:
         options["unix_socket_path"] = given["path"]
+    elif "host" not in given and not pool.connection_class.__module__.endswith(".connection"):
+        # It asks where to connect each time, as that of a Sentinel does.
+        options["service"] = f"the service {getattr(pool, 'service_name', type(pool).__name__)!r}"
     if "SSL" in pool.connection_class.__name__:
         options["ssl"] = True
     return options | {"decode_responses": given.get("decode_responses", False)}
@@ -169,7 +192,8 @@ def _options_of(client: Any) -> dict[str, Any]:
 def _check(options: dict[str, Any]) -> None:
     if options.get("decode_responses"):
         raise ValueError("A store holds raw bytes, so its client needs decode_responses=False.")
-    if any(mark in str(options.get("host")) for mark in "@/"):
+    host, socket = str(options.get("host")), str(options.get("unix_socket_path"))
+    if "@" in host or "/" in host or "://" in socket:
         raise ValueError(
-            "host must be a host name, not a URL. For a URL, pass client=redis.from_url(url)."
+            "host and unix_socket_path take no URL. For a URL, pass client=redis.from_url(url)."
         )

@@ -7,6 +7,7 @@ has changed the layout since, nothing is applied: the operation runs again on th
 from __future__ import annotations
 
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -70,6 +71,12 @@ class Session:
         transaction = self._thread.transaction
         return self._catalog if transaction is None else transaction.catalog
 
+    @property
+    def transaction(self) -> Transaction:
+        """The open transaction of this thread, for code that runs under ``atomically``."""
+        assert self._thread.transaction is not None
+        return self._thread.transaction
+
     def current(self) -> Catalog:
         """Return the present layout. In a transaction it is checked at the end instead."""
         if self._thread.transaction is None:
@@ -85,6 +92,18 @@ class Session:
         if reply:
             self._catalog = parse_catalog(reply, last, self.source)
         return bool(reply)
+
+    def purge(self) -> None:
+        """Delete every key of the store, by a search: what lists them may be gone."""
+        pattern = server_key(re.sub(r"([][*?\\])", r"\\\1", self._prefix), "*")
+        cursor = None
+        while cursor != 0:
+            ((cursor, keys),) = self.server.run(
+                [("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)]
+            )
+            if keys:
+                self.server.run([("DEL", *keys)])
+        self.refresh(force=True)
 
     def write(self, change: Callable[[Transaction], object]) -> None:
         """Make a change, as part of the open transaction if there is one."""

@@ -18,10 +18,9 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import UnstorableError, show_key
-from tensordict_consolidate.common.objects import COLUMN, METADATA
 from tensordict_consolidate.store._catalog import Catalog, walk
 from tensordict_consolidate.store._objects import encode_base, encode_row
-from tensordict_consolidate.store._plan import Plan, StalePlanError, server_key
+from tensordict_consolidate.store._plan import ARGUMENTS_PER_CALL, Plan, StalePlanError, server_key
 from tensordict_consolidate.store._records import (
     Branch,
     Fields,
@@ -33,14 +32,12 @@ from tensordict_consolidate.store._records import (
     usable,
 )
 from tensordict_consolidate.store._rows import Piece, Selection
-from tensordict_consolidate.store._scripts import HEADER_FIELDS, WRITE
+from tensordict_consolidate.store._scripts import HEADER_FIELDS, ROWS_MARK, WRITE
 from tensordict_consolidate.store._server import MEBIBYTE, Command, Server, StoreError
-from tensordict_core.backend import Index
+from tensordict_core.backend import Index, Kind, StoredCells
 
 # What a writer that died leaves behind is gone after this long.
 _UPLOAD_SECONDS = 3600
-# Lua cannot pass many more to one command.
-_ARGUMENTS_PER_CALL = 2000
 
 
 class Transaction:
@@ -67,7 +64,8 @@ class Transaction:
         self._plan = Plan(self._prefix)
         self._uploading: list[Command] = []
         self._uploads: list[int] = []
-        self._lengths: dict[int, tuple[int, Path]] = {}
+        # By key: a command, the reply that it must give and its arguments; and the leaf.
+        self._checks: dict[int, tuple[tuple[Any, ...], Path]] = {}
         self._replaced: set[str] = set()
         self._selection: Selection | None = None
         self.written: set[str] = set()
@@ -80,16 +78,21 @@ class Transaction:
         """Send the writes, and return the layout that the server has afterwards."""
         if self.catalog is not self.base:
             self._put_header()
-        lengths = [(key, length) for key, (length, _) in self._lengths.items()]
-        script = self._plan.command(WRITE, self.base, lengths=lengths, uploads=self._uploads)
+        checks = [(name, key, *rest) for key, ((name, *rest), _) in self._checks.items()]
+        script = self._plan.command(
+            WRITE, self.base, checks=checks, uploads=self._uploads, stores=bool(self.written)
+        )
         commands = [*self._uploading, script]
         *uploaded, outcome = self._server.run(commands, atomic=False, nbytes=self._plan.nbytes)
-        if outcome < 0:
+        if outcome == -1:
             raise StalePlanError
+        if isinstance(outcome, bytes):
+            cause = self._server.explain(outcome.decode(errors="replace"))
+            raise StoreError(f"Cannot write to {self._source}, and nothing changed: {cause}")
         if outcome:
-            key, (_, path) = list(self._lengths.items())[outcome - 1]
+            key, (_, path) = list(self._checks.items())[outcome - 1]
             refusals = [self._server.explain(r) for r in uploaded if isinstance(r, Exception)]
-            cause = "its bytes on the server are missing or of another length"
+            cause = "its data on the server is missing or of another length"
             if key in self._uploads and refusals:
                 cause = f"the server refused it: {refusals[0]}"
             raise StoreError(f"Cannot write {show_key(path)} to {self._source}: {cause}")
@@ -111,7 +114,7 @@ class Transaction:
         """Record a container as it now is."""
         branch = self.edit(path)
         if path:
-            self._call("HSET", "__nodes__", json.dumps(path), branch.record())
+            self._call("HSET", "__nodes__", json.dumps(path), json.dumps(branch.record()))
 
     def put_branch(self, path: Path, branch: Branch) -> None:
         """Put an empty container in the place of whatever is at ``path``."""
@@ -160,24 +163,27 @@ class Transaction:
             self._set(f"d:{leaf.name}:idx", len(offsets), memoryview(offsets), path)
         return leaf
 
-    def put_objects(self, path: Path, kind: str, values: list[Any], batch_size: Size) -> None:
+    def put_objects(
+        self, path: Path, kind: str, values: list[Any] | StoredCells, batch_size: Size
+    ) -> None:
         """Put a non-tensor entry."""
         parent = self.catalog.find(path[:-1])
         fits_parent = isinstance(parent, Branch) and batch_size == parent.batch_size
-        shared = kind != COLUMN
+        shared = kind != Kind.COLUMN
         encoding, base = encode_base(values[0] if shared else None, path, self._allow_pickle)
         self._check_length(base, path)
         fields = {"is_non_tensor": "1", "encoding": encoding, "digest": _digest(base)}
-        if kind == METADATA:
+        if kind == Kind.METADATA:
             fields["meta_data"] = "1"
         if not shared:
-            fields |= {"encoding": "rows", "base": encoding}
+            fields |= {"encoding": "rows", "base": encoding, "marked": "1"}
         if not shared or not fits_parent:
             fields["shape"] = json.dumps(batch_size)
         leaf = self._put_leaf(path, fields)
         self._call("SET", f"d:{leaf.name}", base)
         self._call("DEL", f"o:{leaf.name}")
         if not shared:
+            self._call("HSET", f"o:{leaf.name}", ROWS_MARK, "")
             rows = {n: value for n, value in enumerate(values) if value is not None}
             self._put_object_rows(leaf, rows)
 
@@ -233,7 +239,7 @@ class Transaction:
         for piece in pieces:
             key = plan.key(leaf.page_key(piece.page))
             if leaf.name not in self._replaced:
-                self._lengths[key] = (leaf.page_length(piece.page), leaf.path)
+                self._checks[key] = (("STRLEN", leaf.page_length(piece.page)), leaf.path)
             argument = plan.argument(data[start : start + piece.nbytes])
             plan.steps.append(("SETRANGE", key, argument, piece.unit, plan.runs(piece.runs)))
             start += piece.nbytes
@@ -250,9 +256,17 @@ class Transaction:
             _, text = encode_base(column.data, leaf.path, self._allow_pickle)
             if _digest(text) == leaf.fields.get("digest"):
                 return
+        rows_key = f"o:{leaf.name}"
         if not leaf.per_row:
-            promoted = {"encoding": "rows", "base": leaf.encoding, "shape": json.dumps(shape)}
-            self._record(leaf.path, leaf.name, leaf.fields | promoted)
+            promoted = {"encoding": "rows", "base": leaf.encoding, "marked": "1"}
+            self._record(
+                leaf.path, leaf.name, leaf.fields | promoted | {"shape": json.dumps(shape)}
+            )
+            self._call("DEL", rows_key)
+            self._call("HSET", rows_key, ROWS_MARK, "")
+            self._replaced.add(leaf.name)
+        elif leaf.is_marked and leaf.name not in self._replaced:
+            self._checks[self._plan.key(rows_key)] = (("HEXISTS", 1, ROWS_MARK), leaf.path)
         numbers = selection.object_rows(shape)
         self._put_object_rows(leaf, dict(zip(numbers, column._flat(), strict=True)))
 
@@ -262,8 +276,8 @@ class Transaction:
             text = encode_row(value, leaf.path, self._allow_pickle)
             self._check_length(text, leaf.path)
             pairs += (number, text)
-        for start in range(0, len(pairs), _ARGUMENTS_PER_CALL):
-            self._call("HSET", f"o:{leaf.name}", *pairs[start : start + _ARGUMENTS_PER_CALL])
+        for start in range(0, len(pairs), ARGUMENTS_PER_CALL):
+            self._call("HSET", f"o:{leaf.name}", *pairs[start : start + ARGUMENTS_PER_CALL])
 
     def _check_length(self, text: str, path: Path) -> None:
         if (limit := self._server.longest_value(len(text))) < len(text):
@@ -292,6 +306,8 @@ class Transaction:
         leaf = parse_leaf(path, name, fields, self.catalog.stack_dim, self._source)
         parent.entries[path[-1]] = usable(leaf, parent.batch_size, self._source)
         self.catalog.leaf_names.add(name)
+        # A record that was left behind must not lend this one its fields.
+        self._call("DEL", f"m:{name}")
         self._call("HSET", f"m:{name}", *[text for pair in fields.items() for text in pair])
         self._call("SADD", "__keys__", server_key("", name))
         return leaf
@@ -333,7 +349,7 @@ class Transaction:
         upload = self._plan.key(temporary)
         self._plan.nbytes += length
         self._uploads.append(upload)
-        self._lengths[upload] = (length, path)
+        self._checks[upload] = (("STRLEN", length), path)
         self._plan.steps.append(("RENAME", upload, self._plan.key(key)))
 
     def _put_header(self) -> None:
@@ -346,7 +362,7 @@ class Transaction:
             for name, text in header.items():
                 self._call("SET", f"__{name}__", text)
         if catalog.exists:
-            self._call("SET", "__version__", catalog.version)
+            self._call("SET", "__version__", catalog.version + catalog.backup())
         else:
             self._call("DEL", "__version__")
 

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.common.classes import as_typed, typed_name
 from tensordict_consolidate.common.dtypes import as_bytes, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
-from tensordict_consolidate.common.objects import split_objects
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._reading import RaggedRows
 from tensordict_consolidate.store._records import (
@@ -26,20 +24,26 @@ from tensordict_consolidate.store._records import (
 from tensordict_consolidate.store._rows import Selection
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_core import LazyStackedTensorDict, TensorCollection, TensorDict, UnbatchedTensor
-from tensordict_core.backend import Entry, Index, is_branch, whole
+from tensordict_core import LazyStackedTensorDict, TensorCollection, UnbatchedTensor
+from tensordict_core.backend import Entry, Index, Kind, Level, build, class_name, split, whole
 
 
 def put_entry(transaction: Transaction, path: Path, value: Entry) -> None:
     """Put a tensor, a column of objects or a whole container at ``path``."""
     if isinstance(value, Tensor):
         _put_tensor(transaction, path, value)
-    elif is_branch(value):
-        node = value._snapshot()
-        transaction.put_branch(path, Branch(node._batch_size, node._names, typed_name(value)))
-        put_entries(transaction, path, node)
+        return
+    level, parts = split(value, read=False)
+    if level.kind in Kind.OBJECTS:
+        transaction.put_objects(path, level.kind, parts["cells"], level.batch_size)
     else:
-        transaction.put_objects(path, *split_objects(value), value._batch_size)
+        transaction.put_branch(path, branch_of(level))
+        put_entries(transaction, path, value._snapshot())
+
+
+def branch_of(level: Level) -> Branch:
+    """Return the record of a container, with no entry yet."""
+    return Branch(level.batch_size, level.names, class_name(level.cls) if level.cls else None)
 
 
 def put_entries(transaction: Transaction, path: Path, node: TensorCollection) -> None:
@@ -138,8 +142,8 @@ class TreeReading:
 
         def container() -> Any:
             entries = {key: finish() for key, finish in pending.items()}
-            dense = TensorDict._of(entries, size, self._session.device, names)
-            return as_typed(dense, branch.typed) if path else dense
+            cls = branch.typed if path else None
+            return build(Level(Kind.DENSE, size, names, self._session.device, cls=cls), entries)
 
         return container
 
