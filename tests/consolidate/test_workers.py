@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.disk import content, rows
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
@@ -49,6 +49,51 @@ def test_workers_write_in_place_without_a_copy(tmp_path, storage):
     )
     td.map(lambda chunk: chunk.add_(1) is None or None, chunksize=2, **FORK)
     assert content(td) == content(rows(9) + 1)
+
+
+def relabel(chunk):
+    chunk[0] = {"x": -1, "word": "new", ("n", "tag"): "other"}
+    return chunk
+
+
+def labelled():
+    words = NonTensorStack(*"abcd")
+    return TensorDict(x=torch.arange(4), word=words, n={"tag": "same"}, batch_size=[4])
+
+
+def as_rows(td):
+    return [(int(row["x"]), row["word"], row["n", "tag"]) for row in td.unbind(0)]
+
+
+@pytest.mark.parametrize("storage", ["memory", "lazy", "block", "shared", "tensors"])
+def test_a_row_that_a_worker_writes_is_whole(tmp_path, storage):
+    td = labelled()
+    if storage in ("shared", "directory"):
+        td["n", "tag"] = td.get(("n", "tag")).maybe_to_stack()
+    td = {
+        "memory": lambda: td,
+        "lazy": lambda: lazy_stack([row.clone() for row in td.unbind(0)]),
+        "block": td.consolidate,
+        "shared": td.share_memory_,
+        "tensors": lambda: td.set("x", td["x"].share_memory_()),
+        "directory": lambda: td.memmap(tmp_path),
+        "private": lambda: (td.save(tmp_path), TensorDict.load(tmp_path))[1],
+    }[storage]()
+    new, old = (-1, "new", "other"), as_rows(labelled())
+    assert as_rows(td.map(relabel, chunksize=2, **FORK)) == [new, old[1], new, old[3]]
+    is_seen = storage in ("shared", "directory", "tensors")
+    assert as_rows(td) == ([new, old[1], new, old[3]] if is_seen else old)
+
+
+def test_rows_are_whole_after_an_error_and_untouched_by_a_shuffle():
+    td = labelled()
+    td["x"].share_memory_()
+    assert len(list(td.map_iter(relabel, chunksize=2, shuffle=True, **FORK))) == 2
+    assert as_rows(td) == as_rows(labelled())
+    with pytest.raises(KeyError) as caught:
+        td.map(lambda chunk: relabel(chunk)["none"], num_chunks=1, **FORK)
+    assert "in <lambda>" in str(caught.value.__cause__)
+    assert as_rows(td) == [(-1, "new", "other"), *as_rows(labelled())[1:]]
 
 
 @pytest.mark.parametrize("storage", ["memory", "mapped", "objects", "h5"])

@@ -2,95 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from tensordict_consolidate.workers._pool import PoolOptions, results
-from tensordict_consolidate.workers._worker import Function
+from tensordict_consolidate.workers._pool import Options, results
+from tensordict_consolidate.workers._worker import Changes, Function
 from tensordict_core import TensorCollection, maybe_dense_stack
-from tensordict_core.backend import Node, is_branch, optional_import
+from tensordict_core.backend import Node, is_branch, is_dense_tensor, overlaps_itself, whole
 
 Rows = tuple[Any, ...]
 
 
 def map_chunks(
-    td: TensorCollection,
-    fn: Function,
-    dim: int,
-    *,
-    out: TensorCollection | None,
-    chunksize: int | None,
-    num_chunks: int | None,
-    index_with_generator: bool,
-    pbar: bool,
-    **pool_options: Any,
+    td: TensorCollection, fn: Function, dim: int, out: TensorCollection | None, **given: Any
 ) -> Any:
-    """Call ``fn`` on chunks of rows in worker processes, and join its results.
-
-    Args:
-        td: Any tensordict or tensorclass.
-        fn: Takes a chunk, and returns a tensordict, a tensor or ``None``.
-        dim: The batch dimension to split.
-        out: Where to write the results.
-        chunksize: The rows in a chunk. With 0, ``fn`` gets single rows.
-        num_chunks: How many chunks, in place of ``chunksize``.
-        index_with_generator: Make each chunk when it is needed.
-        pbar: Show a progress bar.
-        **pool_options: All of ``pool``, ``num_workers``, ``generator``, ``max_tasks_per_child``,
-            ``worker_threads`` and ``mp_start_method``, as for
-            :meth:`tensordict.TensorDictBase.map`.
-
-    Raises:
-        Exception: Whatever ``fn`` raised.
-        RuntimeError: If a worker dies.
-        ValueError: If both ``chunksize`` and ``num_chunks`` are given.
-    """
-    options = PoolOptions(**pool_options)
-    dim = _checked_dim(td, dim)
-    chunks = _chunks(td.batch_size[dim], dim, chunksize, num_chunks, options.size(), False)
+    """Do the work of ``map``, which documents the arguments."""
+    options, dim = Options(**given), _checked_dim(td, dim)
+    chunks = _chunks(td.batch_size[dim], dim, options)
     if out is not None and out.batch_size[dim : dim + 1] != td.batch_size[dim : dim + 1]:
         raise ValueError(
             f"out must have {td.batch_size[dim]} rows along dimension {dim}, "
             f"but its batch size is {list(out.batch_size)}."
         )
     shared_out = out if out is not None and _workers_can_write(out) else None
-    tasks = _tasks(td, chunks, shared_out, index_with_generator)
-    with closing(_progress(results(fn, tasks, options, True), len(chunks), pbar)) as outputs:
+    with closing(_outputs(td, fn, chunks, shared_out, options)) as outputs:
         if out is None:
-            return _joined(list(outputs), dim, stack=chunksize == 0)
+            return _joined(list(outputs), dim, stack=options.chunksize == 0)
         for rows, result in zip(chunks, outputs, strict=True):
             if result is not None:
                 out.update_at_(result, rows)
     return out
 
 
-def iterate_chunks(
-    td: TensorCollection,
-    fn: Function,
-    dim: int,
-    *,
-    shuffle: bool,
-    chunksize: int | None,
-    num_chunks: int | None,
-    index_with_generator: bool,
-    pbar: bool,
-    **pool_options: Any,
-) -> Iterator[Any]:
-    """Act as :func:`map_chunks`, with its arguments and errors, but yield each result.
+def iterate_chunks(td: TensorCollection, fn: Function, dim: int, **given: Any) -> Iterator[Any]:
+    """Do the work of ``map_iter``, which documents the arguments."""
+    options, dim = Options(**given), _checked_dim(td, dim)
+    return _outputs(td, fn, _chunks(td.batch_size[dim], dim, options), None, options)
 
-    With ``shuffle``, rows are drawn without replacement and results come as they are ready.
-    """
-    options = PoolOptions(**pool_options)
-    dim = _checked_dim(td, dim)
-    length = td.batch_size[dim]
-    chunks = _chunks(length, dim, chunksize, num_chunks, options.size(), shuffle, options.generator)
-    tasks = _tasks(td, chunks, None, index_with_generator)
-    outputs: Iterator[Any] = _progress(results(fn, tasks, options, not shuffle), len(chunks), pbar)
-    return outputs
+
+def _outputs(
+    td: TensorCollection, fn: Function, chunks: list[Rows], out: Any, options: Options
+) -> Generator[Any, None, None]:
+    tasks = _tasks(td, chunks, out, options.index_with_generator)
+    outputs = results(fn, tasks, options, partial(_take_objects, td, chunks))
+    return _with_bar(outputs, len(chunks)) if options.pbar else outputs
+
+
+def _take_objects(td: TensorCollection, chunks: list[Rows], number: int, changes: Changes) -> None:
+    """Write the objects that a worker changed in its chunk, if its writes to tensors arrive too."""
+    rows = chunks[number]
+    if td._remote or isinstance(rows[-1], Tensor):
+        return
+    chunk = td[rows]
+    if any(_is_shared(leaf) for leaf in chunk._leaves()):
+        columns = chunk._columns()
+        for place, column in changes.items():
+            columns[place]._overwrite(whole(column.batch_size), column)
 
 
 def _checked_dim(td: TensorCollection, dim: int) -> int:
@@ -100,16 +73,10 @@ def _checked_dim(td: TensorCollection, dim: int) -> int:
     return dim % ndim
 
 
-def _chunks(
-    length: int,
-    dim: int,
-    chunksize: int | None,
-    num_chunks: int | None,
-    workers: int,
-    shuffle: bool,
-    generator: torch.Generator | None = None,
-) -> list[Rows]:
+def _chunks(length: int, dim: int, options: Options) -> list[Rows]:
     """Return the index of each chunk."""
+    chunksize, num_chunks, generator = options.chunksize, options.num_chunks, options.generator
+    workers = options.size()
     if chunksize is not None and num_chunks is not None:
         raise ValueError("Either chunksize or num_chunks must be provided, but not both.")
     if chunksize is None:
@@ -123,7 +90,7 @@ def _chunks(
     if chunksize:
         # No rows still make one chunk, so that the result has the keys that fn gives it.
         picks = [slice(i, i + chunksize) for i in range(0, max(length, 1), chunksize)]
-    if shuffle:
+    if options.shuffle:
         device = "cpu" if generator is None else generator.device
         order = torch.randperm(length, generator=generator, device=device).cpu()
         picks = [order[pick] for pick in picks] if chunksize else order.tolist()
@@ -135,7 +102,28 @@ def _tasks(
 ) -> Iterable[tuple[Any, Any]]:
     # A file or a server is read here, chunk by chunk: its handle may not work in a worker.
     tasks = ((td[rows]._snapshot(), None if out is None else out[rows]) for rows in chunks)
-    return tasks if lazily or td._remote else list(tasks)
+    return (
+        (_to_send(chunk), rows) for chunk, rows in (tasks if lazily or td._remote else [*tasks])
+    )
+
+
+def _to_send(chunk: Any) -> Any:
+    """Copy the tensors that are not shared. torch would share some, and so a part of each row."""
+    if all(_is_shared(leaf) for leaf in chunk._leaves()):
+        return chunk
+    return chunk._map(_unless_shared, objects=lambda column: column)
+
+
+def _unless_shared(leaf: Tensor) -> Tensor:
+    is_expanded = is_dense_tensor(leaf) and leaf.layout is torch.strided and overlaps_itself(leaf)
+    if is_expanded or _is_shared(leaf):
+        return leaf
+    return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+
+
+def _is_shared(leaf: Tensor) -> bool:
+    memory = leaf.values() if leaf.is_nested else leaf
+    return memory.layout is torch.strided and memory.is_shared()
 
 
 def _workers_can_write(out: Node) -> bool:
@@ -152,15 +140,7 @@ def _is_common_memory(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_cpu and not leaf.is_nested and leaf.is_shared()
 
 
-def _progress(outputs: Any, total: int, shown: bool) -> Any:
-    return (
-        _with_bar(outputs, total, optional_import("tqdm", "it with `pip install tqdm`").tqdm)
-        if shown
-        else outputs
-    )
-
-
-def _with_bar(outputs: Any, total: int, tqdm: Any) -> Iterator[Any]:
+def _with_bar(outputs: Generator[Any, None, None], total: int) -> Generator[Any, None, None]:
     with closing(outputs), tqdm(total=total, unit="chunk") as bar:
         for result in outputs:
             bar.update()

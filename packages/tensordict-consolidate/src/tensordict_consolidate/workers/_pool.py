@@ -6,8 +6,8 @@ import multiprocessing
 import os
 import pickle
 import queue
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.pool import Pool
 from multiprocessing.process import BaseProcess
@@ -20,17 +20,24 @@ from tensordict_consolidate.workers import _worker
 _POLL_SECONDS = 0.2
 _CHUNKS_AHEAD_PER_WORKER = 4
 
+Changed = Callable[[int, _worker.Changes], None]
+
 
 @dataclass(frozen=True)
-class PoolOptions:
-    """The caller's pool, or how to make one."""
+class Options:
+    """The options of ``map`` and ``map_iter``."""
 
+    chunksize: int | None
+    num_chunks: int | None
+    index_with_generator: bool
+    pbar: bool
     pool: Pool | None
     num_workers: int | None
     generator: torch.Generator | None
     max_tasks_per_child: int | None
     worker_threads: int
     mp_start_method: str | None
+    shuffle: bool = False
 
     def size(self) -> int:
         """Return the number of workers."""
@@ -42,12 +49,17 @@ class PoolOptions:
 
 
 def results(
-    fn: _worker.Function, tasks: Iterable[tuple[Any, Any]], options: PoolOptions, in_order: bool
-) -> Iterator[Any]:
-    """Yield the result of each ``(chunk, out)``. Only a few are in flight, which bounds memory."""
+    fn: _worker.Function, tasks: Iterable[tuple[Any, Any]], options: Options, changed: Changed
+) -> Generator[Any, None, None]:
+    """Yield the result of each ``(chunk, out)``. Only a few are in flight, which bounds memory.
+
+    ``changed`` gets the number of a task, and the objects that ``fn`` has changed in its chunk.
+    """
     window = _CHUNKS_AHEAD_PER_WORKER * options.size()
-    with _pool_for(fn, options) as pool:
-        flight = _Flight(pool, None if options.pool is None else fn, in_order)
+    with ExitStack() as afterwards, _pool_for(fn, options) as pool:
+        flight = _Flight(pool, None if options.pool is None else fn, not options.shuffle, changed)
+        # A chunk whose result is never taken may have written to its rows all the same.
+        afterwards.callback(flight.take_in)
         for task in tasks:
             flight.submit(task)
             if flight.count >= window:
@@ -57,7 +69,7 @@ def results(
 
 
 @contextmanager
-def _pool_for(fn: _worker.Function, options: PoolOptions) -> Iterator[Pool]:
+def _pool_for(fn: _worker.Function, options: Options) -> Iterator[Pool]:
     if options.pool is not None:
         yield options.pool
         return
@@ -81,9 +93,11 @@ def _processes_of(pool: Pool) -> list[BaseProcess]:
 class _Flight:
     """The chunks that were sent and whose results were not taken yet."""
 
-    def __init__(self, pool: Pool, fn: _worker.Function | None, in_order: bool) -> None:
-        self._pool, self._fn, self._in_order = pool, fn, in_order
-        self._arrivals: queue.SimpleQueue[tuple[int, bytes | BaseException]] = queue.SimpleQueue()
+    def __init__(
+        self, pool: Pool, fn: _worker.Function | None, in_order: bool, changed: Changed
+    ) -> None:
+        self._pool, self._fn, self._in_order, self._changed = pool, fn, in_order, changed
+        self._arrivals: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._arrived: dict[int, bytes | BaseException] = {}
         self._workers = set(_processes_of(pool))
         self._sent = self._taken = 0
@@ -95,7 +109,7 @@ class _Flight:
     def submit(self, task: tuple[Any, Any]) -> None:
         number = self._sent
 
-        def arrive(outcome: bytes | BaseException) -> None:
+        def arrive(outcome: tuple[Any, bytes] | BaseException) -> None:
             self._arrivals.put((number, outcome))
 
         self._pool.apply_async(_worker.run, (self._fn, *task), {}, arrive, arrive)
@@ -104,16 +118,23 @@ class _Flight:
     def take(self) -> Any:
         while not (self._taken in self._arrived if self._in_order else self._arrived):
             self._check_workers()
-            try:
-                number, outcome = self._arrivals.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            self._arrived[number] = outcome
+            self.take_in(_POLL_SECONDS)
         outcome = self._arrived.pop(self._taken if self._in_order else next(iter(self._arrived)))
         self._taken += 1
         if isinstance(outcome, BaseException):
             raise outcome
         return pickle.loads(outcome)
+
+    def take_in(self, seconds: float = 0) -> None:
+        """Note all that has arrived, after waiting that long for the first."""
+        with suppress(queue.Empty):
+            while True:
+                number, outcome = self._arrivals.get(timeout=seconds)
+                if not isinstance(outcome, BaseException):
+                    outcome, changes = outcome
+                    if changes:
+                        self._changed(number, pickle.loads(changes))
+                self._arrived[number], seconds = outcome, 0
 
     def _check_workers(self) -> None:
         workers = self._workers.union(_processes_of(self._pool))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import pickle
 import random
 import traceback
 from collections.abc import Callable
+from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
@@ -16,6 +19,8 @@ from torch import Tensor
 from tensordict_core import TensorCollection
 
 Function = Callable[[Any], Any]
+# The non-tensor entries of a chunk that were written to, by their place among all.
+Changes = dict[int, Any]
 
 # The function of a pool that was made for one call. It is sent once, not with every chunk.
 _installed: list[Function] = []
@@ -33,23 +38,29 @@ def start(fn: Function, base_seed: int, started: Synchronized[int], threads: int
     _installed[:] = [fn]
 
 
-def run(fn: Function | None, chunk: TensorCollection, out: TensorCollection | None) -> bytes:
-    """Call the function on one chunk, and write the result into ``out`` or return it pickled.
+def run(fn: Function | None, chunk: TensorCollection, out: Any) -> tuple[Any, bytes]:
+    """Call the function on one chunk. Return its pickled result or its error, and its changes.
 
     The result goes back by value. Shared memory would cost the caller a descriptor per tensor,
     and could not be fetched from a worker that has retired in the meantime.
     """
+    # Objects in a plain list came as a copy, although the tensors of their rows may be shared.
+    columns = dict(enumerate(chunk._columns()))
+    before = {n: list(c._flat()) for n, c in columns.items() if isinstance(c._own_cells(), list)}
     try:
         result = (_installed[0] if fn is None else fn)(chunk)
         if out is not None and result is not None:
             out.update_(result)
             result = None
-        return pickle.dumps(_compact(result), pickle.HIGHEST_PROTOCOL)
+        outcome = pickle.dumps(_compact(result), pickle.HIGHEST_PROTOCOL)
     except (Exception, SystemExit) as error:
-        if isinstance(error, Exception) and _survives_pickle(error):
-            raise
-        # A pool waits for ever on an exit, and on an exception that it cannot unpickle.
-        raise RuntimeError("".join(traceback.format_exception_only(error)).strip()) from error
+        outcome = ExceptionWithTraceback(_portable(error), error.__traceback__)
+    changes = {
+        n: columns[n]._copy()
+        for n, old in before.items()
+        if any(map(operator.is_not, old, columns[n]._flat()))
+    }
+    return outcome, pickle.dumps(changes, pickle.HIGHEST_PROTOCOL) if changes else b""
 
 
 def _compact(result: Any) -> Any:
@@ -67,9 +78,9 @@ def _own_bytes(leaf: Tensor) -> Tensor:
     return leaf if is_whole else leaf.clone()
 
 
-def _survives_pickle(error: Exception) -> bool:
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return False
-    return True
+def _portable(error: BaseException) -> BaseException:
+    """A pool waits for ever on an exit, and on an exception that it cannot unpickle."""
+    with contextlib.suppress(Exception):
+        if isinstance(pickle.loads(pickle.dumps(error)), Exception):
+            return error
+    return RuntimeError("".join(traceback.format_exception_only(error)).strip())

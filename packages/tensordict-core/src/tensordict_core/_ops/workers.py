@@ -38,7 +38,8 @@ class Workers(TensorLike):
     ) -> Any:
         """Call ``fn`` on chunks of rows in worker processes, and join its results.
 
-        Shared and memory-mapped tensors are not copied, and ``fn`` can write to them in place.
+        Shared and memory-mapped tensors are not copied, and ``fn`` can write to them in place. The
+        objects that it writes into the same rows arrive too.
 
         Args:
             fn: Takes a chunk, and returns a tensordict, a tensor or ``None``.
@@ -77,7 +78,7 @@ class Workers(TensorLike):
             self,
             fn,
             dim,
-            out=out,
+            out,
             chunksize=chunksize,
             num_chunks=num_chunks,
             index_with_generator=index_with_generator,
