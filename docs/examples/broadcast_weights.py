@@ -3,6 +3,8 @@
 Run it with: torchrun --standalone --nproc-per-node 3 docs/examples/broadcast_weights.py
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -13,13 +15,16 @@ STEPS = 3
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
+    torch.manual_seed(int(os.environ["RANK"]))
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     weights = TensorDict.from_module(model).data
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     probe = torch.ones(8)
+
+    # Last, because the first optimizer imports a module of torch that would hold on to the group,
+    # whose threads would then outlive destroy_process_group().
+    dist.init_process_group("gloo")
+    rank, world_size = dist.get_rank(), dist.get_world_size()
 
     for step in range(STEPS):
         message = TensorDict()

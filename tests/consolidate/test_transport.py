@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from support.ranks import on_ranks
 from support.stores import grid, plain, ragged
 from tensordict_consolidate.transport import RankMismatchError
 from tensordict_core import IndexView, NonTensorData, NonTensorStack, TensorDict, lazy_stack
+from tensordict_core.backend import FixedCells
 from tensordict_typed import TensorClass, TypedTensorDict
 
 
@@ -93,7 +95,7 @@ def test_send_writes_in_place_by_key_whatever_the_layouts():
 
 def test_send_reaches_every_kind_of_container():
     def jagged(seed):
-        rows = [grid(1 + seed), grid(2 - seed)]
+        rows = [grid(2) * seed, grid(1)]
         return TensorDict(j=torch.nested.nested_tensor(rows, layout=torch.jagged), batch_size=[2])
 
     @on_ranks(2)
@@ -293,6 +295,7 @@ def test_reductions(size):
     def _(rank):
         for bucket_bytes, collectives in [(None, 2), (24, 3)]:
             td = backwards(numbers(rank + 1)) if rank else numbers(1).set("s", "mine")
+            numbers(1).all_reduce()
             with spy("all_reduce") as sizes:
                 td.all_reduce(bucket_bytes=bucket_bytes)
             assert len(sizes) == 1 + collectives
@@ -353,6 +356,117 @@ def test_a_sparse_leaf_is_reduced_once(requires_grad):
                 work.wait()
             assert td["a"] is sparse
             assert torch.equal(sparse.to_dense(), torch.eye(2) * 2), keys
+
+
+def test_a_reduction_changes_every_leaf_or_none():
+    @on_ranks(2)
+    def _(rank):
+        td = TensorDict(a=grid(2), flag=torch.tensor([True, False, rank == 1]), n=grid(2).short())
+        td.all_reduce()
+        assert (td["n"].dtype, td["n"].tolist()) == (torch.int16, [0, 2])
+        assert td["flag"].view(torch.uint8).tolist() == [1, 0, 1]
+        for odd, op in [
+            (grid(2).to(torch.uint16), None),
+            (grid(2).to(torch.float8_e4m3fn), None),
+            (grid(2) * 1j, dist.ReduceOp.MAX),
+            (grid(2).long(), dist.ReduceOp.AVG),
+            (torch.eye(2).to_sparse(), dist.ReduceOp.MAX),
+        ]:
+            td = TensorDict(a=grid(2) + rank, b=torch.ones(2**18), odd=odd)
+            for call in (td.all_reduce, partial(td.reduce, 0)):
+                with pytest.raises(RuntimeError, match="'odd'"):
+                    call(op)
+                assert (td["a"].tolist(), td["b"].max()) == ([rank, rank + 1], 1)
+
+
+def jagged_pair(lengths, scale):
+    first = torch.nested.nested_tensor([grid(n) * scale for n in lengths], layout=torch.jagged)
+    return TensorDict(a=first, b=first + 1, x=grid(2) * scale, batch_size=[2])
+
+
+def test_jagged_leaves_keep_their_lengths_and_go_on_sharing_them():
+    def sums(td):
+        return [row.tolist() for row in (td["a"] + td["b"]).unbind()]
+
+    @on_ranks(2)
+    def _(rank):
+        td = jagged_pair([1, 2], rank)
+        results = []
+        for own in (td.clone(),):
+            own.send(0) if rank else own.recv(1)
+            results.append(own)
+        td.all_reduce()
+        assert [sums(result) for result in results] == [[[1], [1, 3]]] * len(results)
+        assert sums(td) == [[2], [2, 4]]
+
+        other = jagged_pair([1 + rank, 2 - rank], rank + 1)
+        before = sums(other)
+        for call in (other.all_reduce, lambda: other.send(0) if rank else other.recv(1)):
+            with pytest.raises(RankMismatchError, match="'a'.*row lengths"):
+                call()
+            assert (sums(other), other["x"][1]) == (before, rank + 1)
+
+
+def test_tensors_do_not_arrive_without_their_objects():
+    def fixed(td):
+        words = td.get("words")
+        words._move_cells(FixedCells(words._own_cells(), "They are fixed."))
+        return td
+
+    @on_ranks(3)
+    def _(rank):
+        td = sample(rank) if rank else fixed(sample(0))
+        if rank < 2:
+            with pytest.raises(RuntimeError, match="'words'.*fixed"):
+                td.send(0) if rank else td.recv(1)
+        rows = lazy_stack([sample(7), fixed(sample(8))])
+        with pytest.raises(RuntimeError, match="fixed"):
+            (td if rank else rows).gather_and_stack(0)
+        assert [plain(td), *map(plain, rows)] == [plain(sample(seed)) for seed in (rank, 7, 8)]
+
+
+def test_a_dtensor_is_refused_on_every_rank():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    @on_ranks(2)
+    def _(rank):
+        shards = distribute_tensor(grid(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        td = TensorDict(a=grid(2) + rank, n={"w": shards})
+        calls = [td.all_reduce, td.all_gather, lambda: td.broadcast(0)]
+        for call in (*calls, lambda: td.send(0) if rank else td.recv(1)):
+            with pytest.raises(RuntimeError, match=r"\('n', 'w'\).*DTensor"):
+                call()
+        assert (td["a"][0], shards.full_tensor().tolist()) == (rank, [0, 1, 2, 3])
+
+
+def test_a_backend_without_tags_does_not_swap_two_transfers():
+    isend, irecv = dist.isend, dist.irecv
+
+    # As NCCL does, these match messages by their order alone. Answers keep their own tag.
+    @on_ranks(2)
+    @mock.patch.object(dist, "isend", lambda *given: isend(*given[:3], given[3] >> 30))
+    @mock.patch.object(dist, "irecv", lambda *given: irecv(*given[:3], given[3] >> 30))
+    def _(rank):
+        td = numbers(rank)
+        with pytest.raises(RankMismatchError, match="has the tag 1, and this call wants 2"):
+            td.send(0, init_tag=1) if rank else td.recv(1, init_tag=2)
+        assert plain(td) == plain(numbers(rank))
+        td.send(0, init_tag=2) if rank else td.recv(1, init_tag=2)
+        assert plain(td) == plain(numbers(1))
+
+
+def test_a_part_of_a_block_is_received_without_its_neighbours():
+    def tree(seed):
+        part = {"a": grid(2) + seed, "b": grid(1).char() + seed, "c": grid(2).double() + seed}
+        return TensorDict(
+            x=grid(2) + seed, n=part, y=grid(1).char() + seed, z=grid(1).double() + seed
+        )
+
+    @on_ranks(2)
+    def _(rank):
+        td = tree(rank).consolidate()
+        td["n"].send(0) if rank else td["n"].recv(1)
+        assert plain(td) == plain(tree(rank).set("n", tree(1)["n"]))
 
 
 def test_a_subgroup_and_a_group_that_is_not_registered(tmp_path):

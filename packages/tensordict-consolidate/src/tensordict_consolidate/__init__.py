@@ -26,8 +26,8 @@ _NAMES = {
     """,
     "store": "LazyStackedTensorDictStore StoreError StoreUnavailableError TensorDictStore",
     "transport": """
-        RankMismatchError all_gather all_reduce broadcast from_remote_init gather_and_stack
-        init_remote irecv isend recv reduce scatter
+        RankMismatchError all_gather broadcast from_remote_init gather_and_stack init_remote recv
+        reduce scatter send
     """,
     "workers": "iterate_chunks map_chunks",
 }

@@ -1,4 +1,7 @@
-"""Tensordicts between the ranks of a ``torch.distributed`` process group."""
+"""Tensordicts between the ranks of a ``torch.distributed`` process group.
+
+The methods of a tensordict that call these functions document their arguments.
+"""
 
 from tensordict_consolidate.transport._collectives import (
     all_gather,
@@ -7,26 +10,18 @@ from tensordict_consolidate.transport._collectives import (
     scatter,
 )
 from tensordict_consolidate.transport._outline import RankMismatchError
-from tensordict_consolidate.transport._pairs import (
-    from_remote_init,
-    init_remote,
-    irecv,
-    isend,
-    recv,
-)
-from tensordict_consolidate.transport._reductions import all_reduce, reduce
+from tensordict_consolidate.transport._pairs import from_remote_init, init_remote, recv, send
+from tensordict_consolidate.transport._reductions import reduce
 
 __all__ = [
     "RankMismatchError",
     "all_gather",
-    "all_reduce",
     "broadcast",
     "from_remote_init",
     "gather_and_stack",
     "init_remote",
-    "irecv",
-    "isend",
     "recv",
     "reduce",
     "scatter",
+    "send",
 ]

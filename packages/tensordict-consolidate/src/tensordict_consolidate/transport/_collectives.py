@@ -19,24 +19,13 @@ from tensordict_consolidate.transport._parcels import (
     opened,
     reason,
 )
+from tensordict_consolidate.transport._work import lend
 from tensordict_core import TensorCollection, TensorDict, lazy_stack
 from tensordict_core.backend import DeviceLike
 
 
-def broadcast(
-    td: TensorCollection, src: int, *, group: Any = None, device: DeviceLike | None = None
-) -> Any:
-    """Return the tensordict of one rank on every rank, consolidated.
-
-    Args:
-        td: What to send. It is read only on ``src``.
-        src: The global rank that sends.
-        group: The process group. By default, the world.
-        device: The device of the result.
-
-    Raises:
-        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
-    """
+def broadcast(td: TensorCollection, src: int, group: Any, device: DeviceLike | None) -> Any:
+    """Return the tensordict of one rank on every rank, consolidated."""
     ranks = Group(group)
     if ranks.place_of(src) != ranks.rank:
         return receive_broadcast(ranks, src, device)
@@ -62,16 +51,8 @@ def receive_broadcast(ranks: Group, src: int, device: DeviceLike | None) -> Any:
     return opened(metadata, _broadcast(block, src, ranks), sender, device)
 
 
-def all_gather(td: TensorCollection, *, group: Any = None) -> list[Any]:
-    """Return a consolidated copy of the tensordict of each rank.
-
-    Args:
-        td: That of this rank.
-        group: The process group. By default, the world.
-
-    Raises:
-        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
-    """
+def all_gather(td: TensorCollection, group: Any) -> list[Any]:
+    """Return a consolidated copy of the tensordict of each rank."""
     ranks = Group(group)
     parcel = Parcel.of(td, ranks)
     headers, texts = _exchange_openings(parcel, ranks)
@@ -79,23 +60,9 @@ def all_gather(td: TensorCollection, *, group: Any = None) -> list[Any]:
 
 
 def scatter(
-    src: int,
-    tensordicts: Sequence[Any] | None = None,
-    *,
-    group: Any = None,
-    device: DeviceLike | None = None,
+    src: int, tensordicts: Sequence[Any] | None, group: Any, device: DeviceLike | None
 ) -> Any:
-    """Return, on each rank, its own item of the list that one rank gives.
-
-    Args:
-        src: The global rank that sends.
-        tensordicts: On ``src``, one for each rank of the group.
-        group: The process group. By default, the world.
-        device: The device of the result.
-
-    Raises:
-        ValueError: On ``src``, if the list has another length. The others get a ``RuntimeError``.
-    """
+    """Return, on each rank, its own item of the list that one rank gives."""
     ranks, sender = Group(group), f"rank {src}"
     parcels = _parcels(tensordicts, ranks) if ranks.place_of(src) == ranks.rank else []
     table = torch.stack(
@@ -114,17 +81,8 @@ def scatter(
     return opened(metadata, _trimmed(block, own), sender, device)
 
 
-def gather_and_stack(td: TensorCollection, dst: int, group: Any = None) -> Any:
-    """Write the other ranks into the rows of one. Return ``td`` there, and ``None`` elsewhere.
-
-    Args:
-        td: On ``dst``, one row for each other rank. Elsewhere, that row.
-        dst: The global rank that receives.
-        group: The process group. By default, the world.
-
-    Raises:
-        RankMismatchError: On every rank, if one does not fit its row. Nothing is written.
-    """
+def gather_and_stack(td: TensorCollection, dst: int, group: Any) -> Any:
+    """Write the other ranks into the rows of one. Return ``td`` there, and ``None`` elsewhere."""
     ranks = Group(group)
     receives = ranks.place_of(dst) == ranks.rank
     parcel = Parcel.of(TensorDict() if receives else td, ranks)
@@ -132,7 +90,7 @@ def gather_and_stack(td: TensorCollection, dst: int, group: Any = None) -> Any:
     block = _padded(parcel, headers, ranks)
     blocks = [torch.empty_like(block) for _ in headers] if receives else []
     if len(block):
-        dist.gather(block, blocks or None, dst, ranks.handle)
+        dist.gather(lend(block), [*map(lend, blocks)] or None, dst, ranks.handle)
     error = None
     if receives:
         try:
@@ -163,12 +121,12 @@ def _write_rows(td: TensorCollection, rows: dict[str, Any], name: str) -> None:
                 raise RankMismatchError(problem)
     elif rows and (problem := difference(signatures)):
         raise RankMismatchError(problem)
+    if not rows:
+        return
+    stack = lazy_stack(list(rows.values()))
     with torch.no_grad():
-        if td.keys():
-            for number, row in enumerate(rows.values()):
-                td.update_at_(row, number)
-        elif rows:
-            td.update(lazy_stack(list(rows.values())).contiguous())
+        # As one write, which checks every row before it changes any.
+        td.update_at_(stack, slice(None)) if td.keys() else td.update(stack.contiguous())
 
 
 def _parcels(tensordicts: Sequence[Any] | None, ranks: Group) -> list[Parcel]:
@@ -222,11 +180,11 @@ def _trimmed(block: Tensor, header: Header) -> Tensor:
 
 def _broadcast(tensor: Tensor, src: int, ranks: Group) -> Tensor:
     if tensor.numel():
-        dist.broadcast(tensor, src, ranks.handle)
+        dist.broadcast(lend(tensor), src, ranks.handle)
     return tensor
 
 
 def _scatter(tensor: Tensor, parts: list[Tensor], src: int, ranks: Group) -> Tensor:
     if tensor.numel():
-        dist.scatter(tensor, parts or None, src, ranks.handle)
+        dist.scatter(lend(tensor), [*map(lend, parts)] or None, src, ranks.handle)
     return tensor

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.transport._work import lend
 
 
 class Group:
@@ -58,7 +59,7 @@ class Group:
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         if tensor.numel():
-            dist.all_gather(gathered, tensor, self.handle)
+            dist.all_gather([*map(lend, gathered)], lend(tensor), self.handle)
         return gathered
 
     def all_gather_text(self, text: bytes, lengths: list[int] | None = None) -> list[bytes]:

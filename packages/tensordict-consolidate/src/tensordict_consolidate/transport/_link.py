@@ -28,8 +28,8 @@ class Link:
 
     def __init__(
         self,
-        handle: Any,
         role: str,
+        handle: Any,
         global_rank: int | None,
         group_rank: int | None = None,
         tag: int = 0,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import hashlib
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from tensordict_consolidate.common.errors import KeyPath, show_key
-from tensordict_core.backend import Node, jagged_parts
+from tensordict_consolidate.common.dtypes import byte_view
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
+from tensordict_core.backend import Kind, Node, is_dense_tensor, overlaps_itself, split
 
 # By path, the kind of an entry (a dtype, for a tensor) and its shape.
 Signature: TypeAlias = dict[KeyPath, tuple[str, list[int]]]
@@ -26,13 +28,15 @@ class Outline:
 
     Attributes:
         tensors: Each as an ordinary tensor over the memory of the leaf.
-        objects: The container of each column of objects.
+        objects: The non-tensor entries.
+        lengths: For a jagged tensor, whose values are in ``tensors``, words that tell the lengths
+            of its rows from others. They stay as they are, since other tensors share them.
     """
 
-    def __init__(self, td: Node, with_offsets: bool = True) -> None:
+    def __init__(self, td: Node) -> None:
         self.tensors: dict[KeyPath, Tensor] = {}
         self.objects: dict[KeyPath, Any] = {}
-        self._with_offsets = with_offsets
+        self.lengths: dict[KeyPath, str] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._add(td, ())
 
@@ -41,36 +45,42 @@ class Outline:
             self._copies.append((node, node._snapshot()))
             node = self._copies[-1][1]
         tensors = self.tensors
-        for key, value in node._parts().items():
+        for key, value in split(node)[1].items():
             path = (*prefix, key)
             if type(value) is Tensor and not value.is_nested and not value.requires_grad:
                 tensors[path] = value
             elif not isinstance(value, Node):
                 self._add_unusual(value, path)
             elif value._is_objects:
-                self.objects[path] = node
+                self.objects[path] = value
             else:
                 self._add(value, path)
 
     def _add_unusual(self, leaf: Tensor, path: KeyPath) -> None:
-        if not leaf.is_nested:
-            self.tensors[path] = _plain(leaf)
+        refuse_dtensor(leaf, path)
+        if is_dense_tensor(leaf):
+            # A write into a detached sparse tensor would not reach the original.
+            is_sparse = leaf.layout is not torch.strided
+            self.tensors[path] = leaf if is_sparse else leaf.detach().as_subclass(Tensor)
             return
-        leaf = leaf.detach()
-        parts: Iterable[Tensor | None]
-        if leaf.layout is torch.jagged:
-            values, offsets, lengths, _ = jagged_parts(leaf)
-            parts = (values, offsets, lengths) if self._with_offsets else (values,)
+        level, parts = split(leaf.detach())
+        if level.kind == Kind.UNBATCHED:
+            self.tensors[path] = parts["data"]
+        elif level.kind == Kind.NESTED:
+            # Its values may be a copy.
+            self.tensors |= {(*path, n): row for n, row in enumerate(leaf.detach().unbind(0))}
         else:
-            parts = leaf.unbind(0)
-        self.tensors |= {(*path, n): part for n, part in enumerate(parts) if part is not None}
-
-    def column(self, path: KeyPath) -> Any:
-        return self.objects[path]._get(path[-1])
+            self.tensors[path] = parts["values"]
+            rows = torch.cat([part.long() for name, part in parts.items() if name != "values"])
+            digest = hashlib.blake2b(byte_view(rows), digest_size=8).hexdigest()
+            self.lengths[path] = f" (jagged in dimension {level.dim}, row lengths #{digest})"
 
     def signature(self) -> Signature:
         found = {path: (str(t.dtype), list(t.shape)) for path, t in self.tensors.items()}
-        return found | {p: (OBJECTS, list(self.column(p).batch_size)) for p in self.objects}
+        found |= {
+            path: (found[path][0] + words, found[path][1]) for path, words in self.lengths.items()
+        }
+        return found | {p: (OBJECTS, list(entry.batch_size)) for p, entry in self.objects.items()}
 
     def check_writable(self) -> None:
         """Refuse now what would fail halfway through a transfer."""
@@ -78,7 +88,11 @@ class Outline:
         for path, tensor in self.tensors.items():
             if tensor.is_meta or (outside and tensor.is_inference()):
                 cause = "it is a meta tensor" if tensor.is_meta else "it is an inference tensor"
-            elif _overlaps_itself(tensor):
+            elif (
+                tensor.layout is torch.strided
+                and not tensor.is_contiguous()
+                and overlaps_itself(tensor)
+            ):
                 cause = "it is expanded. Call clone() first"
             else:
                 continue
@@ -90,15 +104,13 @@ class Outline:
             node.update_(copy)
 
 
-def _plain(leaf: Tensor) -> Tensor:
-    # A write into a detached sparse tensor would not reach the original.
-    return leaf.detach().as_subclass(Tensor) if leaf.layout is torch.strided else leaf
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.is_contiguous():
-        return False
-    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
+def refuse_dtensor(leaf: Tensor, path: KeyPath) -> None:
+    """Raise for a leaf of which this rank has only a part: one side cannot gather it alone."""
+    if hasattr(leaf, "device_mesh"):
+        raise UnstorableError(
+            f"Cannot move {show_key(path)} between ranks: it is a DTensor. Take its full_tensor() "
+            "on every rank, or its to_local() for the part that this rank has."
+        )
 
 
 def difference(signatures: Mapping[str, Signature]) -> str | None:

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Size, Tensor
+from torch import Tensor
 
 from tensordict_consolidate.common.checks import parse_json
 from tensordict_consolidate.common.dtypes import CPU, check_storable
-from tensordict_consolidate.common.errors import KeyPath
-from tensordict_consolidate.common.objects import COLUMN, OBJECT, join_objects, split_objects
+from tensordict_consolidate.common.errors import KeyPath, show_key
 from tensordict_consolidate.common.values import decode_values, encode_values
 from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut, lies_flat
 from tensordict_consolidate.transport._collectives import broadcast, receive_broadcast
@@ -43,7 +43,7 @@ from tensordict_consolidate.transport._parcels import (
 )
 from tensordict_consolidate.transport._work import Background, Followed, wait_for
 from tensordict_core import TensorCollection
-from tensordict_core.backend import DeviceLike
+from tensordict_core.backend import DeviceLike, Kind, Level, build, split, whole
 
 # The latest receive in the background on each link. The next one has to wait for it.
 _receiving: weakref.WeakValueDictionary[tuple[int, int | None, int], Background]
@@ -58,97 +58,23 @@ class Message(NamedTuple):
     starts: list[int]
 
 
-def isend(
-    td: TensorCollection,
-    dst: int | None = None,
-    *,
-    group: Any = None,
-    group_dst: int | None = None,
-    init_tag: int = 0,
-    pseudo_rand: bool = False,
-    return_early: bool = False,
-    consolidated: bool = False,
-) -> int | list[Background] | None:
-    """Send all entries to a rank that calls ``recv`` or ``irecv``.
-
-    This is :meth:`tensordict.TensorDictBase.isend`, which says more.
-
-    Args:
-        td: What to send.
-        dst: The global rank of the receiver.
-        group: The process group. By default, the world.
-        group_dst: Its rank within ``group``, instead of ``dst``.
-        init_tag: Tells this transfer from others between the same two ranks.
-        pseudo_rand: Scramble the tag.
-        return_early: Return a list of work objects at once.
-        consolidated: Send the data as one message, even if that takes a copy.
-
-    Raises:
-        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
-        ValueError: Unless exactly one of ``dst`` and ``group_dst`` is given.
-    """
-    link = Link(group, "dst", dst, group_dst, init_tag, pseudo_rand)
-    finish = _start_sending(td, link, consolidated)
-    if return_early:
+def send(td: TensorCollection, route: Sequence[Any], background: bool, as_one: bool) -> Any:
+    """Send all entries. ``route`` has the arguments of a ``Link``, after its role."""
+    link = Link("dst", *route)
+    finish = _start_sending(td, link, as_one)
+    if background:
         return [Background(finish, link.group.accelerator)]
     finish()
-    return None if consolidated else link.tag
+    return None if as_one else link.tag
 
 
-def recv(
-    td: TensorCollection,
-    src: int | None = None,
-    *,
-    group: Any = None,
-    group_src: int | None = None,
-    init_tag: int = 0,
-    pseudo_rand: bool = False,
-    consolidated: bool = False,
-) -> int | None:
-    """Write what another rank sends into the entries of ``td``.
-
-    This is :meth:`tensordict.TensorDictBase.recv`, which says more.
-
-    Args:
-        td: A tensordict like the sender's.
-        src: The global rank of the sender.
-        group: The process group. By default, the world.
-        group_src: Its rank within ``group``, instead of ``src``.
-        init_tag: That of the sender.
-        pseudo_rand: That of the sender.
-        consolidated: Insist that ``td`` is consolidated.
-
-    Raises:
-        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
-        ValueError: Unless exactly one of ``src`` and ``group_src`` is given.
-    """
-    link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
-    _await_turn(link)
-    _receive(td, link, consolidated)
-    return None if consolidated else link.tag
-
-
-def irecv(
-    td: TensorCollection,
-    src: int | None = None,
-    *,
-    group: Any = None,
-    group_src: int | None = None,
-    return_premature: bool = False,
-    init_tag: int = 0,
-    pseudo_rand: bool = False,
-    consolidated: bool = False,
-) -> list[Background] | None:
-    """Act as :func:`recv`, with its arguments and errors.
-
-    With ``return_premature``, return a list of work objects at once. Their ``wait()`` raises the
-    errors.
-    """
-    link = Link(group, "src", src, group_src, init_tag, pseudo_rand)
-    if not return_premature:
+def recv(td: TensorCollection, route: Sequence[Any], background: bool, consolidated: bool) -> Any:
+    """Write what ``send`` sends into the entries of ``td``."""
+    link = Link("src", *route)
+    if not background:
         _await_turn(link)
         _receive(td, link, consolidated)
-        return None
+        return None if consolidated else link.tag
     earlier = _receiving.get(_queue_of(link))
     work = Background(lambda: _receive(td, link, consolidated), link.group.accelerator, earlier)
     _receiving[_queue_of(link)] = work
@@ -157,52 +83,28 @@ def irecv(
 
 def init_remote(
     td: TensorCollection,
-    dst: int | None = None,
-    group: Any = None,
-    device: DeviceLike | None = None,
-    use_broadcast: bool = False,
+    dst: int | None,
+    group: Any,
+    device: DeviceLike | None,
+    use_broadcast: bool,
 ) -> None:
-    """Send a tensordict to a rank that does not know its structure.
-
-    Args:
-        td: What to send.
-        dst: The global rank that calls :func:`from_remote_init`.
-        group: The process group. By default, the world.
-        device: Where to gather the leaves into one block, if the group can send from there.
-        use_broadcast: Send to every rank of the group, instead of ``dst``.
-
-    Raises:
-        UnstorableError: On a rank that cannot encode an entry. The others get a ``RuntimeError``.
-        ValueError: If there is no ``dst`` and no ``use_broadcast``.
-    """
+    """Send a tensordict to a rank that does not know its structure."""
     if use_broadcast:
-        broadcast(td, dist.get_rank(), group=group, device=device)
+        broadcast(td, dist.get_rank(), group, device)
         return
     if dst is None:
         raise ValueError("init_remote needs dst, or use_broadcast=True.")
-    link = Link(group, "dst", dst)
+    link = Link("dst", group, dst)
     parcel = Parcel.of(td, link.group, device)
     wait_for(link.post_opening(parcel.header(), parcel.metadata) + link.post(parcel.block))
     parcel.check()
 
 
-def from_remote_init(
-    src: int, group: Any = None, device: DeviceLike | None = None, use_broadcast: bool = False
-) -> Any:
-    """Return what :func:`init_remote` sends, consolidated.
-
-    Args:
-        src: The global rank of the sender.
-        group: The process group. By default, the world.
-        device: The device of the result.
-        use_broadcast: That of the sender.
-
-    Raises:
-        RuntimeError: If the sender could not encode its tensordict, or called another operation.
-    """
+def from_remote_init(src: int, group: Any, device: DeviceLike | None, use_broadcast: bool) -> Any:
+    """Return what ``init_remote`` sends, consolidated."""
     if use_broadcast:
         return receive_broadcast(Group(group), src, device)
-    link = Link(group, "src", src)
+    link = Link("src", group, src)
     _await_turn(link)
     header, metadata = link.receive_opening(WHOLE)
     check_sent(header, metadata, link.name)
@@ -224,7 +126,7 @@ def _await_turn(link: Link) -> None:
 def _start_sending(td: TensorCollection, link: Link, as_one: bool) -> Callable[[], None]:
     """Post every message, and return the function that waits for them."""
     try:
-        text, buffers = _packed(td, link.group, as_one)
+        text, buffers = _packed(td, link, as_one)
     except Exception as error:
         failure, text = error, reason(error)
         told = link.post_opening(Header(IN_PLACE, True, len(text), 0, False), text)
@@ -247,9 +149,9 @@ def _start_sending(td: TensorCollection, link: Link, as_one: bool) -> Callable[[
     return finish
 
 
-def _packed(td: TensorCollection, group: Group, as_one: bool) -> tuple[bytes, list[Tensor]]:
+def _packed(td: TensorCollection, link: Link, as_one: bool) -> tuple[bytes, list[Tensor]]:
     """Return the description of a transfer and its buffers."""
-    outline = Outline(td)
+    outline, group = Outline(td), link.group
     for path, tensor in outline.tensors.items():
         check_storable(tensor, path)
     tensors = list(outline.tensors.values())
@@ -265,14 +167,33 @@ def _packed(td: TensorCollection, group: Group, as_one: bool) -> tuple[bytes, li
             *starts, total = accumulate(sizes[part.start : part.stop], initial=0)
             buffers.append(Bucket(tensors[part.start : part.stop], device, raw=True).packed())
             messages.append(Message(total, numbers[part.start : part.stop], starts))
-    objects = [_encoded(path, outline.column(path)) for path in outline.objects]
-    text = json.dumps([to_rows(outline.signature()), messages, objects], separators=(",", ":"))
-    return text.encode(), buffers
+    objects = [_encoded(path, entry) for path, entry in outline.objects.items()]
+    parts = [link.tag, to_rows(outline.signature()), messages, objects]
+    text = json.dumps(parts, separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="surrogatepass"), buffers
 
 
-def _encoded(path: KeyPath, column: Any) -> tuple[KeyPath, bool, list[Any]]:
-    kind, values = split_objects(column)
-    return path, kind != COLUMN, encode_values(values, path)
+def _encoded(path: KeyPath, entry: Any) -> tuple[KeyPath, str, list[Any]]:
+    level, parts = split(entry)
+    return path, level.kind, encode_values(list(parts["cells"]), path)
+
+
+def _object_writes(outline: Outline, objects: list[Any], source: str) -> list[Callable[[], object]]:
+    """Return the writes of the objects that have arrived, or raise if one would be refused."""
+    writes: list[Callable[[], object]] = []
+    for path, kind, encoded in objects:
+        target, cells = outline.objects[tuple(path)], decode_values(encoded, source, path)
+        kind = kind if kind == Kind.COLUMN else Kind.OBJECT
+        rows, new = (
+            whole(target.batch_size),
+            build(Level(kind, target.batch_size), {"cells": cells}),
+        )
+        try:
+            target._check_write(rows, new)
+        except RuntimeError as error:
+            raise RuntimeError(f"Cannot write into {show_key(path)}: {error}") from None
+        writes.append(partial(target._written, rows, new))
+    return writes
 
 
 def _block_of(td: TensorCollection, tensors: list[Tensor]) -> tuple[Tensor, list[int]] | None:
@@ -294,10 +215,15 @@ def _receive(td: TensorCollection, link: Link, consolidated: bool) -> None:
     header, text = link.receive_opening(IN_PLACE)
     check_sent(header, text, link.name)
     source = f"the message from {link.name}"
-    rows, listed, objects = parse_json(text, source)
+    tag, rows, listed, objects = parse_json(text, source)
     signature, messages = from_rows(rows), [Message(*message) for message in listed]
     device = link.group.device(bool(header.accelerated))
     try:
+        if tag != link.tag:
+            raise RankMismatchError(
+                f"The next transfer from {link.name} has the tag {tag}, and this call wants "
+                f"{link.tag}. This backend has no tags: receive in the order of sending."
+            )
         if consolidated and not td.is_consolidated():
             raise RuntimeError("consolidated=True needs a consolidated tensordict to receive into.")
         outline = Outline(td)
@@ -306,6 +232,7 @@ def _receive(td: TensorCollection, link: Link, consolidated: bool) -> None:
         for path, tensor in outline.tensors.items():
             check_storable(tensor, path)
         outline.check_writable()
+        writes = _object_writes(outline, objects, source)
     except Exception as error:
         for message in messages:
             link.receive(blank(message.nbytes, device))
@@ -316,12 +243,14 @@ def _receive(td: TensorCollection, link: Link, consolidated: bool) -> None:
         tensors = [outline.tensors[paths[number]] for number in message.numbers]
         works.append(_expect(td if len(messages) == 1 else None, tensors, message, link, device))
     wait_for(works)
+    try:
+        for write in writes:
+            write()
+        outline.write_back()
+    except Exception as error:
+        link.answer(reason(error))
+        raise
     link.answer(b"")
-    for path, shared, encoded in objects:
-        values, size = decode_values(encoded, source, path), Size(signature[tuple(path)][1])
-        column = join_objects(OBJECT if shared else COLUMN, values, size)
-        outline.objects[tuple(path)].set_(path[-1], column)
-    outline.write_back()
 
 
 def _expect(

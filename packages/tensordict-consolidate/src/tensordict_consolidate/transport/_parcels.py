@@ -13,6 +13,7 @@ from torch import Tensor
 from tensordict_consolidate.block.message import from_message, read_message, to_message
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.transport._group import Group, blank
+from tensordict_consolidate.transport._outline import refuse_dtensor
 from tensordict_core import TensorCollection
 from tensordict_core.backend import DeviceLike, as_device, is_branch
 
@@ -59,6 +60,9 @@ class Parcel(NamedTuple):
         try:
             if not is_branch(td):
                 raise TypeError(f"Expected a tensordict, got {type(td).__name__}.")
+            if td._packed is None and not td._remote:
+                for path, leaf in td._named_leaves():
+                    refuse_dtensor(leaf, path)
             wire = None if device is None else group.device_for(torch.device(device))
             metadata, block = to_message(td, device=wire or _only_device(group))
             return cls(metadata, block.to(group.device_for(block.device)))

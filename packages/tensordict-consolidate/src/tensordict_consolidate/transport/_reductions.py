@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tensordict_consolidate.common.errors import KeyPath, show_key
 from tensordict_consolidate.transport._buckets import LARGE_BYTES, Bucket, cut, overlapping
 from tensordict_consolidate.transport._group import Group, is_member
 from tensordict_consolidate.transport._outline import (
@@ -26,69 +28,33 @@ from tensordict_consolidate.transport._outline import (
     to_rows,
 )
 from tensordict_consolidate.transport._parcels import reason
-from tensordict_consolidate.transport._work import Followed, wait_for, wait_one_behind
+from tensordict_consolidate.transport._work import Followed, lend, wait_for, wait_one_behind
 from tensordict_core import TensorCollection
 
 BUCKET_BYTES = 25 << 20
-
-
-def all_reduce(
-    td: TensorCollection,
-    op: Any = None,
-    *,
-    group: Any = None,
-    async_op: bool = False,
-    bucket_bytes: int | None = None,
-) -> list[Followed] | None:
-    """Reduce each tensor over all ranks, in place.
-
-    This is :meth:`tensordict.TensorDictBase.all_reduce`, which says more.
-
-    Args:
-        td: The tensordict of this rank.
-        op: A ``torch.distributed.ReduceOp``. By default, the sum.
-        group: The process group. By default, the world.
-        async_op: Return one work object for each bucket.
-        bucket_bytes: The size of a bucket, 25 MiB by default.
-
-    Raises:
-        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
-    """
-    works = _reduce(td, None, op, group, bucket_bytes)
-    if async_op:
-        return list(works)
-    wait_one_behind(works)
-    return None
+# No backend reduces int16. Gloo adds the bytes of booleans, which gives others than 0 and 1.
+_WIDER = {torch.int16: torch.int32, torch.bool: torch.int32}
+# For each group, the kinds of collective that it is known to run. All of its ranks know the same.
+_proven: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
 def reduce(
     td: TensorCollection,
-    dst: int,
-    op: Any = None,
-    async_op: bool = False,
-    return_premature: bool = False,
-    group: Any = None,
-    *,
-    bucket_bytes: int | None = None,
+    dst: int | None,
+    op: Any,
+    group: Any,
+    bucket_bytes: int | None,
+    at_once: bool,
+    wait: bool,
 ) -> list[Followed] | None:
-    """Act as :func:`all_reduce`, but change only the global rank ``dst``.
+    """Reduce each tensor in place: on the rank ``dst``, or on all.
 
-    With ``async_op`` all buckets are reduced at the same time, and with ``return_premature`` their
-    work objects are returned. The other arguments are those of :func:`all_reduce`.
-
-    Raises:
-        RankMismatchError: If the ranks differ in their keys, shapes or dtypes. Nothing is written.
-        ValueError: If ``return_premature`` comes without ``async_op``.
+    With ``at_once``, all buckets are under way together. Without ``wait`` they are returned.
     """
-    if return_premature and not async_op:
-        raise ValueError("return_premature=True needs async_op=True.")
     works = _reduce(td, dst, op, group, bucket_bytes)
-    if return_premature:
+    if not wait:
         return list(works)
-    if async_op:
-        wait_for(list(works))
-    else:
-        wait_one_behind(works)
+    wait_for(list(works)) if at_once else wait_one_behind(works)
     return None
 
 
@@ -103,10 +69,15 @@ def _reduce(
     group, op = Group(handle), dist.ReduceOp.SUM if op is None else op
     keeps = dst is None or group.place_of(dst) == group.rank
     limit = bucket_bytes or BUCKET_BYTES
-    call = f"op={getattr(op, 'op', op).name}, dst={dst}, bucket_bytes={limit}"
+    op_name = getattr(op, "op", op).name
+    call = f"op={op_name}, dst={dst}, bucket_bytes={limit}"
     outline, leaves = _agreed_leaves(td, group, call, keeps)
-    collective = dist.all_reduce if dst is None else partial(dist.reduce, dst=dst)
-    steps = list(_steps(leaves, group, limit))
+    function = dist.all_reduce if dst is None else partial(dist.reduce, dst=dst)
+    collective = partial(function, op=op, group=handle)
+    # In a reduction to one rank, the others might not learn of a failure.
+    trials = [partial(dist.all_reduce, op=op, group=handle), collective][: 1 if dst is None else 2]
+    _try_each_kind(leaves, group, trials, op_name)
+    steps = list(_steps(list(leaves.values()), group, limit))
     unfinished = len(steps)
 
     def finish(write: Callable[[], object]) -> None:
@@ -120,8 +91,34 @@ def _reduce(
     for prepare in steps:
         # Some backends use the buffer of a rank that gets no result as scratch space.
         buffer, write = prepare(not keeps)
-        work = collective(buffer, op=op, group=handle, async_op=True)
+        work = collective(lend(buffer), async_op=True)
         yield Followed(work, partial(finish, write))
+
+
+def _try_each_kind(
+    leaves: dict[KeyPath, Tensor], group: Group, trials: Sequence[Any], op_name: str
+) -> None:
+    """Reduce one number of each new kind. A backend says only then what it cannot reduce."""
+    proven = _proven.setdefault(group.handle or dist.group.WORLD, set())
+    kinds = {(t.dtype, t.layout, t.device): path for path, t in leaves.items() if t.numel()}
+    for (dtype, layout, own_device), path in kinds.items():
+        device = group.device_for(own_device)
+        if (kind := (dtype, layout, device.type, op_name, len(trials))) in proven:
+            continue
+        try:
+            one = torch.ones(1, 1, device=device).to(_WIDER.get(dtype, dtype))
+            for trial in trials:
+                trial(
+                    lend(one) if layout is torch.strided else one.to(dtype).to_sparse(layout=layout)
+                )
+        except dist.DistError:
+            raise
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise RuntimeError(
+                f"The reduction did not start: {op_name} failed on a trial for {show_key(path)}, "
+                f"which is {_kind_name(dtype, layout, False)}, with: {error}"
+            ) from error
+        proven.add(kind)
 
 
 def _steps(
@@ -132,7 +129,7 @@ def _steps(
     tied: dict[int, Tensor] = {}
     shared = overlapping(leaves)
     for number, leaf in enumerate(leaves):
-        device = group.control if group.accelerator is None else group.device_for(leaf.device)
+        device = group.device_for(leaf.device)
         if leaf.layout is not torch.strided:
             # Copied before any result is written: it has no address that would show a tie.
             yield partial(_prepare_sparse, leaf, leaf.detach().to(device, copy=True))
@@ -156,10 +153,11 @@ def _prepare(
     tensors: list[Tensor], tied: dict[int, Tensor], device: torch.device, copy: bool
 ) -> tuple[Tensor, Callable[[], object]]:
     bucket = Bucket(tensors, device, raw=False)
-    buffer = bucket.packed(copy)
+    packed = bucket.packed(copy)
+    buffer = packed.to(_WIDER.get(packed.dtype, packed.dtype))
 
     def write() -> None:
-        bucket.unpack(buffer)
+        bucket.unpack(buffer.to(packed.dtype))
         for tensor in tensors if tied else ():
             if id(tensor) in tied:
                 tied[id(tensor)].copy_(tensor)
@@ -181,10 +179,10 @@ def _prepare_sparse(
 
 def _agreed_leaves(
     td: TensorCollection, group: Group, call: str, keeps: bool
-) -> tuple[Outline, list[Tensor]]:
+) -> tuple[Outline, dict[KeyPath, Tensor]]:
     """Return the tensors in the order that all ranks share. Unless they agree, all raise."""
     try:
-        outline = Outline(td, with_offsets=False)
+        outline = Outline(td)
         if keeps:
             outline.check_writable()
     except Exception as error:
@@ -199,10 +197,11 @@ def _agreed_leaves(
     kinds = [(leaf.dtype, leaf.layout, two and leaf.is_cpu) for leaf in leaves]
     names = {kind: _kind_name(*kind) for kind in set(kinds)}
     signature: Signature = {
-        path: (names[kind], list(leaf.shape)) for path, kind, leaf in zip(paths, kinds, leaves)
+        path: (names[kind] + outline.lengths.get(path, ""), list(leaf.shape))
+        for path, kind, leaf in zip(paths, kinds, leaves)
     }
     _compare(group, call, signature)
-    return outline, leaves
+    return outline, dict(zip(paths, leaves))
 
 
 def _kind_name(dtype: torch.dtype, layout: torch.layout, on_cpu: bool) -> str:
@@ -214,7 +213,7 @@ def _compare(group: Group, call: str, signature: Signature, error: str = "") -> 
     text = json.dumps([error, call, to_rows(signature)]).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
     extremes = torch.tensor([digest, -digest], device=group.control)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group.handle)
+    dist.all_reduce(lend(extremes), dist.ReduceOp.MAX, group.handle)
     if extremes.tolist() == [digest, -digest]:
         return
     reports = dict(zip(group.names(), map(json.loads, group.all_gather_text(text))))

@@ -2,12 +2,40 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
+from torch import Tensor
+
+_EXIT_WAIT_SECONDS = 5.0
+_lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def lend(buffer: Tensor) -> Tensor:
+    """Return what to give a collective in place of ``buffer``: an alias that only it holds."""
+    if not buffer.is_cpu or buffer.layout is not torch.strided:
+        return buffer
+    alias = buffer.detach()
+    _lent[id(alias)] = alias
+    return alias
+
+
+@atexit.register
+def _wait_for_lent_buffers() -> None:
+    """Gloo's thread lets go of a tensor after it reports the result, and needs the GIL for that.
+
+    If Python is shutting down by then, the process aborts. ``destroy_process_group`` joins the
+    thread only if nothing else holds the group, and modules of torch do.
+    """
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def wait_for(works: Iterable[Any]) -> None:
@@ -97,13 +125,13 @@ class Followed:
 
     def is_completed(self) -> bool:
         """Tell whether the results are in place. They are put there if they have arrived."""
-        return bool(self._work.is_completed()) and self.wait()
+        return self._finish is None or (bool(self._work.is_completed()) and self.wait())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the collective, and put its results in place."""
         if self._finish is not None:
             self._work.wait(*[timeout] if timeout else [])
-            finish, self._finish = self._finish, None
+            finish, self._finish, self._work = self._finish, None, None
             with torch.inference_mode(self._inference), torch.no_grad():
                 finish()
         return True

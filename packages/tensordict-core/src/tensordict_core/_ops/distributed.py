@@ -47,14 +47,8 @@ class Distributed(TensorLike):
                 receiver raises it.
             ValueError: Unless exactly one of ``dst`` and ``group_dst`` is given.
         """
-        self.isend(
-            dst,
-            group=group,
-            group_dst=group_dst,
-            init_tag=init_tag,
-            pseudo_rand=pseudo_rand,
-            consolidated=consolidated,
-        )
+        route = (group, dst, group_dst, init_tag, pseudo_rand)
+        consolidate_package().send(self, route, False, consolidated)
 
     def isend(
         self,
@@ -83,16 +77,8 @@ class Distributed(TensorLike):
             With ``return_early``, a list of work objects. Otherwise the last tag used, or ``None``
             with ``consolidated``.
         """
-        return consolidate_package().isend(
-            self,
-            dst,
-            group=group,
-            group_dst=group_dst,
-            init_tag=init_tag,
-            pseudo_rand=pseudo_rand,
-            return_early=return_early,
-            consolidated=consolidated,
-        )
+        route = (group, dst, group_dst, init_tag, pseudo_rand)
+        return consolidate_package().send(self, route, return_early, consolidated)
 
     def recv(
         self,
@@ -125,15 +111,8 @@ class Distributed(TensorLike):
                 Nothing is written, and the group stays usable.
             ValueError: Unless exactly one of ``src`` and ``group_src`` is given.
         """
-        tag: int | None = consolidate_package().recv(
-            self,
-            src,
-            group=group,
-            group_src=group_src,
-            init_tag=init_tag,
-            pseudo_rand=pseudo_rand,
-            consolidated=consolidated,
-        )
+        route = (group, src, group_src, init_tag, pseudo_rand)
+        tag: int | None = consolidate_package().recv(self, route, False, consolidated)
         return tag
 
     def irecv(
@@ -159,17 +138,9 @@ class Distributed(TensorLike):
             pseudo_rand: That of the sender.
             consolidated: As in :meth:`recv`.
         """
-        works: list[Any] | None = consolidate_package().irecv(
-            self,
-            src,
-            group=group,
-            group_src=group_src,
-            return_premature=return_premature,
-            init_tag=init_tag,
-            pseudo_rand=pseudo_rand,
-            consolidated=consolidated,
-        )
-        return works
+        route = (group, src, group_src, init_tag, pseudo_rand)
+        works = consolidate_package().recv(self, route, return_premature, consolidated)
+        return works if return_premature else None
 
     def init_remote(
         self,
@@ -231,7 +202,7 @@ class Distributed(TensorLike):
         Raises:
             TypeError: On ``src``, if an entry cannot be encoded. The others get a ``RuntimeError``.
         """
-        return cast(Self, consolidate_package().broadcast(self, src, group=group, device=device))
+        return cast(Self, consolidate_package().broadcast(self, src, group, device))
 
     def scatter(
         self,
@@ -255,8 +226,7 @@ class Distributed(TensorLike):
             ValueError: On ``src``, if the list has another length. The others get a
                 ``RuntimeError``.
         """
-        result = consolidate_package().scatter(src, tensordicts, group=group, device=device)
-        return cast(Self, result)
+        return cast(Self, consolidate_package().scatter(src, tensordicts, group, device))
 
     def all_gather(self, *, group: ProcessGroup | None = None) -> list[Any]:
         """Return a consolidated copy of the tensordict of each rank. They may differ in any way.
@@ -267,7 +237,7 @@ class Distributed(TensorLike):
         Raises:
             UnstorableError: On a rank that cannot encode an entry. Others get a ``RuntimeError``.
         """
-        gathered: list[Any] = consolidate_package().all_gather(self, group=group)
+        gathered: list[Any] = consolidate_package().all_gather(self, group)
         return gathered
 
     def gather_and_stack(self, dst: int, group: ProcessGroup | None = None) -> Self | None:
@@ -307,9 +277,10 @@ class Distributed(TensorLike):
 
         Raises:
             RankMismatchError: On every rank, if they differ. It names the key, and nothing changes.
+            RuntimeError: If the backend cannot apply ``op`` to some leaf. Nothing changes.
         """
-        works: list[Any] | None = consolidate_package().all_reduce(
-            self, op, group=group, async_op=async_op, bucket_bytes=bucket_bytes
+        works: list[Any] | None = consolidate_package().reduce(
+            self, None, op, group, bucket_bytes, at_once=async_op, wait=not async_op
         )
         return works
 
@@ -335,9 +306,12 @@ class Distributed(TensorLike):
 
         Raises:
             RankMismatchError: On every rank, if they differ. It names the key, and nothing changes.
+            ValueError: If ``return_premature`` comes without ``async_op``.
         """
+        if return_premature and not async_op:
+            raise ValueError("return_premature=True needs async_op=True.")
         works: list[Any] | None = consolidate_package().reduce(
-            self, dst, op, async_op, return_premature, group, bucket_bytes=bucket_bytes
+            self, dst, op, group, bucket_bytes, at_once=async_op, wait=not return_premature
         )
         return works
 
@@ -346,7 +320,8 @@ class Distributed(TensorLike):
 
         Args:
             device: Where reads go. By default, the device of this tensordict.
-            **options: The keywords of ``TensorDictStore``, such as ``host`` and ``port``.
+            **options: The keywords of ``TensorDictStore``, such as ``host`` and ``port``, and
+                ``overwrite=True`` to replace entries that the store ``td_id`` has already.
 
         Returns:
             A ``TensorDictStore``, or for a lazy stack a ``LazyStackedTensorDictStore``.
