@@ -256,6 +256,75 @@ def test_pytrees_round_trip():
     assert torch.stack([td, td]).to_pytree()[1][3].shape == (2,)
 
 
+def same_nest(got, wanted):
+    assert type(got) is type(wanted)
+    assert repr(got) == repr(wanted)
+
+
+def awkward_nest():
+    return {
+        "z": [0.1, 1e-300, 3, True, 2j, 2**70, None, "text", (), {}],
+        "a": {7: (grid(2),), (1, ("x", 2.5)): 0.3, None: [], "7": 1},
+        "": collections.Counter({30: 1, 80: 2}),
+        "kinds": [Pair(1.5, []), collections.deque([1], 4), collections.defaultdict(list, k=[2])],
+        "size": torch.Size([2, 3]),
+    }
+
+
+@pytest.mark.parametrize("way", ["memory", "bytes", "consolidate", "memmap", "h5", "torch"])
+def test_a_pytree_comes_back_exactly_from_storage_without_a_pickle(way, tmp_path):
+    td, path = tensordict.from_pytree(awkward_nest()), tmp_path / "nest"
+    if way == "bytes":
+        td = TensorDict.from_bytes(td.to_bytes())
+    elif way == "consolidate":
+        td.consolidate(path)
+        td = tensordict.from_consolidated(path)
+    elif way == "memmap":
+        td.save(path)
+        td = TensorDict.load(path).clone()
+    elif way == "h5":
+        td = td.exclude("").to_h5(path).to_tensordict().set("", td[""])
+    elif way == "torch":
+        torch.save(td, path)
+        td = torch.load(path, weights_only=True)
+    same_nest(td.to_pytree(), awkward_nest())
+
+
+def test_an_optimizer_goes_on_bit_for_bit_from_a_stored_pytree():
+    def step(layer, optimizer):
+        optimizer.zero_grad()
+        layer(grid(3)).square().sum().backward()
+        optimizer.step()
+
+    layer, twin = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    optimizer = torch.optim.AdamW(layer.named_parameters(), lr=0.01)
+    resumed = torch.optim.AdamW(twin.named_parameters(), lr=0.5)
+    step(layer, optimizer)
+    message = tensordict.from_pytree([layer.state_dict(), optimizer.state_dict()]).to_bytes()
+    weights, state = TensorDict.from_bytes(message).to_pytree()
+    twin.load_state_dict(weights)
+    resumed.load_state_dict(state)
+    step(layer, optimizer)
+    step(twin, resumed)
+    assert torch.equal(twin.weight, layer.weight)
+    same_nest(resumed.state_dict(), optimizer.state_dict())
+
+
+def test_a_stored_pytree_builds_no_class_that_it_only_names():
+    td = tensordict.from_pytree({"pair": Pair(1, 2), "table": collections.OrderedDict(a=1)})
+    for key, name in [("pair", "Pair"), ("table", "OrderedDict")]:
+        td[key, "_pytree_type"] = td[key, "_pytree_type"].replace(name, "Gone")
+    nest = td.to_pytree()
+    assert (type(nest["pair"]).__name__, nest["pair"]._fields) == ("Gone", Pair._fields)
+    same_nest(nest["table"], {"a": 1})
+
+
+def test_a_pytree_that_holds_its_classes_as_objects_is_rebuilt():
+    inner = {"1": grid(1), "0": grid(2), "_pytree_type": tensordict.NonTensorData(tuple)}
+    td = TensorDict(a=inner, _pytree_type=tensordict.NonTensorData(dict))
+    same_nest(td.to_pytree(), {"a": (grid(2), grid(1))})
+
+
 def test_what_is_no_nest_passes_through():
     td = sample(2)
     assert tensordict.from_pytree(td) is td.to_pytree() is td
@@ -290,7 +359,6 @@ def circular():
         (lambda: TensorDict.from_dataclass(Box(1), dest_cls=Shot), TypeError),
         (lambda: TensorDict.from_struct_array(np.zeros(2)), TypeError),
         (lambda: TensorDict.from_list([{}], batch_size=[2]), ValueError),
-        (lambda: TensorDict.from_pytree({"a": ["text"]}), NotImplementedError),
         (lambda: sample(2).to_dict(convert_tensors="lists"), ValueError),
         (lambda: sample(2).tolist(convert_nodes=False, convert_tensors=True), TypeError),
     ],

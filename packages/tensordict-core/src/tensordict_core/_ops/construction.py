@@ -341,16 +341,17 @@ class Construction(TensorLike):
     ) -> Any:
         """Build a tensordict from which :meth:`to_pytree` rebuilds a nest of Python containers.
 
-        Each level notes its class, a list, tuple or dictionary, in the entry ``"_pytree_type"``.
+        Each list, tuple, dictionary or deque describes itself as text, in the entry
+        ``"_pytree_type"``, so the result can be stored without a pickle.
 
         Args:
-            pytree: The nest. Its numbers and arrays become tensors.
+            pytree: The nest. Its arrays become tensors. So do its Python numbers, without loss, and
+                they come back as numbers. Any other leaf becomes a non-tensor entry.
             batch_size: The batch size.
             auto_batch_size: Without ``batch_size``, take the longest shape that the leaves share.
             batch_dims: Do so, with at most this many dimensions.
 
         Raises:
-            NotImplementedError: If a leaf is anything else but a tensor or a tensordict.
             ValueError: If both ``batch_size`` and ``batch_dims`` are given.
 
         Examples:
