@@ -15,9 +15,10 @@ from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device
 from tensordict_core._base import TensorDictBase
 from tensordict_core._cells import Cells, read_cells, write_cells
 from tensordict_core._containers.lazy_rows import allow_backwards
-from tensordict_core._containers.object_values import same_object
+from tensordict_core._containers.object_values import NO_CONSTANT, same_object
 from tensordict_core._containers.object_views import (
     Origin,
+    detach,
     detach_copies,
     family_of,
     gave_view,
@@ -79,6 +80,14 @@ class NonTensorDataBase(ObjectColumn):
         entry._cells, entry._batch_size = cells, batch_size
         return entry
 
+    def _holding_one(self, data: Any, batch_size: Size) -> Self:
+        """Return an entry of this class with a cell of its own."""
+        if not is_dynamo_compiling():
+            return self._of([data], batch_size)
+        entry = self._of([NO_CONSTANT, data], batch_size)
+        entry._at = 1
+        return entry
+
     @property
     def data(self) -> Any:
         """The object."""
@@ -99,13 +108,13 @@ class NonTensorDataBase(ObjectColumn):
         return self._cells[self._at]
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
-        twin = self._of(convert([self.data]), self._batch_size)
+        twin = self._holding_one(convert([self.data])[0], self._batch_size)
         if self._device is not None or self._names is not None:
             twin._device, twin._names = self._device, self._names
         return twin
 
     def _fitted(self, size: Size) -> Self:
-        twin = self._of([self.data], size)
+        twin = self._holding_one(self.data, size)
         if self._device is not None:
             twin._device = self._device
         return twin
@@ -216,7 +225,10 @@ class NonTensorDataBase(ObjectColumn):
 
     def _own_cells(self) -> Cells:
         """Return the cells, once it is settled whether this is a view."""
-        cells: Cells = owner_of(self)._cells
+        owner = owner_of(self)
+        if type(owner._cells) is list and owner._cells[0] is NO_CONSTANT and len(owner._cells) == 2:
+            detach(owner)
+        cells: Cells = owner._cells
         return cells
 
     def _move_cells(self, cells: Cells) -> None:
@@ -327,8 +339,8 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
     def _picking(cls, cells: Cells, numbers: Tensor) -> Any:
         """Return a new entry of the cells that a tensor names."""
         if numbers.ndim and is_dynamo_compiling():
-            stack = cls._of(list(cells), numbers.shape)
-            stack._rows, stack._unsettled = numbers, True
+            stack = cls._of([NO_CONSTANT, *cells], numbers.shape)
+            stack._rows, stack._unsettled = numbers + (numbers >= 0), True
             return stack
         positions = numbers.reshape(-1).tolist()
         if not isinstance(cells, list):
@@ -453,6 +465,8 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
         twin = self._of(convert(self._flat()), self._batch_size)
+        if is_dynamo_compiling() and len(self._batch_size) == 1:
+            twin._cells, twin._rows = [NO_CONSTANT, *twin._cells], range(1, len(twin._cells) + 1)
         if self._device is not None or self._names is not None:
             twin._device, twin._names = self._device, self._names
         return twin

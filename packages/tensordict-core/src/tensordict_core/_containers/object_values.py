@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._base import TensorCollection
 from tensordict_core._registry import containers
@@ -112,8 +113,19 @@ def same_object(first: Any, second: Any, exact: bool = False) -> bool:
         return False
 
 
+class _NoConstant:
+    """Goes before the cells that are made in a graph, and is no row.
+
+    The compiler reads a new list up to the first item that is no constant, and compiles again
+    whenever an item that it has read differs.
+    """
+
+
+NO_CONSTANT = _NoConstant()
+
+
 def deep_copies(rows: list[Any]) -> list[Any]:
-    if IMMUTABLE.issuperset(map(type, rows)):
+    if not is_dynamo_compiling() and IMMUTABLE.issuperset(map(type, rows)):
         return list(rows)
     return [row if type(row) in IMMUTABLE else _own_copy(row) for row in rows]
 

@@ -93,7 +93,7 @@ def window_of(entry: Any) -> tuple[Any, Tensor]:
         rows = _replay(entry, above)
         if rows is not None and not overlaps_itself(rows):
             return root, rows
-        _detach(entry)
+        detach(entry)
     return entry, entry._positions()
 
 
@@ -112,7 +112,8 @@ def family_of(entry: Any) -> list[Any]:
     return [entry, *[view for child in _children(entry) for view in family_of(child)]]
 
 
-def _detach(entry: Any) -> None:
+def detach(entry: Any) -> None:
+    """Give ``entry`` and its views a cell of their own."""
     cells = [entry.data]
     entry._origin = None
     for view in family_of(entry):
@@ -125,7 +126,7 @@ def detach_copies(entry: Any, rows: Tensor | None = None) -> None:
         rows = entry._positions() if rows is None else rows
         shown = _replay(view, rows)
         if shown is None:
-            _detach(view)
+            detach(view)
         else:
             detach_copies(view, shown)
 
@@ -148,7 +149,7 @@ def _take_cells(entry: Any, cells: Cells, rows: Tensor | None, line: list[Any]) 
         assert numbers is not None
         shown = _replay(view, numbers)
         if shown is None:
-            _detach(view)
+            detach(view)
         else:
             _take_cells(view, cells, shown, line[:-1] if line and view is line[-1] else [])
     entry._show(cells, rows)
