@@ -131,7 +131,7 @@ def test_to_takes_every_form():
     assert not td.to(memory_format=torch.channels_last).is_contiguous()
     assert td.to(batch_size=[]) is td
     on_cpu = td.cpu(non_blocking=False)
-    assert on_cpu.is_cpu and on_cpu.to("cpu:0", True) is on_cpu
+    assert on_cpu.is_cpu and on_cpu.to("cpu", True) is on_cpu
     assert on_cpu.clear_device_()["n"].device is None
     assert on_cpu.auto_device_()["n"].is_cpu
     with pytest.raises(TypeError, match="1.5"):

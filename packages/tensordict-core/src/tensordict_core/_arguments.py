@@ -71,18 +71,23 @@ def as_dims(given: tuple[Any, ...]) -> list[int]:
 
 
 def as_device(device: DeviceLike | None) -> torch.device | None:
-    """Return a device as the tensors on it report it, so that the two compare equal."""
+    """Return a device as the tensors on it report it, so that the two compare equal.
+
+    The CPU keeps an index, which programs give it to try their moves between devices.
+    """
     if device is None:
         return None
     if type(device) is str and device == "cpu":
         return _CPU
     found = device if isinstance(device, torch.device) else torch.device(device)
     kind = found.type
-    if kind in ("cpu", "meta"):
+    if kind == "meta":
         return found if found.index is None else torch.device(kind)
-    if found.index is None and torch.accelerator.is_available():
-        return torch.device(kind, torch.accelerator.current_device_index())
-    return found
+    if kind == "cpu" or found.index is not None or not torch.accelerator.is_available():
+        return found
+    if kind != getattr(torch.accelerator.current_accelerator(), "type", None):
+        return found
+    return torch.device(kind, torch.accelerator.current_device_index())
 
 
 def as_names(names: Sequence[str | None] | None, ndim: int) -> Names | None:

@@ -10,11 +10,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict_core._arguments import NO_DEFAULT, DeviceLike, SizeLike, as_device, as_size
+from tensordict_core._arguments import (
+    NO_DEFAULT,
+    DeviceLike,
+    NoDefault,
+    SizeLike,
+    as_device,
+    as_size,
+)
+from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.masks import Masks
-from tensordict_core._transfer import Transfer
+from tensordict_core._transfer import Transfer, as_tensors_report
 from tensordict_keys import KeyPath
 
 CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
@@ -99,6 +107,9 @@ class Device(Masks):
         A consolidated container changes device in one copy. The result is locked if this container
         is. A ``with`` block over it stores its changes here, in the old dtype and device.
 
+        A tensor that needs no change is shared with the result. If there are non-tensor entries,
+        rows stay whole: the result shares all its tensors and objects, or none.
+
         Args:
             *args: A device, a dtype, both, or a tensor that has them; then ``non_blocking``.
             device: The device of the result.
@@ -158,7 +169,7 @@ class Device(Masks):
     ) -> Self:
         cast_filter = cast_filter or self._cast_filter
         if dtype is not None and not (device or memory_format or cast_filter):
-            return self._map(_QUICK_CASTS.get(dtype) or (lambda leaf: leaf.type(dtype)))
+            return self._with_whole_rows(_QUICK_CASTS.get(dtype) or (lambda leaf: leaf.to(dtype)))
         if (
             device
             and self._packed
@@ -170,7 +181,7 @@ class Device(Masks):
             if moved is not None:
                 return moved
         transfer, source = Transfer(non_blocking), self._snapshot()
-        chosen = None
+        chosen, target = None, device and as_tensors_report(device)
         if cast_filter is not None and dtype is not None:
             paths = [
                 (tuple(p for p in path if type(p) is str), t) for path, t in source._named_leaves()
@@ -179,15 +190,40 @@ class Device(Masks):
 
         def convert(leaf: Tensor) -> Tensor:
             wanted = dtype if chosen is None or next(chosen) else None
-            if device is not None:
-                transfer.note(leaf, device)
+            overlaps = device is not None and transfer.start(leaf, device)
             if memory_format is not None and leaf.ndim in (4, 5):
-                return leaf.to(device, wanted, transfer.non_blocking, memory_format=memory_format)
-            return leaf.to(device, wanted, transfer.non_blocking)
+                return leaf.to(target, wanted, overlaps, memory_format=memory_format)
+            return leaf.to(target, wanted, overlaps)
 
-        result = source._map(convert, device or NO_DEFAULT)
+        result = source._with_whole_rows(convert, device or NO_DEFAULT)
         transfer.finish()
         return result
+
+    def _with_whole_rows(
+        self, convert: Callable[[Tensor], Tensor], device: torch.device | NoDefault = NO_DEFAULT
+    ) -> Self:
+        """Act as ``_map``, for a function that may return its argument.
+
+        A write to a row of the result has to reach all of that row here, or none of it. So a tree
+        with objects shares them if no tensor changed, and otherwise shares nothing.
+        """
+        source = self._snapshot()
+        columns: list[Any] = []
+
+        def copy(column: Any) -> Any:
+            columns.append(column)
+            return column._copy()
+
+        result = source._map(convert, device, copy)
+        if not columns:
+            return result
+        pairs = list(zip(source._leaves(), result._leaves(), strict=True))
+        kept = [new is old for old, new in pairs]
+        if all(kept):
+            return source._map(lambda leaf: leaf, device, _view_of_objects)
+        if not any(kept):
+            return result
+        return result._refill(iter([new.clone() if new is old else new for old, new in pairs]))
 
     def cpu(self, **kwargs: Any) -> Self:
         """Act as ``to("cpu", **kwargs)``."""
@@ -231,9 +267,10 @@ class Device(Masks):
             return pinned
         if num_threads and num_threads > 1:
             with ThreadPoolExecutor(num_threads) as pool:
-                pinned = self._refill(pool.map(Tensor.pin_memory, self._leaves()))
+                copies = pool.map(Tensor.pin_memory, self._leaves())
+                pinned = self._with_whole_rows(lambda _: next(copies))
         else:
-            pinned = self._map(Tensor.pin_memory)
+            pinned = self._with_whole_rows(Tensor.pin_memory)
         return self._become(pinned) if inplace else pinned._locked_like(self)
 
     def pin_memory_(self, num_threads: int | None = 0) -> Self:
@@ -246,3 +283,7 @@ class Device(Masks):
             if not (leaf.is_cpu or leaf.is_meta):
                 leaf.record_stream(stream)
         return self
+
+
+def _view_of_objects(column: Any) -> Any:
+    return column._read(whole(column._batch_size))
