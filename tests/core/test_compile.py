@@ -1,9 +1,13 @@
 """``torch.compile(fullgraph=True)``: the same results and gradients as without it."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import Tensor, nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from support.containers import assert_holds, contents, grid
 from tensordict import (
@@ -344,3 +348,68 @@ def test_a_module_that_owns_a_tensordict_of_parameters():
     assert model.p["w"].grad.tolist() == [2, 3]
     model.p["n", "b"] = torch.ones(2)
     assert_close(fast(grid(2)), model(grid(2)))
+
+
+CARRYING = {
+    "apply": lambda td: td.apply(lambda x: x * 2),
+    "clone and cast": lambda td: td.clone().double() + 1,
+    "rows": lambda td: td[torch.tensor([2, 0])][1:] * 2,
+}
+
+
+@pytest.mark.parametrize("function", CARRYING.values(), ids=CARRYING)
+def test_strings_that_are_only_carried_along_do_not_recompile(function):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
+    for text in ("a", "b", "c"):
+        ids = NonTensorStack(*[text + row for row in "012"])
+        td = TensorDict(x=grid(3), request=text, ids=ids, batch_size=[3])
+        result = compiled(td)
+        assert_holds(result, function(td))
+    assert len(graphs) == 1
+    result.share_memory_()[0] = {"request": "new", "ids": "new"}
+    assert (result[0]["request"], result[0]["ids"]) == ("new", "new")
+    assert (td["request"], td["ids"]) == ("c", ["c0", "c1", "c2"])
+
+
+def _block(td, scale):
+    td["y"] = td["x"].sin()
+    both = torch.stack([td, td]) * scale
+    return TensorDict(x=both["y"].sum(0), batch_size=td.batch_size)
+
+
+@pytest.mark.parametrize("operator", ["invoke_subgraph", "tag_activation_checkpoint"])
+def test_a_region_takes_and_returns_tensordicts(operator):
+    def on_a_copy(td, scale):
+        return _block(td.copy(), scale)
+
+    region = torch.compiler.nested_compile_region(_block)
+    if operator != "invoke_subgraph":
+        region = partial(checkpoint, on_a_copy, use_reentrant=False)
+
+    def twice(x, block):
+        td = block(TensorDict(x=x, batch_size=[3]), scale=x[0] * 2)
+        return block(td, x[1] * 2)["x"]
+
+    torch.compiler.reset()
+    x, counter = grid(3, start=1).requires_grad_(), CompileCounterWithBackend("aot_eager")
+    got, wanted = torch.compile(twice, fullgraph=True, backend=counter)(x, region), twice(x, _block)
+    assert_close(got, wanted)
+    assert_close(*[torch.autograd.grad(y.sum(), x) for y in (got, wanted)])
+    assert counter.graphs[0].code.count(f"higher_order.{operator}(") == 2
+
+
+def test_a_region_with_options_keeps_them():
+    def run(hashed):
+        region = torch.compiler.nested_compile_region(reuse_hash_fn=lambda td: hashed)
+        block = region(lambda td: td["x"].sin())
+        torch.compiler.reset()
+        compiled = torch.compile(lambda td: block(td) + block(td), fullgraph=True, backend="eager")
+        return compiled(TensorDict(x=grid(2)))
+
+    assert_close(run(0), 2 * grid(2).sin())
+    with pytest.raises(RuntimeError, match="constant integer"):
+        run("text")

@@ -161,6 +161,117 @@ def test_tied_weights_stay_tied():
     assert stacked["0", "weight"] is stacked["1", "weight"]
 
 
+@pytest.mark.parametrize("build", [tied, shared])
+@pytest.mark.parametrize("options", [{}, {"inplace": True}, {"use_state_dict": True}], ids=str)
+@pytest.mark.parametrize("holds", ["copies", "parameters", "first", "last"])
+def test_one_value_serves_every_name_of_a_tied_weight(build, options, holds):
+    model, other = build(), build()
+    weights = copy_of(other).apply(nn.Parameter if holds == "parameters" else torch.clone)
+    first, last = weights.keys()
+    if holds in ("first", "last"):
+        del weights[last if holds == "first" else first, "weight"]
+    before, old = registered(model), model[0].weight.clone()
+    with weights.to_module(model, **options):
+        assert model[0].weight is model[-1].weight
+        assert_close(model(torch.ones(2)), other(torch.ones(2)))
+    assert registered(model) == before
+    assert_close(model[-1].weight, old)
+
+
+@pytest.mark.parametrize("inplace", [None, True])
+@pytest.mark.parametrize("build", [tied, shared])
+def test_different_values_for_a_tied_weight_are_refused(build, inplace):
+    model = build()
+    before, values = registered(model), copy_of(model)
+    weights = values.apply(torch.rand_like)
+    with pytest.raises(RuntimeError, match=r"ties \('0', 'weight'\) and \('.', 'weight'\)"):
+        weights.to_module(model, inplace=inplace)
+    assert registered(model) == before
+    assert (copy_of(model) == values).all()
+
+
+def test_ties_in_reading_and_in_giving_back():
+    state = from_module(tied(), use_state_dict=True)
+    assert state["0", "weight"] is state["1", "weight"]
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    before = registered(model)
+    from_module(tied()).to_module(model).to_module(model)
+    assert registered(model) == before
+
+
+def test_computed_leaves_of_a_tied_weight_each_get_their_gradient():
+    model = tied()
+    halves = from_module(model).apply(lambda weight: weight * 1)
+    with halves.to_module(model):
+        loss = model(torch.ones(2)).sum()
+    shares = torch.autograd.grad(loss, [halves["0", "weight"], halves["1", "weight"]])
+    assert_close(sum(shares), torch.autograd.grad(model(torch.ones(2)).sum(), model[0].weight)[0])
+
+
+def test_copies_of_a_tied_buffer_stay_equal_through_a_block():
+    norm = nn.BatchNorm1d(2)
+    model = nn.Sequential(norm, norm)
+    weights = copy_of(model).apply(torch.clone)
+    for _ in range(2):
+        with weights.to_module(model):
+            model(torch.rand(3, 2))
+    assert weights["1", "num_batches_tracked"] == 4
+
+
+@pytest.mark.parametrize("form", ["directory", "file", "parameters"])
+@pytest.mark.parametrize("preserve", [True, False])
+def test_a_model_never_trains_into_a_file(form, preserve, tmp_path):
+    model, values = network(), copy_of(network())
+    weights = (
+        values.consolidate(tmp_path / "w") if form == "file" else values.memmap(tmp_path / "w")
+    )
+    given = weights
+    if form == "parameters":
+        given = weights.apply(lambda leaf: leaf.as_subclass(torch.Tensor))
+        given["0", "weight"] = nn.Parameter(given["0", "weight"])
+    given.to_module(model, preserve_module_state=preserve)
+    result = model(torch.rand(4, 3))
+    if form == "parameters":
+        result.square().sum().backward()
+        assert given["0", "weight"].grad is not None
+    model[0].weight.data.zero_()
+    assert (weights == values).all()
+    assert str(tmp_path).encode() not in pickle.dumps(model.state_dict())
+
+
+def test_a_swap_that_the_module_refuses_changes_nothing():
+    model = nn.Sequential(Counter(), nn.Linear(2, 2))
+    before, values = registered(model), copy_of(model)
+    weights = values + 1
+    weights["0", "_extra_state"] = "has no note"
+    for inplace in (None, True):
+        with pytest.raises(TypeError):
+            weights.to_module(model, inplace=inplace)
+    with pytest.raises(RuntimeError, match="meta"):
+        (values + 1).set(("0", "calls"), torch.ones((), device="meta")).to_module(
+            model, inplace=True
+        )
+    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (values + 1).to_module(model, use_state_dict=True)
+    assert registered(model) == before
+    assert (copy_of(model) == values).all()
+
+
+def test_in_place_reads_the_weights_as_they_were():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    own, values = from_module(model), copy_of(model)
+    TensorDict({"0": own["1"], "1": own["0"]}).to_module(model, inplace=True, return_swap=False)
+    assert_close([model[0].weight, model[1].weight], [values["1", "weight"], values["0", "weight"]])
+
+
+def test_a_parameter_in_the_place_of_a_buffer_goes_in_as_a_plain_tensor():
+    model = network()
+    with TensorDictParams(copy_of(model)).to_module(model):
+        assert type(model[2].running_mean) is torch.Tensor
+        model(torch.rand(4, 3))
+
+
 def test_in_place_keeps_identities_and_a_block_restores_values():
     model = network()
     before, values = registered(model), copy_of(model)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils.data._utils import collate
 
@@ -40,6 +41,9 @@ UninitializedTensorMixin: Any = cast(Any, nn.parameter).UninitializedTensorMixin
 # A context in which no transform is running.
 outside_transforms: Callable[[], Any] = pyfunctorch.temporarily_clear_interpreter_stack
 
+# An attribute of each module whose parameters FSDP manages.
+FSDP_MARK = "_is_fsdp_managed_module"
+
 _PYTREE_MODULES = ("tensordict_core.", "torch.utils._pytree")
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
@@ -54,6 +58,17 @@ collate_functions: dict[Any, Callable[..., Any]] = collate.default_collate_fn_ma
 def is_exporting() -> bool:
     """Act as ``torch.compiler.is_exporting``, which older compilers always take to be true."""
     return torch.compiler._is_exporting_flag
+
+
+def has_region_options(function: object) -> bool:
+    """Tell whether ``nested_compile_region`` was given options for a function."""
+    names = ("__marked_compile_region_config__", "__marked_compile_region_reuse_hash_fn__")
+    return any(getattr(function, name, None) is not None for name in names)
+
+
+def takes_data_of(tensor: Tensor, other: Tensor) -> bool:
+    """Tell whether ``tensor.data = other`` works, as it does between the CPU and CUDA."""
+    return bool(torch._has_compatible_shallow_copy_type(tensor, other))
 
 
 def foreach(name: str) -> Callable[..., Any] | None:
@@ -144,6 +159,41 @@ def _callers() -> Iterator[FrameType]:
         if not frame.f_globals.get("__name__", "").startswith(_PYTREE_MODULES):
             return
         frame = frame.f_back
+
+
+def data_parallel_walk() -> tuple[bool, bool] | None:
+    """Describe the walk of DDP or FSDP that has called the caller, if one has.
+
+    Returns:
+        Whether it is over the inputs of a module, and whether it builds each container anew.
+    """
+    callers = []
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.distributed.", "torch.nn.parallel.distributed")):
+            callers.append((module, frame.f_code.co_name))
+        elif module != "dataclasses":
+            break
+        frame = frame.f_back
+    if not callers:
+        return None
+    of_inputs = any(name.endswith("pre_forward") for _, name in callers)
+    return of_inputs, callers[0][0] == "torch.distributed.utils"
+
+
+def distributed_checkpoint_asks() -> bool:
+    """Tell whether ``torch.distributed.checkpoint`` has called the caller."""
+    frame = None if is_dynamo_compiling() else sys._getframe(1).f_back
+    module: str = "" if frame is None else frame.f_globals.get("__name__", "")
+    return module.startswith("torch.distributed.checkpoint.")
+
+
+def reshard_if_idle(module: Any) -> None:
+    """Have FSDP2 put its shards back into a module. Its root keeps whole copies after a call."""
+    state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+    if state is not None and state._training_state.name == "IDLE":
+        module.reshard()
 
 
 def never_compiled_alone(fn: F) -> F:

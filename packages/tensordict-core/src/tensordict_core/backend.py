@@ -21,11 +21,13 @@ from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.build import register_dataclass_converter
+from tensordict_core._dtensor import is_dtensor
 from tensordict_core._errors import blame, locked_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape
 from tensordict_core._kinds import class_of
+from tensordict_core._modules.parallel import FieldsForTorch, rebuilds_for_torch, took_tensors
 from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, is_branch, move_entry
 from tensordict_core._node.overlap import overlaps_itself
@@ -65,6 +67,7 @@ __all__ = [
     "NO_DEFAULT",
     "DeviceLike",
     "Entry",
+    "FieldsForTorch",
     "FixedCells",
     "Index",
     "IndexView",
@@ -101,6 +104,7 @@ __all__ = [
     "in_transform",
     "is_branch",
     "is_dense_tensor",
+    "is_dtensor",
     "jagged_from_parts",
     "jagged_parts",
     "leaf_shape",
@@ -115,6 +119,7 @@ __all__ = [
     "overlaps_itself",
     "parse_index",
     "ragged_dim",
+    "rebuilds_for_torch",
     "register_class",
     "register_dataclass_converter",
     "register_pytree",
@@ -123,6 +128,7 @@ __all__ = [
     "row_count",
     "same_object",
     "split",
+    "took_tensors",
     "whole",
     "write_count",
 ]

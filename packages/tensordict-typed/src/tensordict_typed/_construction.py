@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tensordict_core import TensorDict
-from tensordict_core.backend import as_size
+from tensordict_core.backend import as_size, rebuilds_for_torch, took_tensors
 from tensordict_typed._casting import storable
 from tensordict_typed._flat import flat_source
 from tensordict_typed._schema import Schema
@@ -30,6 +30,7 @@ def generated_init(schema: Schema) -> Init:
     title = f"{schema.title}.__init__"
     parameters = title, tuple(schema.arguments), schema.positional, schema.names
 
+    @rebuilds_for_torch
     def __init__(self: Any, /, *args: Any, **values: Any) -> None:
         batch_size = values.pop("batch_size", None) if takes_batch_size else None
         if not args and tuple(values) == names and self._only_stores:
@@ -37,6 +38,8 @@ def generated_init(schema: Schema) -> Init:
             if source is not None:
                 object.__setattr__(self, "_tensordict", source)
                 return
+        if took_tensors(self, values):
+            return
         given = _take(keywords, values)
         layout = batch_size, given.get("device"), given.get("names")
         extras: list[Any] = []

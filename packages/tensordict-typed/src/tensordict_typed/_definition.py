@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tensordict_core.backend import NO_DEFAULT, NoDefault
+from tensordict_core.backend import NO_DEFAULT, FieldsForTorch, NoDefault
 from tensordict_typed._casting import check_tensor_only
 from tensordict_typed._construction import generated_init, opening_init
 from tensordict_typed._dataclass_methods import skip_generated
@@ -91,7 +91,7 @@ def _members(cls: type, schema: Schema) -> dict[str, Any]:
     has_own_code = has_own_init or has_own_setattr or has_post_init
     specs = dataclasses.fields(template)
     members = {
-        "__dataclass_fields__": template.__dataclass_fields__,
+        "__dataclass_fields__": FieldsForTorch(template.__dataclass_fields__),
         "__dataclass_params__": template.__dataclass_params__,
         "__match_args__": vars(cls).get("__match_args__", template.__match_args__),
         "_hidden_fields": tuple(spec.name for spec in specs if not spec.repr),

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch.compiler import is_compiling
 
 from tensordict_core import TensorDict, TensorDictBase
-from tensordict_core.backend import DeviceLike, SizeLike, is_branch
+from tensordict_core.backend import (
+    DeviceLike,
+    SizeLike,
+    is_branch,
+    rebuilds_for_torch,
+    took_tensors,
+)
 from tensordict_typed._declared import Declared
 from tensordict_typed._flat import flat_source
 from tensordict_typed._options import CASTING_MODES, subscript
@@ -74,12 +80,15 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
 
     else:
         # With the keywords named here, Python would compare every field with each of them.
+        @rebuilds_for_torch
         def __init__(self, source=None, /, **fields):
             batch_size = fields.pop("batch_size", None) if self._takes_batch_size else None
             data = None
             if source is None and tuple(fields) == self._usual_fields:
                 data = flat_source(fields, batch_size)
             if data is None:
+                if took_tensors(self, fields):
+                    return
                 data = self._new_source(source, fields, batch_size)
             object.__setattr__(self, "_tensordict", data)
 

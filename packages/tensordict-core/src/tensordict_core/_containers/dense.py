@@ -19,6 +19,7 @@ from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._containers.dense_tree import DenseTree
 from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._modules.parallel import rebuilds_for_torch, took_tensors
 from tensordict_core._node.kernels import Node
 from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
@@ -53,6 +54,7 @@ class TensorDict(DenseTree):
         tensor([1, 2])
     """
 
+    @rebuilds_for_torch
     def __init__(
         self,
         source: Mapping[Any, Any] | Node | None = None,
@@ -79,10 +81,10 @@ class TensorDict(DenseTree):
                 entries = self._plain_entries(source, size[0] if len(size) == 1 else 0)
             except RuntimeError:  # A dictionary that contains itself, or a nested tensor.
                 pass
-        if entries is None:
-            self._convert(source, non_blocking)
-        else:
+        if entries is not None:
             self._data = entries
+        elif not took_tensors(self, kwargs):
+            self._convert(source, non_blocking)
         if lock:
             self._lock()
 

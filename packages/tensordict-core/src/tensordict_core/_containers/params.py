@@ -72,7 +72,7 @@ class TensorDictParams(TreeModule):
     As an attribute of another module it is seen by ``parameters()``, ``state_dict()`` and ``to()``,
     with each leaf under its keys joined by dots. That holds after every write, also after one
     made to a nested container or to the wrapped one. Operations give plain tensordicts, except for
-    :meth:`clone`, :meth:`copy` and :meth:`to`.
+    :meth:`clone`, :meth:`copy`, :meth:`replace`, :meth:`rename` and :meth:`to`.
 
     Args:
         parameters: The container to wrap, or a dictionary. It is not copied: its tensors are
@@ -176,6 +176,7 @@ class TensorDictParams(TreeModule):
     _write = _without_grad(TensorDictBase._write)
     set_ = _without_grad(TensorDictBase.set_)
     update_ = _without_grad(TensorDictBase.update_)
+    set_at_ = _without_grad(TensorDictBase.set_at_)
     apply_ = _without_grad(TensorDictBase.apply_)
     fill_ = _without_grad(TensorDictBase.fill_)
     zero_ = _without_grad(TensorDictBase.zero_)
@@ -232,6 +233,19 @@ class TensorDictParams(TreeModule):
         """Return another module over the same parameters and buffers."""
         self._register.settle()
         return self._over(self._source._copy())
+
+    def replace(self, *args: Any, **kwargs: Any) -> Self:
+        """Act as :meth:`TensorDict.replace`. The result is another module."""
+        return self._settled_over(self._source.replace(*args, **kwargs))
+
+    def rename(self, *names: Any, **rename_map: str | None) -> Self:
+        """Act as :meth:`TensorDict.rename`. The result is another module."""
+        return self._settled_over(self._source.rename(*names, **rename_map))
+
+    def _settled_over(self, tree: Any) -> Self:
+        result = self._over(tree)
+        result._register.settle()
+        return result
 
     def to(self, *args: Any, inplace: bool = False, **kwargs: Any) -> Self:
         """Act as :meth:`TensorDict.to`. Each converted parameter is a new parameter.

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers.wrapper import Wrapper
-from tensordict_core._modules.registered import Register, Table
+from tensordict_core._modules.registered import Register, Table, as_buffer
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._node.tree import forget_block
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import replace_module_tables
+from tensordict_core._torch_private import replace_module_tables, takes_data_of
 
 # Keys that older PyPI releases wrote into a state dict beside the tensors.
 _OLD_METADATA = ("__batch_size", "__device")
@@ -70,7 +70,18 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         return f"{type(self).__name__}(params={self._source!r})"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        cast(Any, nn.Module._apply)(self, fn, recurse)
+        # torch would replace each buffer, and whoever holds one would be left with the old values.
+        buffers = {id(leaf): leaf for leaf in self._register.named(False).values()}
+        done: dict[int, Tensor] = {}
+
+        def convert(leaf: Tensor) -> Tensor:
+            if id(leaf) not in buffers:
+                return fn(leaf)
+            if id(leaf) not in done:
+                done[id(leaf)] = _converted_in_place(leaf, fn(leaf))
+            return done[id(leaf)]
+
+        cast(Any, nn.Module._apply)(self, convert, recurse)
         _note_move(self._source)
         return self
 
@@ -98,6 +109,14 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
             name = key.removeprefix(prefix)
             if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):
                 unexpected_keys.append(key)
+
+
+def _converted_in_place(old: Tensor, new: Tensor) -> Tensor:
+    plain = type(old) is type(new) is Tensor and not (old.is_nested or old.requires_grad)
+    if new is not old and plain and takes_data_of(old, new):
+        old.data = new
+        return old
+    return as_buffer(new)
 
 
 def _note_move(node: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tensordict_core._convert.checkpointed import StateWithObjects
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.reading import all_entries
 
@@ -42,6 +43,9 @@ def state_of(node: Node, keep_vars: bool, flatten: bool) -> Any:
     records[""] = _record(node)
     if not node._is_objects:
         _add_level(node, state, "", keep_vars, flatten)
+    if any(map(_holds_objects, records.values())):
+        state = StateWithObjects(state)
+        state._metadata = records
     return state
 
 

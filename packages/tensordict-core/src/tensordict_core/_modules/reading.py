@@ -13,7 +13,12 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import UninitializedTensorMixin, module_tables
+from tensordict_core._torch_private import (
+    FSDP_MARK,
+    UninitializedTensorMixin,
+    module_tables,
+    reshard_if_idle,
+)
 from tensordict_core._unshaped import stack_unshaped
 
 
@@ -23,12 +28,22 @@ def read_module(module: nn.Module, use_state_dict: bool, filter_empty: bool) -> 
         raise TypeError(f"Expected a torch.nn.Module, got {type(module).__name__}.")
     if not use_state_dict:
         return _registered(module, filter_empty)
-    tree = tree_of_state(module.state_dict())
+    tree = tree_of_state(_detached(module.state_dict(keep_vars=True)))
     if not filter_empty:
         for name, _ in module.named_modules(remove_duplicate=False):
             if name:
                 tree.setdefault(tuple(name.split(".")), {})
     return tree
+
+
+def _detached(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Detach each tensor once, so that tied weights are still one tensor."""
+    once = {
+        id(value): value if isinstance(value, UninitializedTensorMixin) else value.detach()
+        for value in state.values()
+        if isinstance(value, Tensor)
+    }
+    return {name: once.get(id(value), value) for name, value in state.items()}
 
 
 def tree_of_state(state: Mapping[str, Any]) -> Any:
@@ -43,6 +58,8 @@ def tree_of_state(state: Mapping[str, Any]) -> Any:
 def _registered(module: nn.Module, filter_empty: bool) -> Any:
     if isinstance(module, containers.params):
         return module.copy()
+    if FSDP_MARK in module.__dict__:
+        reshard_if_idle(module)
     parameters, buffers, children = module_tables(module)
     entries = {key: value for key, value in parameters.items() if value is not None}
     for key, value in buffers.items():

@@ -6,6 +6,7 @@ Tensors go straight into the module's tables, as in ``torch.func.functional_call
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -15,20 +16,31 @@ from torch.nn import Parameter
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tensordict_core._arguments import NO_BATCH
+from tensordict_core._dtensor import is_dtensor, spread_like
 from tensordict_core._errors import blame
+from tensordict_core._modules.weights import (
+    obstacle_to_copy,
+    off_file,
+    same_memory,
+    same_values,
+    storage_of,
+)
 from tensordict_core._node.kernels import Node
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import (
+    FSDP_MARK,
     UninitializedTensorMixin,
     in_transform,
     module_tables,
     refresh_flat_weights,
+    reshard_if_idle,
 )
 from tensordict_core._unshaped import initialize_rows
+from tensordict_keys import KeyPath, shortest_key
 
 Table: TypeAlias = Any
 # The table that holds the old value, the table that takes the new one, the name in both, the old
-# value, the new value, and the level of the tree that it came from.
+# value, the new value, and the level of the tree that it came from, if the tree has that name.
 Slot: TypeAlias = tuple[Table, Table, str, Any, Any, Any]
 
 EXTRA_STATE = "_extra_state"
@@ -39,59 +51,161 @@ class Swap:
 
     Args:
         preserve: A parameter stays a parameter, and a buffer a buffer.
+        copies: The values go into the tensors that the module has.
+        gives_back: The tree holds what an earlier swap displaced, which returns as it was.
     """
 
-    def __init__(self, preserve: bool) -> None:
-        self._preserve = preserve
+    def __init__(self, preserve: bool, copies: bool, gives_back: bool) -> None:
+        self._preserve, self._copies = preserve and not copies, copies
         # The compiler can make no parameter, nor move an attribute from one table to another.
         self._compiling = is_compiling()
-        self._wraps = preserve and not self._compiling and not in_transform()
+        # Values and addresses cannot be read in a graph or under a transform.
+        self._eager = not self._compiling and not in_transform()
+        self._inspects = self._eager and not gives_back
         self._slots: list[Slot] = []
         self._orders: list[tuple[Table, list[str]]] = []
         self._special: list[nn.Module] = []
         self._hooks: list[Any] = []
-        self._tied: dict[int, tuple[Tensor, Parameter]] = {}
+        # For each old tensor: the first leaf for it, what takes its place, and that leaf's key.
+        self._taken: dict[Any, tuple[Tensor, Tensor, KeyPath]] = {}
+        # The modules that have more names than the tree gives them, with the names given.
+        self._partial: list[tuple[nn.Module, Collection[str]]] = []
+        # A tied buffer as it went in, and an equal leaf that stayed out.
+        self._twins: list[tuple[Tensor, Tensor]] = []
 
     def plan(self, tree: Any, module: nn.Module) -> Any:
         """Find the place of each leaf, and return what those places hold now, as a tree."""
+        before = self._plan(tree, module, ())
+        for owner, given in self._partial:
+            self._follow_ties(owner, given)
+        return before
+
+    def _plan(self, tree: Any, module: nn.Module, above: KeyPath) -> Any:
+        if FSDP_MARK in module.__dict__:
+            self._check_sharded(tree, module)
         parameters, buffers, children = module_tables(module)
-        slots, before = self._slots, {}
-        is_tree = isinstance(module, Node)
+        before = {}
         for key, new in tree._entries().items():
-            if isinstance(new, Node) and not new._is_objects:
+            if not isinstance(new, Node):
+                if key in parameters:
+                    source = parameters
+                else:
+                    source = buffers if key in buffers else _table_of_tensor(module, key)
+                old = before[key] = source[key]
+                if old is None:
+                    before[key] = containers.shared_object(None)
+                new = self._placed(old, new, source is parameters, source is buffers, above, key)
+                self._add(module, source, key, old, new, tree)
+            elif new._is_objects:
+                source = _table_of_object(module, key)
+                old = source[key]
+                before[key] = containers.shared_object(old)
+                self._slots.append((source, source, key, old, cast(Any, new)._content(), tree))
+            else:
                 try:
                     child = children[key] if key in children else _child(module, key)
-                    before[key] = self.plan(new, child)
+                    before[key] = self._plan(new, child, (*above, key))
                 except Exception as error:
                     blame(error, key)
                     raise
-                continue
-            if isinstance(new, Node):
-                source = target = _table_of_object(module, key)
-                old, new = source[key], cast(Any, new)._content()
-                before[key] = containers.shared_object(old)
-            elif key in parameters:
-                source = target = parameters
-                old = before[key] = parameters[key]
-                if self._wraps:
-                    new = self._as_parameter(key, old, new)
-                elif not (self._preserve or is_tree or isinstance(new, Parameter)):
-                    target = self._moved(parameters, module.__dict__)
-            else:
-                source = target = buffers if key in buffers else _table_of_tensor(module, key)
-                old = before[key] = source[key]
-                stays = self._preserve and source is buffers
-                if isinstance(new, Parameter) and not stays:
-                    target = source if is_tree else self._moved(source, parameters)
-            if old is None and not isinstance(before[key], Node):
-                before[key] = containers.shared_object(None)
-            slots.append((source, target, key, old, new, tree))
+        if isinstance(module, Node) or len(before) != len(parameters) + len(buffers) + len(
+            children
+        ):
+            self._partial.append((module, before))
         if isinstance(module, (nn.RNNBase, LazyModuleMixin)):
             self._special.append(module)
         return containers.dense._of(before, NO_BATCH, None, None)
 
+    def _add(self, module: Any, source: Table, key: str, old: Any, new: Any, tree: Any) -> None:
+        """Note a tensor's slot. Unless roles are preserved, its class decides on the table."""
+        target = source
+        if not (self._preserve and source is not module.__dict__) and not isinstance(module, Node):
+            parameters = module_tables(module)[0]
+            if isinstance(new, Parameter):
+                target = source if source is parameters else self._moved(source, parameters)
+            elif source is parameters:
+                target = self._moved(source, module.__dict__)
+        self._slots.append((source, target, key, old, new, tree))
+
+    def _placed(
+        self, old: Any, new: Tensor, is_parameter: bool, is_buffer: bool, above: KeyPath, key: str
+    ) -> Tensor:
+        """Return what takes the place of ``old``. All the names of a tied weight get one tensor."""
+        mark = old if self._compiling else id(old)
+        first = self._taken.get(mark) if isinstance(old, Tensor) else None
+        if first is not None and (first[0] is new or self._is_twin(first, new, (*above, key))):
+            if is_buffer and self._inspects and same_memory(first[0], first[1]):
+                self._twins.append((first[1], new))
+            return first[1]
+        placed = new
+        if new is not old and not self._copies:
+            if self._inspects:
+                placed = off_file(new)
+            if self._preserve and is_parameter and self._eager:
+                placed = _as_parameter(key, old, placed)
+            elif self._preserve and is_buffer and isinstance(new, Parameter):
+                placed = placed if isinstance(new, UninitializedTensorMixin) else placed.detach()
+        if first is None and isinstance(old, Tensor):
+            self._taken[mark] = new, placed, (*above, key)
+        return placed
+
+    def _is_twin(self, first: tuple[Tensor, Tensor, KeyPath], new: Tensor, path: KeyPath) -> bool:
+        """Tell whether the first leaf for a tied weight can stand for ``new`` too."""
+        if not self._inspects:
+            return False
+        if not same_values(first[0], new):
+            raise RuntimeError(
+                f"The module ties {shortest_key(first[2])!r} and {shortest_key(path)!r}, but the "
+                "tensordict has different values for them. Exclude one of the two keys, or untie "
+                "the weights in the module."
+            )
+        # Each result of a computation has to get its own share of the gradient.
+        return new.grad_fn is None
+
+    def _follow_ties(self, module: Any, given: Collection[str]) -> None:
+        """Give the names that the tree lacks the new value of a tensor that they are tied to."""
+        parameters, buffers, children = module_tables(module)
+        for table in (parameters, buffers):
+            for key, old in table.items():
+                # A TensorDictParams lists nested leaves too, under dotted names.
+                if old is not None and key not in given and key.partition(".")[0] not in given:
+                    first = self._taken.get(old if self._compiling else id(old))
+                    if first is not None:
+                        self._add(module, table, key, old, first[1], None)
+                        if isinstance(module, nn.RNNBase):
+                            self._special.append(module)
+        for key, child in children.items():
+            if child is not None and key not in given:
+                self._follow_ties(child, ())
+
+    def _check_sharded(self, tree: Any, module: nn.Module) -> None:
+        """Refuse what FSDP would not see: each call puts its own parameters into the module."""
+        reshard_if_idle(module)
+        parameters = module_tables(module)[0]
+        for key, new in tree._entries().items():
+            old = parameters.get(key)
+            if old is None or new is old:
+                continue
+            if not self._copies:
+                raise RuntimeError(
+                    f"The parameter {key!r} is sharded by FSDP, which would go on using its own. "
+                    "Pass inplace=True to copy the values, or call to_module before fully_shard."
+                )
+            if not is_dtensor(old):
+                raise RuntimeError(
+                    f"FSDP has gathered the parameter {key!r} into a tensor that it will drop. "
+                    "Call reshard() on the module that fully_shard was given."
+                )
+
     def apply(self) -> None:
-        """Put the new values in place. A module that appears twice takes the first."""
+        """Put the new values in place. If the module refuses one, the old ones come back."""
+        try:
+            self._apply()
+        except Exception:
+            self.undo(None, True)
+            raise
+
+    def _apply(self) -> None:
         for source, target, key, _, new, _ in self._slots[::-1]:
             if target is source:
                 source[key] = new
@@ -113,8 +227,11 @@ class Swap:
         slots = self._slots
         if not (failed or self._compiling):
             for _, target, key, _, new, tree in slots:
-                if key in target and target[key] is not new:
+                if tree is not None and key in target and target[key] is not new:
                     self._keep(tree, key, target[key], new)
+            for used, twin in self._twins:
+                if not same_values(used, twin):  # Running statistics have changed.
+                    twin.detach().copy_(used.detach())
         for source, target, key, old, _, _ in slots:
             if target is not source and key in target:
                 del target[key]
@@ -130,19 +247,26 @@ class Swap:
 
     def copy(self, non_blocking: bool) -> None:
         """Copy the new values into the old tensors, which then take the place of the new."""
-        for _, _, key, old, new, _ in self._slots:
-            if isinstance(new, Tensor) and (not isinstance(old, Tensor) or old.shape != new.shape):
-                held = f"the shape {list(old.shape)}" if isinstance(old, Tensor) else repr(old)
+        pairs, others = [], []
+        for slot in self._slots:
+            _, _, key, old, new, _ = slot
+            if not isinstance(new, Tensor):
+                others.append(slot)
+            elif (obstacle := obstacle_to_copy(old, new)) is not None:
                 raise RuntimeError(
                     f"Cannot copy a tensor of shape {list(new.shape)} into {key!r}, for which the "
-                    f"module has {held}."
+                    f"module has {obstacle}."
                 )
+            else:
+                pairs.append((old, new))
         with torch.no_grad():
-            for source, _, key, old, new, _ in self._slots[::-1]:
-                if isinstance(new, Tensor):
-                    old.copy_(new, non_blocking)
-                else:
-                    source[key] = new
+            if self._eager:
+                pairs = _apart_from_targets(pairs)
+            # Extra state goes first: only the module's own code can still refuse.
+            self._slots = others
+            self.apply()
+            for old, new in pairs[::-1]:
+                old.copy_(new, non_blocking)
 
     def _refresh(self) -> None:
         for module in self._special:
@@ -157,32 +281,11 @@ class Swap:
             self._orders.append((source, list(source)))
         return target
 
-    def _as_parameter(self, key: str, old: Tensor | None, new: Tensor) -> Tensor:
-        """Return what can take the place of a parameter, over the memory of ``new``."""
-        if type(new) is Tensor and new.requires_grad:
-            return new  # A new parameter would cut it off from its graph.
-        trained = old.requires_grad if isinstance(old, Parameter) else new.requires_grad
-        if isinstance(new, Parameter):
-            if new.requires_grad == trained or isinstance(new, UninitializedTensorMixin):
-                return new
-        elif new.requires_grad or isinstance(new, UninitializedTensorMixin):
-            return new
-        tied = self._tied.get(id(old))
-        if tied is not None and _same_memory(tied[0], new):
-            return tied[1]
-        try:
-            parameter = Parameter(new, trained)
-        except RuntimeError as error:
-            blame(error, key, new)
-            raise
-        self._tied[id(old)] = (new, parameter)
-        return parameter
-
     def _keep(self, tree: Any, key: str, value: object, placed: object) -> None:
         """Store a tensor that the module bound during the block, such as a running count."""
         if not (isinstance(value, Tensor) and isinstance(placed, Tensor)) or tree._locked:
             return
-        if isinstance(placed, UninitializedTensorMixin) or _same_memory(value, placed):
+        if isinstance(placed, UninitializedTensorMixin) or same_memory(value, placed):
             return
         if any(value is slot[4] for slot in self._slots):
             return
@@ -238,9 +341,28 @@ def _table_of_object(module: nn.Module, key: str) -> Table:
     raise KeyError(f"{type(module).__name__} has no attribute {key!r}.")
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    if first is second:
-        return True
-    plain = type(first) in (Tensor, Parameter) and type(second) in (Tensor, Parameter)
-    comparable = plain and first.device == second.device and not (first.is_meta or in_transform())
-    return comparable and first.is_set_to(second)
+def _as_parameter(key: str, old: Tensor | None, new: Tensor) -> Tensor:
+    """Return what can take the place of a parameter, over the memory of ``new``."""
+    if type(new) is Tensor and new.requires_grad:
+        return new  # A new parameter would cut it off from its graph.
+    trained = old.requires_grad if isinstance(old, Parameter) else new.requires_grad
+    if isinstance(new, Parameter):
+        if new.requires_grad == trained or isinstance(new, UninitializedTensorMixin):
+            return new
+    elif new.requires_grad or isinstance(new, UninitializedTensorMixin):
+        return new
+    try:
+        return Parameter(new, trained)
+    except RuntimeError as error:
+        blame(error, key, new)
+        raise
+
+
+def _apart_from_targets(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Return each target with its value, copied if an earlier write could change it."""
+    written = {storage_of(old) for old, _ in pairs}
+    return [
+        (old, spread_like(new.clone() if storage_of(new) in written else new, old))
+        for old, new in pairs
+        if is_dtensor(old) or not same_memory(old, new)
+    ]

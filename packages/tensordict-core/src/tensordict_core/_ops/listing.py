@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._convert.checkpointed import mapping_error
 from tensordict_core._errors import StackError
 from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._ops.entries import Entries
+from tensordict_core._torch_private import distributed_checkpoint_asks
 from tensordict_keys import KEY_SEPARATOR, KeyPath, unravel_key_to_tuple
 
 IsLeaf: TypeAlias = Callable[[type], bool]
@@ -66,6 +68,8 @@ class Listing(Entries):
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(leaf_items(self, (), []))
         if not (include_nested or leaves_only or sort):
+            if self._data is None and distributed_checkpoint_asks():
+                raise mapping_error(self)
             return self._entries().items()
         return self._read_all(include_nested, leaves_only, is_leaf, sort)
 

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from tensordict_core._modules.parallel import FieldsForTorch, tensors_for_torch
 from tensordict_core._modules.reading import Stacker, read_module, tree_of_state
 from tensordict_core._modules.swap import Swap
 from tensordict_core._node.kernels import Node, is_branch
@@ -18,6 +19,14 @@ from tensordict_core._torch_private import run_load_hooks, run_loaded_hooks
 
 class Modules(TensorLike):
     """Exchanges tensors with ``torch.nn`` modules."""
+
+    # Set on what ``to_module`` returns, which a later call puts back without a second look.
+    _was_displaced = False
+    __dataclass_fields__ = FieldsForTorch()
+
+    @property
+    def _tensors_for_torch(self) -> Any:
+        return tensors_for_torch(self)
 
     @classmethod
     def from_module(
@@ -122,9 +131,13 @@ class Modules(TensorLike):
         exception. If the module bound another tensor to one of the names meanwhile, this container
         takes it, unless it is locked. A call that is refused leaves the module as it was.
 
+        Weights that the module ties stay tied, and one leaf serves all their names. A leaf through
+        which writes reach a file is copied, so that training leaves the file alone.
+
         Args:
             module: Has a tensor for each leaf, and a submodule for each nested container.
-            inplace: Copy the values into the module's tensors instead of replacing these.
+            inplace: Copy the values into the module's tensors instead of replacing these. Each
+                process takes its shard of a whole tensor that goes into a ``DTensor``.
             return_swap: If false, return ``None``.
             swap_dest: A container that takes the displaced tensors, and is returned.
             use_state_dict: The keys are those of ``module.state_dict()``. The module's hooks for
@@ -138,7 +151,9 @@ class Modules(TensorLike):
 
         Raises:
             KeyError: If the module has nothing under one of the keys.
-            RuntimeError: If ``inplace`` meets another shape, or comes with ``use_state_dict``.
+            RuntimeError: If the leaves for one tied weight differ, or FSDP shards a parameter and
+                ``inplace`` is not set; if ``inplace`` meets another shape, or comes with
+                ``use_state_dict``.
 
         Examples:
             >>> import torch
@@ -154,7 +169,7 @@ class Modules(TensorLike):
             raise TypeError(f"Expected a torch.nn.Module, got {type(module).__name__}.")
         if use_state_dict and inplace is not None:
             raise RuntimeError("inplace argument cannot be passed when use_state_dict=True.")
-        swap = Swap(preserve_module_state and not inplace)
+        swap = Swap(preserve_module_state, bool(inplace), self._was_displaced)
         before = swap.plan(_as_loaded(self, module) if use_state_dict else self, module)
         undo: Any = swap.undo
         if return_swap and inplace:
@@ -170,9 +185,17 @@ class Modules(TensorLike):
         else:
             swap.apply()
         if use_state_dict:
-            for child in reversed(list(module.modules())):
-                run_loaded_hooks(child)
-        return before._on_exit(undo) if return_swap else None
+            try:
+                for child in reversed(list(module.modules())):
+                    run_loaded_hooks(child)
+            except Exception:
+                swap.undo(None, True)
+                raise
+        if not return_swap:
+            return None
+        if swap_dest is None:
+            before._was_displaced = True
+        return before._on_exit(undo)
 
 
 def _as_loaded(tree: Node, module: nn.Module) -> Any:

@@ -15,6 +15,7 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import counterparts
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.copies import Copies
+from tensordict_core._pytree.regions import OPERATORS
 from tensordict_core._registry import containers, torch_functions
 
 
@@ -29,7 +30,10 @@ class TensorLike(Copies):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        handler = torch_functions.get(func) or torch_functions.get(getattr(func, "__name__", ""))
+        name = getattr(func, "__name__", "")
+        if name in OPERATORS:
+            return OPERATORS[name](func, *args, **(kwargs or {}))
+        handler = torch_functions.get(func) or torch_functions.get(name)
         return NotImplemented if handler is None else handler(*args, **(kwargs or {}))
 
     @property

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.pairs import ORDINARY
 from tensordict_core._reduce.walks import over_elements
 from tensordict_core._torch_private import foreach, in_transform
-from tensordict_core._unbatched import UnbatchedTensor
 
 _foreach_norm = foreach("norm")
 
@@ -27,4 +27,5 @@ def norms(node: Node, dtype: torch.dtype | None) -> Any:
 
 
 def _suits_foreach(leaf: Tensor) -> bool:
-    return leaf.is_floating_point() and not isinstance(leaf, UnbatchedTensor)
+    # The kernel refuses a list with both plain tensors and subclasses, such as DTensor.
+    return type(leaf) in ORDINARY and leaf.is_floating_point()

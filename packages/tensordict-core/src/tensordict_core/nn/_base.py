@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tensordict_core import TensorCollection, TensorDict, TensorDictBase
 from tensordict_core.nn._keys import shortest_keys
-from tensordict_keys import NestedKey, key_path
+from tensordict_keys import NestedKey, is_key, key_path, unravel_key
 
 
 class UnknownOutKeyError(ValueError, RuntimeError):
@@ -42,6 +42,14 @@ class TensorDictModuleBase(nn.Module):
     # While ``out_keys`` is a selection, all the keys that the module writes.
     _all_out_keys: list[NestedKey] | None = None
     _selection_hook: RemovableHandle | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("in_keys", "out_keys"):
+            declared = getattr(type(self), name)
+            if isinstance(declared, list):  # Each instance gets a list of its own.
+                own = [unravel_key(key) if is_key(key) else key for key in declared]
+                vars(self).setdefault(name, own)
 
     @staticmethod
     def is_tdmodule_compatible(module: object) -> bool:
@@ -179,8 +187,9 @@ def _reset_children(module: nn.Module) -> bool:
     for child in module.children():
         # Children come first, so that a parent's own initialisation has the last word.
         found |= _reset_children(child)
-        if (reset := getattr(type(child), "reset_parameters", None)) is not None:
-            reset(child)
+        # Not ``getattr`` alone: a wrapper would answer with the method of the module inside it.
+        if "reset_parameters" in vars(child) or hasattr(type(child), "reset_parameters"):
+            cast(Any, child).reset_parameters()
             found = True
     return found
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from inspect import Parameter
 from typing import Any
 
 from tensordict_core import TensorCollection, TensorDict
+from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core.nn._keys import DISCARD
 from tensordict_core.nn._modes import dispatching
 from tensordict_keys import NestedKey, key_path
@@ -74,6 +76,8 @@ class dispatch:
                 return func(*args, **kwargs) if kwargs else func(*args)
             return self._call_with_values(func, args[:start], args[start:], kwargs)
 
+        # ``torch.export`` binds its inputs to this, and a call by keywords has no tensordict.
+        call.__signature__ = _with_optional(inspect.signature(func), start)  # type: ignore[attr-defined]
         return call
 
     def _call_with_values(
@@ -100,6 +104,19 @@ class dispatch:
         result = func(*owner, inputs, *args[len(source) :], **others)
         outputs = tuple([result[key] for key in _keys_of(owner, self.dest) if key != DISCARD])
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _with_optional(signature: inspect.Signature, start: int) -> inspect.Signature:
+    """Return a signature that also fits the calls on tensors."""
+    parameters = list(signature.parameters.values())
+    for at, each in enumerate(parameters[start:], start):
+        if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty:
+            parameters[at] = each.replace(default=NO_DEFAULT)
+    kinds = [each.kind for each in parameters]
+    for kind, name in ((Parameter.VAR_POSITIONAL, "_inputs"), (Parameter.VAR_KEYWORD, "_named")):
+        if kind not in kinds:
+            parameters.append(Parameter(name, kind))
+    return signature.replace(parameters=sorted(parameters, key=lambda each: each.kind))
 
 
 def _keys_of(owner: tuple[Any, ...], keys: str | Sequence[NestedKey]) -> list[NestedKey]:
