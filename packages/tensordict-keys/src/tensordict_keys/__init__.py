@@ -1,5 +1,6 @@
 """Nested keys: what one is, and everything that can be decided from keys alone."""
 
+from tensordict_keys._comparing import Diff, MergeConflictError, diff, merge
 from tensordict_keys._dicts import (
     exclude_keys,
     flatten_keys,
@@ -22,15 +23,21 @@ from tensordict_keys._key import (
     unravel_key_to_tuple,
 )
 from tensordict_keys._missing import missing_key_error, suggest_spelling
+from tensordict_keys._patterns import KeyPattern, expand_patterns
 from tensordict_keys._renaming import plan_renames
 from tensordict_keys._tree import KeyTree, find_overlap, key_tree
 
 __all__ = [
     "KEY_SEPARATOR",
+    "Diff",
     "KeyPath",
+    "KeyPattern",
     "KeyTree",
+    "MergeConflictError",
     "NestedKey",
+    "diff",
     "exclude_keys",
+    "expand_patterns",
     "find_overlap",
     "flatten_keys",
     "get_entry",
@@ -38,6 +45,7 @@ __all__ = [
     "join_keys",
     "key_path",
     "key_tree",
+    "merge",
     "missing_key_error",
     "plan_renames",
     "rename_keys",

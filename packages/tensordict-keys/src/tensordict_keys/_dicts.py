@@ -7,19 +7,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from tensordict_keys._joining import check_separator, join_keys, unflatten_collision
 from tensordict_keys._key import KEY_SEPARATOR, key_path, shortest_key
 from tensordict_keys._missing import missing_key_error, suggest_spelling
+from tensordict_keys._patterns import expand_patterns
 from tensordict_keys._renaming import plan_renames
 from tensordict_keys._tree import key_tree
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from tensordict_keys._key import KeyPath, NestedKey
+    from tensordict_keys._patterns import KeyPattern
     from tensordict_keys._renaming import Source
     from tensordict_keys._tree import KeyTree
 
@@ -92,13 +96,13 @@ def set_entry(data: MutableMapping[str, Any], key: NestedKey, value: object) -> 
     level[path[-1]] = value
 
 
-def select_keys(data: Level, *keys: NestedKey, strict: bool = True) -> dict[str, Any]:
+def select_keys(data: Level, *keys: NestedKey | KeyPattern, strict: bool = True) -> dict[str, Any]:
     """Return only the entries of ``data`` at ``keys``, in the order of first mention.
 
     Args:
         data: A nested mapping.
-        *keys: The entries to keep. The key of a level keeps all that is in it.
-        strict: Whether a missing key is an error. If not, it is skipped.
+        *keys: Keys or patterns of the entries to keep. That of a level keeps all that is in it.
+        strict: Whether a missing key, or a pattern with no match, is an error or is skipped.
 
     Raises:
         KeyError: If an item of ``keys`` is not a key, or if ``strict`` and it is missing.
@@ -108,18 +112,19 @@ def select_keys(data: Level, *keys: NestedKey, strict: bool = True) -> dict[str,
         >>> select_keys({"seed": 0, "optim": {"lr": 0.1, "decay": 0.0}}, ("optim", "lr"))
         {'optim': {'lr': 0.1}}
     """
+    chosen = expand_patterns(keys, *_explorers(data), strict=strict)
     if strict:
-        for key in keys:
+        for key in chosen:
             get_entry(data, key)
-    return _selected(data, key_tree([key for key in keys if _exists(data, key)]))
+    return _selected(data, key_tree([key for key in chosen if _exists(data, key)]))
 
 
-def exclude_keys(data: Level, *keys: NestedKey) -> dict[str, Any]:
+def exclude_keys(data: Level, *keys: NestedKey | KeyPattern) -> dict[str, Any]:
     """Return ``data`` without the entries at ``keys``. A level that this empties is kept.
 
     Args:
         data: A nested mapping.
-        *keys: The entries to leave out. A missing one is skipped.
+        *keys: Keys or patterns of the entries to leave out. A missing one is skipped.
 
     Raises:
         KeyError: If an item of ``keys`` is not a key.
@@ -129,7 +134,8 @@ def exclude_keys(data: Level, *keys: NestedKey) -> dict[str, Any]:
         >>> exclude_keys({"seed": 0, "db": {"user": "app", "token": "x"}}, ("db", "token"))
         {'seed': 0, 'db': {'user': 'app'}}
     """
-    return _without(data, key_tree(keys), prune=False)
+    chosen = expand_patterns(keys, *_explorers(data), strict=False)
+    return _without(data, key_tree(chosen), prune=False)
 
 
 def flatten_keys(data: Level, separator: str = KEY_SEPARATOR) -> dict[str, Any]:
@@ -189,7 +195,7 @@ def unflatten_keys(data: Level, separator: str = KEY_SEPARATOR) -> dict[str, Any
 
 
 def rename_keys(
-    data: Level, mapping: Mapping[Source, NestedKey], *, strict: bool = True
+    data: Level, mapping: Mapping[Source, NestedKey | KeyPattern], *, strict: bool = True
 ) -> dict[str, Any]:
     """Return ``data`` with several entries moved at once, so swaps and chains are safe.
 
@@ -197,7 +203,7 @@ def rename_keys(
 
     Args:
         data: A nested mapping.
-        mapping: The new key of each entry, by its present key.
+        mapping: The new key of each entry, by its present key. Both may be patterns.
         strict: Whether a missing source is an error. If not, it is skipped.
 
     Raises:
@@ -209,17 +215,23 @@ def rename_keys(
         >>> rename_keys({"seed": 0, "sgd": {"rate": 0.1}}, {("sgd", "rate"): ("optim", "lr")})
         {'seed': 0, 'optim': {'lr': 0.1}}
     """
+    is_leaf, children = _explorers(data)
     moves = plan_renames(
-        mapping,
-        lambda path: _exists(data, path),
-        lambda path: not isinstance(get_entry(data, path), Mapping),
-        strict=strict,
-        children=lambda path: get_entry(data, path).keys(),
+        mapping, lambda path: _exists(data, path), is_leaf, strict=strict, children=children
     )
     result = _without(data, key_tree([source for source, _ in moves]), prune=True)
     for source, destination in moves:
-        set_entry(result, destination, _copied(get_entry(data, source)))
+        set_entry(result, destination, copy_levels(get_entry(data, source)))
     return result
+
+
+def _explorers(data: Level) -> tuple[Callable[[KeyPath], bool], Callable[[KeyPath], Any]]:
+    """Return ``is_leaf`` and ``children`` for the paths that ``data`` has."""
+
+    def at(path: KeyPath) -> Any:
+        return functools.reduce(operator.getitem, path, data)
+
+    return lambda path: not isinstance(at(path), Mapping), lambda path: at(path).keys()
 
 
 def _exists(data: Level, key: NestedKey) -> bool:
@@ -238,15 +250,16 @@ def _missing(level: object, path: KeyPath, depth: int) -> KeyError:
     )
 
 
-def _copied(entry: Any) -> Any:
+def copy_levels(entry: Any) -> Any:
+    """Return a leaf as it is, and a level as new dicts over the same leaves."""
     if isinstance(entry, Mapping):
-        return {name: _copied(inner) for name, inner in entry.items()}
+        return {name: copy_levels(inner) for name, inner in entry.items()}
     return entry
 
 
 def _selected(level: Level, tree: KeyTree) -> dict[str, Any]:
     return {
-        name: _copied(level[name]) if inner is None else _selected(level[name], inner)
+        name: copy_levels(level[name]) if inner is None else _selected(level[name], inner)
         for name, inner in tree.items()
     }
 
@@ -262,7 +275,7 @@ def _without(level: Level, tree: KeyTree, *, prune: bool) -> dict[str, Any]:
             if rest or not prune:
                 result[name] = rest
         else:
-            result[name] = _copied(entry)
+            result[name] = copy_levels(entry)
     return result
 
 
@@ -274,4 +287,4 @@ def _leaves(level: Level, prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         if isinstance(entry, Mapping) and entry:
             yield from _leaves(entry, path)
         else:
-            yield path, _copied(entry)
+            yield path, copy_levels(entry)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tensordict_keys._key import NestedKey, key_path, shortest_key
 from tensordict_keys._missing import suggest_spelling
+from tensordict_keys._patterns import KeyPattern, Outline, pattern_moves
 from tensordict_keys._tree import find_overlap
 
 if TYPE_CHECKING:
@@ -14,11 +15,11 @@ if TYPE_CHECKING:
     from tensordict_keys._key import KeyPath
 
 # A Mapping is invariant in its keys: without this, a dict[str, str] would not be accepted.
-Source = TypeVar("Source", bound=NestedKey)
+Source = TypeVar("Source", bound=NestedKey | KeyPattern)
 
 
 def plan_renames(
-    mapping: Mapping[Source, NestedKey],
+    mapping: Mapping[Source, NestedKey | KeyPattern],
     exists: Callable[[KeyPath], bool],
     is_leaf: Callable[[KeyPath], bool],
     *,
@@ -31,12 +32,13 @@ def plan_renames(
     Swaps and chains need no special care in that order.
 
     Args:
-        mapping: The new key of each entry, by its present key.
+        mapping: The new key of each entry, by its present key. Both may be patterns.
         exists: Tells whether the tree has an entry at a path. A path through a leaf has none.
         is_leaf: Tells whether the entry at a path is a leaf. Only asked about existing paths.
         strict: Whether a missing source is an error. If not, its move is left out.
         children: Lists the names in the level at a path. With it, a level that the moves leave
             empty is a free destination. Without it, any level that is not moved whole is taken.
+            Patterns need it, and also ask about the root, ``()``.
 
     Returns:
         The ``(source, destination)`` paths, in the order of ``mapping``.
@@ -55,11 +57,22 @@ def plan_renames(
     """
     if type(mapping) is not dict and not hasattr(mapping, "values"):
         raise TypeError(f"Expected a mapping from old to new keys, got {type(mapping).__name__}.")
-    sources = [key_path(key) for key in mapping]
-    destinations = [key_path(key) for key in mapping.values()]
+    sources, destinations = [], []
+    tree = None
+    for old, new in mapping.items():
+        if not (isinstance(old, KeyPattern) or isinstance(new, KeyPattern)):
+            sources.append(key_path(old))
+            destinations.append(key_path(new))
+            continue
+        if children is None:
+            raise TypeError("Patterns need `children`, to find the keys that they match.")
+        tree = tree or Outline(is_leaf, children)
+        for source, destination in pattern_moves(old, new, tree, strict):
+            sources.append(source)
+            destinations.append(destination)
     if len(sources) > 1:
-        _check_apart(sources, "source")
-        _check_apart(destinations, "destination")
+        _check_apart(sources, destinations, "source")
+        _check_apart(destinations, sources, "destination")
     moves = []
     vacated = set()
     for position, source in enumerate(sources):
@@ -79,13 +92,16 @@ def plan_renames(
     return moves
 
 
-def _check_apart(paths: list[KeyPath], role: str) -> None:
+def _check_apart(paths: list[KeyPath], partners: list[KeyPath], role: str) -> None:
     overlap = find_overlap(paths)
     if overlap is None:
         return
     outer, inner = shortest_key(overlap[0]), shortest_key(overlap[1])
     if outer == inner:
-        raise ValueError(f"Cannot rename: {outer!r} is a {role} more than once.")
+        both = [shortest_key(other) for path, other in zip(paths, partners) if path == overlap[0]]
+        raise ValueError(
+            f"Cannot rename: {outer!r} is a {role} more than once, for {both[0]!r} and {both[1]!r}."
+        )
     raise ValueError(f"Cannot rename: the {role} {inner!r} lies inside the {role} {outer!r}.")
 
 

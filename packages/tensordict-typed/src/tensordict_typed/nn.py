@@ -52,7 +52,8 @@ class TensorClassModuleBase(nn.Module, abc.ABC, Generic[InputClass, OutputClass]
             if isinstance(origin, type) and issubclass(origin, TensorClassModuleBase):
                 # A generic subclass leaves type variables for its own subclasses to fill.
                 given = dict(zip(vars(origin)["__parameters__"], typing.get_args(base)))
-                for name, variable in (("input_type", InputClass), ("output_type", OutputClass)):
+                variables = vars(TensorClassModuleBase)["__parameters__"]
+                for name, variable in zip(("input_type", "output_type"), variables):
                     declared = getattr(origin, name, variable)
                     setattr(cls, name, given.get(declared, declared))
 

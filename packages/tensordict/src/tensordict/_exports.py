@@ -36,7 +36,7 @@ _TENSORCLASS = """
     is_non_tensor is_tensorclass tensorclass
 """
 _UTILITIES = """
-    KEY_SEPARATOR NestedKey TensorDictFuture assert_allclose_td assert_close
+    KEY_SEPARATOR KeyPattern NestedKey TensorDictFuture assert_allclose_td assert_close
     capture_non_tensor_stack get_printoptions is_bool is_floating is_inexact is_integer lazy_legacy
     list_to_stack parse_tensor_dict_string set_capture_non_tensor_stack set_lazy_legacy
     set_list_to_stack set_printoptions unravel_key unravel_key_list unravel_key_to_tuple

@@ -15,7 +15,7 @@ from tensordict_core._containers.dense_merge import DenseMerge
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._registry import containers
-from tensordict_keys import KeyPath, NestedKey, key_tree
+from tensordict_keys import KeyPath, KeyPattern, NestedKey
 
 
 class DenseTree(DenseMerge):
@@ -46,7 +46,7 @@ class DenseTree(DenseMerge):
 
     def select(
         self,
-        *keys: NestedKey,
+        *keys: NestedKey | KeyPattern,
         inplace: bool = False,
         strict: bool = True,
         as_tensordict: bool = False,
@@ -77,10 +77,10 @@ class DenseTree(DenseMerge):
                         {name: leaf}, child._batch_size, child._device, child._names
                     )
                     continue
-            return self._select(key_tree(keys), strict)
+            return super().select(*keys, strict=strict)
         return self._like(entries, self._batch_size, self._device, self._names)
 
-    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
+    def exclude(self, *keys: NestedKey | KeyPattern, inplace: bool = False) -> Self:
         if inplace:
             return super().exclude(*keys, inplace=inplace)
         result = self._copy()
@@ -89,12 +89,13 @@ class DenseTree(DenseMerge):
                 result._data.pop(key, None)
                 continue
             if type(key) is tuple and len(key) == 2:
-                outer, name = key
+                outer: Any = key[0]
+                name: Any = key[1]
                 child = result._data.get(outer) if type(outer) is type(name) is str else None
                 if type(child) is type(self):
                     child._data.pop(name, None)
                     continue
-            return self._exclude(key_tree(keys))
+            return super().exclude(*keys)
         return result
 
     def _flattened(self, separator: str, is_leaf: IsLeaf | None) -> Self:

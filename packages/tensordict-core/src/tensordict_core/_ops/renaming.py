@@ -62,7 +62,7 @@ class Renaming(WriteBack):
         loses its last entry this way is removed.
 
         Args:
-            mapping: From each old key to its new one. Both may be nested.
+            mapping: From each old key to its new one. Both may be nested, or a ``KeyPattern``.
             strict: Raise for an old key that is missing, rather than skip it.
 
         Raises:
@@ -133,19 +133,6 @@ class Renaming(WriteBack):
 
     def _stores(self, path: KeyPath) -> bool:
         return len(self._holders_of(path)) > 0
-
-    def _stores_leaf(self, path: KeyPath) -> bool:
-        return not all(is_branch(node._describe(path[-1])) for node in self._holders_of(path))
-
-    def _keys_under(self, path: KeyPath) -> list[str]:
-        levels = [node._describe(path[-1]) for node in self._holders_of(path)]
-        return [key for level in levels if is_branch(level) for key in level._all_keys()]
-
-    def _all_keys(self) -> list[str]:
-        """Return the keys, with those that only some members of a lazy stack have."""
-        if self._stack_dim is None:
-            return list(self._keys())
-        return list(dict.fromkeys([key for m in self._members() for key in m._all_keys()]))
 
     def _move_entry(self, old: KeyPath, new: KeyPath) -> None:
         if self._stack_dim is not None:

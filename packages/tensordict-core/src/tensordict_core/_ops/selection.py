@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from torch import Tensor
@@ -12,7 +12,15 @@ from tensordict_core._errors import KeyThroughLeafError
 from tensordict_core._kinds import is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.listing import Listing
-from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
+from tensordict_keys import (
+    KeyPath,
+    KeyPattern,
+    KeyTree,
+    NestedKey,
+    expand_patterns,
+    key_path,
+    key_tree,
+)
 
 KeySet = Iterable[NestedKey] | Mapping[NestedKey, NestedKey] | Callable[[KeyPath, Tensor], bool]
 
@@ -22,7 +30,7 @@ class Selection(Listing):
 
     def select(
         self,
-        *keys: NestedKey,
+        *keys: NestedKey | KeyPattern,
         inplace: bool = False,
         strict: bool = True,
         as_tensordict: bool = False,
@@ -32,9 +40,9 @@ class Selection(Listing):
         The levels of the result are new, so its keys can change without changing these.
 
         Args:
-            *keys: The entries to keep.
+            *keys: The entries to keep, by key or by ``KeyPattern``.
             inplace: Remove the others from this container, and return it.
-            strict: Raise for a missing key, rather than skip it.
+            strict: Raise for a missing key, or a pattern that matches none, rather than skip it.
             as_tensordict: Return what a typed class or a module wraps, not that class.
 
         Raises:
@@ -47,30 +55,57 @@ class Selection(Listing):
             >>> list(td.select(("arm", "speed")).keys(True, True))
             [('arm', 'speed')]
         """
+        chosen, strict = self._without_patterns(keys, strict)
         if inplace:
             doomed: list[tuple[Any, str]] = []
-            self._find_unselected(key_tree(keys), strict, doomed)
+            self._find_unselected(key_tree(chosen), strict, doomed)
             result = self._drop_all(doomed)
         else:
-            result = self._select(key_tree(keys), strict)
+            result = self._select(key_tree(chosen), strict)
         return result._unwrapped() if as_tensordict else result
 
-    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
+    def exclude(self, *keys: NestedKey | KeyPattern, inplace: bool = False) -> Self:
         """Return a container without these entries, over the same tensors.
 
         Missing keys are skipped. The levels of the result are new.
 
         Args:
-            *keys: The entries to leave out.
+            *keys: The entries to leave out, by key or by ``KeyPattern``.
             inplace: Remove them from this container, and return it.
 
         Raises:
             KeyError: If a key is not valid.
             RuntimeError: If ``inplace`` meets a lock.
         """
+        chosen, _ = self._without_patterns(keys, False)
         if not inplace:
-            return self._exclude(key_tree(keys))
-        return self._drop_paths([key_path(key) for key in keys])
+            return self._exclude(key_tree(chosen))
+        return self._drop_paths([key_path(key) for key in chosen])
+
+    def _without_patterns(self, keys: Sequence[Any], strict: bool) -> tuple[Sequence[Any], bool]:
+        """Replace each pattern by its matches, and say whether the keys still need checking."""
+        for key in keys:
+            if isinstance(key, KeyPattern):
+                break
+        else:
+            return keys, strict
+        # A match may lie in only some members of a lazy stack, so the other keys are checked here.
+        plain = [key for key in keys if not isinstance(key, KeyPattern)]
+        self._find_unselected(key_tree(plain), strict, [])
+        return expand_patterns(keys, self._stores_leaf, self._keys_under, strict=strict), False
+
+    def _stores_leaf(self, path: KeyPath) -> bool:
+        return not all(is_branch(node._describe(path[-1])) for node in self._holders_of(path))
+
+    def _keys_under(self, path: KeyPath) -> list[str]:
+        levels = [node._describe(path[-1]) for node in self._holders_of(path)] if path else [self]
+        return [key for level in levels if is_branch(level) for key in level._all_keys()]
+
+    def _all_keys(self) -> list[str]:
+        """Return the keys, with those that only some members of a lazy stack have."""
+        if self._stack_dim is None:
+            return list(self._keys())
+        return list(dict.fromkeys([key for m in self._members() for key in m._all_keys()]))
 
     def _drop_paths(self, paths: list[KeyPath]) -> Self:
         return self._drop_all(
