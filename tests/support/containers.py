@@ -1,5 +1,6 @@
 """Builds the same content in every container, so that one test holds them all to one contract."""
 
+import functools
 import itertools
 
 import pytest
@@ -40,7 +41,12 @@ def _lazy(td, dim):
 
 
 def _typed_class(base, td):
-    return type("Record", (base,), {"__annotations__": dict.fromkeys(td.keys(), object)})
+    return _class_with(base, tuple(td.keys()))
+
+
+@functools.cache
+def _class_with(base, keys):
+    return type("Record", (base,), {"__annotations__": dict.fromkeys(keys, object)})
 
 
 def build(kind, td, folder=None, redis_address=None):

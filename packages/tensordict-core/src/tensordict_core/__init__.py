@@ -14,6 +14,7 @@ from tensordict_core._containers.non_tensor import (
 from tensordict_core._containers.object_values import LinkedList
 from tensordict_core._containers.params import TensorDictParams
 from tensordict_core._containers.view import IndexView
+from tensordict_core._convert.packing import PackLayout
 from tensordict_core._functions import (
     assert_allclose_td,
     assert_close,
@@ -26,6 +27,7 @@ from tensordict_core._functions import (
     from_tuple,
     fromkeys,
     get_printoptions,
+    group_by,
     is_bool,
     is_floating,
     is_inexact,
@@ -74,6 +76,7 @@ __all__ = [
     "NonTensorData",
     "NonTensorDataBase",
     "NonTensorStack",
+    "PackLayout",
     "TensorCollection",
     "TensorDict",
     "TensorDictBase",
@@ -97,6 +100,7 @@ __all__ = [
     "fromkeys",
     "get_defaults_to_none",
     "get_printoptions",
+    "group_by",
     "is_bool",
     "is_floating",
     "is_inexact",

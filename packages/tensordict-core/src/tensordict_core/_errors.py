@@ -34,6 +34,10 @@ class ExclusiveKeysError(RuntimeError, KeyError):
     __str__ = RuntimeError.__str__
 
 
+class MixedKindsError(RuntimeError, TypeError):
+    """Entries that should become one are not all tensors, all levels or all objects."""
+
+
 class _EntryNote(str):
     """A note on an exception that says which entry failed. It grows on the way to the root."""
 
@@ -44,6 +48,14 @@ class _EntryNote(str):
 def locked_error() -> RuntimeError:
     """Return the error for a change to the keys of a locked container."""
     return RuntimeError(_LOCKED)
+
+
+def no_arithmetic_error() -> TypeError:
+    """Return the error for arithmetic on a non-tensor entry itself, which has no tensor."""
+    return TypeError(
+        "Cannot compute with a non-tensor entry. Take its content with .data or tolist(), or leave "
+        "such entries out with filter_non_tensor_data()."
+    )
 
 
 def batch_error(key: Any, batch_size: Size, shape: Size) -> RuntimeError:

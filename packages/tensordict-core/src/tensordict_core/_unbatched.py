@@ -60,6 +60,13 @@ class UnbatchedTensor(Tensor):
                 return result
         return _unbatched(result, own[0].batch_size)
 
+    def copy(self) -> UnbatchedTensor:
+        """Return another entry over the same memory."""
+        return _unbatched(self, self.batch_size)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.as_subclass(Tensor), format_spec) if format_spec else str(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> UnbatchedTensor:
         twin = UnbatchedTensor(self.detach().clone(), self.batch_size)
         twin.requires_grad_(self.requires_grad)

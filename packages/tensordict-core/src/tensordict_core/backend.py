@@ -20,6 +20,7 @@ from tensordict_core._containers.object_values import same_object
 from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
+from tensordict_core._convert.attributes import describe_tensor
 from tensordict_core._convert.build import register_dataclass_converter
 from tensordict_core._dtensor import is_dtensor
 from tensordict_core._errors import blame, locked_error
@@ -96,6 +97,7 @@ __all__ = [
     "can_replace_leaves",
     "class_name",
     "class_of",
+    "describe_tensor",
     "disabled_torch_function",
     "find_class",
     "foreach",

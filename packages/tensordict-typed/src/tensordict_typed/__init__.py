@@ -1,5 +1,6 @@
 """Containers of tensors whose fields are declared as annotations."""
 
+from tensordict_typed._attrs import TensorAttrs
 from tensordict_typed._decorator import from_dataclass, tensorclass
 from tensordict_typed._tensorclass import TensorClass
 from tensordict_typed._typed import TypedTensorDict
@@ -7,4 +8,11 @@ from tensordict_typed._validation import ValidationError
 
 __version__ = "0.1.0"
 
-__all__ = ["TensorClass", "TypedTensorDict", "ValidationError", "from_dataclass", "tensorclass"]
+__all__ = [
+    "TensorAttrs",
+    "TensorClass",
+    "TypedTensorDict",
+    "ValidationError",
+    "from_dataclass",
+    "tensorclass",
+]

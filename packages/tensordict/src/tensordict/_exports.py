@@ -29,10 +29,11 @@ _FUNCTIONS = """
     maybe_dense_stack memmap save stack
 """
 _FUNCTIONAL = """
-    collate dense_stack_tds make_tensordict merge_tensordicts pad pad_sequence unpad_sequence
+    collate dense_stack_tds group_by make_tensordict merge_tensordicts pad pad_sequence
+    unpad_sequence
 """
 _TENSORCLASS = """
-    MetaData NonTensorData NonTensorDataBase NonTensorStack TensorClass from_dataclass
+    MetaData NonTensorData NonTensorDataBase NonTensorStack TensorAttrs TensorClass from_dataclass
     is_non_tensor is_tensorclass tensorclass
 """
 _UTILITIES = """
@@ -63,7 +64,7 @@ EXPORTS: Final = {
     "tensordict": f"""
         LazyStackedTensorDict LazyStackedTensorDictStore MemoryMappedTensor PersistentTensorDict
         TensorCollection TensorDict TensorDictBase TensorDictParams TensorDictStore TypedTensorDict
-        UnbatchedTensor __version__ as_tensordict_module
+        PackLayout UnbatchedTensor __version__ as_tensordict_module
         from_safetensors to_safetensors
         {_FACTORIES} {_FUNCTIONS} {_FUNCTIONAL} {_TENSORCLASS} {_UTILITIES} {_TYPED_MODULES}
     """,

@@ -15,12 +15,12 @@ from tensordict_core._arguments import (
     DeviceLike,
     SizeLike,
     as_device,
-    as_dims,
     as_names,
     as_size,
 )
 from tensordict_core._base import TensorDictBase
 from tensordict_core._containers import lazy_entries, lazy_rows, lazy_writes
+from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_members import MemberList
 from tensordict_core._errors import batch_error, locked_error
 from tensordict_core._index import Index
@@ -42,7 +42,7 @@ class _PerMember(list[Entry]):
     """An admitted value that is already cut into one entry for each member."""
 
 
-class LazyStackedTensorDict(TensorDictBase):
+class LazyStackedTensorDict(StackBuilders):
     """Several tensordicts seen as one, with one more batch dimension. Nothing is copied.
 
     Its keys are those that all members have. Reading a leaf stacks it into a new tensor, so writing
@@ -106,7 +106,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if members and device is not None and as_device(device) != self._device:
             raise RuntimeError(f"device={device} is not that of the members, {self._device}.")
         if names is not None:
-            self._set_names(as_names(names, len(self._batch_size)))
+            self._name_dims(names)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -182,7 +182,7 @@ class LazyStackedTensorDict(TensorDictBase):
     def stack_dim_name(self, name: str | None) -> None:
         names = list(self._names or [None] * len(self._batch_size))
         names[self._stack_dim] = name
-        as_names(names, len(names))
+        self._check_names(as_names(names, len(names)))
         self._stack_dim_name = name
 
     def insert(self, index: int, tensordict: Any) -> None:
@@ -272,19 +272,10 @@ class LazyStackedTensorDict(TensorDictBase):
             return sum(member.numel() for member in self._stacked_members)
         return super().numel()
 
-    def reshape(self, *args: SizeLike, shape: SizeLike | None = None) -> Self:
-        """Act as :meth:`TensorDictBase.reshape`. ``reshape(-1)`` also joins unequal members.
-
-        Args:
-            *args: The new batch size, as integers or one sequence. One size may be -1.
-            shape: The same, by keyword.
-
-        Raises:
-            RuntimeError: If the number of rows would change.
-        """
-        if -1 in self._batch_size and as_dims(args if shape is None else (shape,)) == [-1]:
-            return self.flatten()
-        return super().reshape(*args, shape=shape)
+    def _reshape(self, lengths: list[int]) -> Self:
+        # This also joins members that differ in batch size.
+        is_ragged = -1 in self._batch_size and lengths == [-1]
+        return self.flatten() if is_ragged else super()._reshape(lengths)
 
     def flatten(
         self, start_dim: int | None = None, end_dim: int | None = None, *, inplace: bool = False

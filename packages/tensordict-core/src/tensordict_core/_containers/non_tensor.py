@@ -11,10 +11,19 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._arguments import NO_BATCH, DeviceLike, SizeLike, as_device, as_names, as_size
-from tensordict_core._base import TensorDictBase
+from tensordict_core._arguments import (
+    NO_BATCH,
+    NO_DEFAULT,
+    DeviceLike,
+    SizeLike,
+    as_device,
+    as_names,
+    as_size,
+)
 from tensordict_core._cells import Cells, read_cells, write_cells
+from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_rows import allow_backwards
+from tensordict_core._containers.object_fields import DataField
 from tensordict_core._containers.object_values import NO_CONSTANT, same_object
 from tensordict_core._containers.object_views import (
     Origin,
@@ -32,12 +41,14 @@ from tensordict_core._containers.object_views import (
 from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._index import EVERYTHING, Index, check_position
 from tensordict_core._interop.pytree import register_pytree
+from tensordict_core._jagged import nest
 from tensordict_core._move import Move, batch_dim
 from tensordict_core._ops.rearrange import Copying
 from tensordict_core._registry import containers
+from tensordict_keys import NestedKey
 
 
-class NonTensorDataBase(ObjectColumn):
+class NonTensorDataBase(DataField):
     """The base of the entries that hold one object for all rows.
 
     Args:
@@ -296,7 +307,7 @@ class MetaData(NonTensorDataBase):
 _typed_meta_data: dict[Any, type] = {}
 
 
-class NonTensorStack(ObjectColumn, TensorDictBase):
+class NonTensorStack(ObjectColumn, StackBuilders):
     """One Python object for each row. They follow their rows through every operation.
 
     Args:
@@ -401,6 +412,20 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         """Return this entry, which is a stack already."""
         return self
 
+    def get_nestedtensor(
+        self, key: NestedKey, default: Any = NO_DEFAULT, *, layout: torch.layout | None = None
+    ) -> Any:
+        """Return rows that are arrays or lists of numbers as a nested tensor.
+
+        Args:
+            key: ``"data"``, as in ``get``.
+            default: What to return for any other key.
+            layout: That of the result. By default, ``torch.strided``.
+        """
+        if key != "data":
+            return self.get(key, default)
+        return nest([torch.as_tensor(row) for row in self.tolist()], layout or torch.strided)
+
     def insert(self, index: int, tensordict: Any) -> None:
         """Add a row before position ``index``. Views of the old rows no longer follow.
 
@@ -498,8 +523,12 @@ class NonTensorStack(ObjectColumn, TensorDictBase):
         return self._rows if isinstance(self._rows, range) else None
 
     def _rebatch(self, move: Move) -> Any:
-        if move.mixes:
-            return None
+        rows = None if move.mixes else self._moved(move)
+        if self._names is not None and rows is not None:
+            rows._names = move.names_of(self._names)
+        return rows
+
+    def _moved(self, move: Move) -> Any:
         if type(move) is Index and len(move.items) == 1 and (run := self._run()) is not None:
             item = move.items[0]
             if type(item) is int:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
@@ -25,6 +26,7 @@ from tensordict_core._containers.object_values import (
     nest_rows,
     same_object,
 )
+from tensordict_core._errors import no_arithmetic_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
@@ -98,6 +100,7 @@ class ObjectColumn(TensorCollection):
         retain_none: bool = True,
         convert_tensors: bool | str = False,
         tolist_first: bool = False,
+        as_linked_list: bool = False,
     ) -> Any:
         """Return the object that all rows share, or nested lists as ``tolist`` makes them.
 
@@ -105,9 +108,10 @@ class ObjectColumn(TensorCollection):
             retain_none: Concerns fields, of which a column has none.
             convert_tensors: As in ``tolist``.
             tolist_first: Concerns nested tensordicts, of which a column has none.
+            as_linked_list: As in ``tolist``.
         """
         rows = self._fitted(Size()) if self._is_shared_object else self
-        return rows.tolist(convert_tensors=convert_tensors)
+        return rows.tolist(convert_tensors=convert_tensors, as_linked_list=as_linked_list)
 
     def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
         """Return the content for the key ``"data"``, as a class with that one field would.
@@ -134,6 +138,20 @@ class ObjectColumn(TensorCollection):
         return ~self._equal_rows(other)
 
     __hash__ = object.__hash__
+
+    def __neg__(self) -> Any:
+        raise no_arithmetic_error()
+
+    __abs__ = __invert__ = __neg__
+
+    def _as_flags(self) -> Any:
+        """Return a boolean tensor if every object is a boolean, and otherwise this entry."""
+        rows = [self._content()] if self._is_shared_object else self._flat()
+        if not rows or not all(isinstance(row, (bool, np.bool_)) for row in rows):
+            return self
+        flags = torch.tensor(rows, dtype=torch.bool, device=self._device)
+        size = self._batch_size
+        return flags[0].expand(size) if self._is_shared_object else flags.view(size)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if is_key_like(index):

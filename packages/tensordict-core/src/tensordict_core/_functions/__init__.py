@@ -14,6 +14,7 @@ from tensordict_core._functions.building import (
 from tensordict_core._functions.closeness import assert_allclose_td, assert_close
 from tensordict_core._functions.collation import collate
 from tensordict_core._functions.dtypes import is_bool, is_floating, is_inexact, is_integer
+from tensordict_core._functions.groups import group_by
 from tensordict_core._functions.merging import merge_tensordicts
 from tensordict_core._functions.sequences import pad, pad_sequence
 from tensordict_core._functions.sets import isin, remove_duplicates
@@ -31,6 +32,7 @@ __all__ = [
     "from_tuple",
     "fromkeys",
     "get_printoptions",
+    "group_by",
     "is_bool",
     "is_floating",
     "is_inexact",

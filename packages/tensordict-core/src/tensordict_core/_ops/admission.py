@@ -85,6 +85,8 @@ class Admission(Batch):
             except RuntimeError as cause:
                 raise batch_error(key, size, value._batch_size) from cause
         if value._is_objects:
+            if self._names is not None:
+                value._names = value._names_under(self._names, len(size))
             return value
         if self._device is not None and value._device != self._device:
             value = value._moved_to(self._device, transfer)

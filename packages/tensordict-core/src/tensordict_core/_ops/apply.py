@@ -29,7 +29,7 @@ from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
-from tensordict_keys import KeyPath, missing_key_error, shortest_key
+from tensordict_keys import KeyPath, key_tree, missing_key_error, shortest_key
 
 
 @dataclass
@@ -153,7 +153,10 @@ class Apply(Densify):
         if names is not NO_DEFAULT:
             result._set_names(as_names(names, len(result._batch_size)))
         if out is not None:
-            out.update_atomic(result)
+            # One object for all rows is about its container, and ``out`` keeps its own.
+            objects = out._list(True, True, _is_shared_object, False, read=False)
+            kept = [key for key, _ in objects if _is_shared_object(type(result.get(key)))]
+            out.update_atomic(result._exclude(key_tree(kept)) if kept else result)
             result = out
         if lock:
             result._lock()
@@ -219,6 +222,10 @@ class Apply(Densify):
             for at, (member, new) in enumerate(zip(members, results, strict=True))
         }
         return self._rebuild(parts, device)
+
+
+def _is_shared_object(kind: type) -> bool:
+    return getattr(kind, "_is_shared_object", False)
 
 
 def _check_stays_on(node: Node, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_names, as_size
+from tensordict_core._index import whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
@@ -234,7 +235,7 @@ class Batch(Locking):
 
     @names.setter
     def names(self, value: Sequence[str | None] | None) -> None:
-        self._set_names(as_names(value, len(self._batch_size)))
+        self._name_dims(value)
 
     def refine_names(self, *names: str | EllipsisType | None) -> Self:
         """Name dimensions that have no name yet, in place, and return this container.
@@ -252,7 +253,7 @@ class Batch(Locking):
             raise RuntimeError(
                 f"refine_names: cannot coerce TensorDict names {list(current)} with {wanted}."
             )
-        self._set_names(as_names(wanted, len(current)))
+        self._name_dims(wanted)
         return self
 
     def rename_(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
@@ -280,12 +281,13 @@ class Batch(Locking):
             wanted = self._without_ellipsis(names)
         else:
             wanted = [name and rename_map.get(name, name) for name in current]
-        self._set_names(as_names(wanted, len(current)))
+        self._name_dims(wanted)
         return self
 
     def rename(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
         """Act as ``rename_``, with its arguments and errors, on a new tree of the same leaves."""
-        return self._copy().rename_(*names, **rename_map)
+        twin = self._map(lambda leaf: leaf, objects=lambda c: c._read(whole(c._batch_size)))
+        return twin.rename_(*names, **rename_map)
 
     def _without_ellipsis(self, names: Sequence[Any]) -> list[str | None]:
         if Ellipsis not in names:
@@ -294,12 +296,29 @@ class Batch(Locking):
         current = self._names or (None,) * ndim
         return [*names[:at], *current[at : ndim - (len(names) - at - 1)], *names[at + 1 :]]
 
+    def _name_dims(self, given: Sequence[str | None] | None) -> None:
+        names = as_names(given, len(self._batch_size))
+        self._check_names(names)
+        self._set_names(names)
+
+    def _check_names(self, names: Names | None) -> None:
+        """Raise if a nested level has one of these names for a dimension of its own."""
+        for key, value in self._outline().items() if names else ():
+            if is_branch(value):
+                own = (value._names or ())[len(self._batch_size) :]
+                if twice := [name for name in own if name is not None and name in (names or ())]:
+                    raise ValueError(
+                        f"Some dimension names are non-unique: the level {key!r} has {twice} for "
+                        "dimensions of its own."
+                    )
+                value._check_names(names)
+
     def _set_names(self, names: Names | None) -> None:
         """Name the dimensions here, and the same dimensions of every level below."""
         self._rename_dims(names)
         if self._stack_dim is None:
             for value in self._outline().values():
-                if is_branch(value):
+                if isinstance(value, Batch):
                     value._set_names(value._names_under(names, len(self._batch_size)))
 
     def _name_of(self, dim: int) -> str | None:

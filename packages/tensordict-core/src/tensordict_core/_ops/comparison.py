@@ -71,6 +71,12 @@ def _compare_objects(mine: Any, theirs: Any, result: Any, equal: bool) -> None:
             _compare_objects(value, other, result._get(key), equal)
         elif any(is_non_tensor(class_of(entry)) for entry in (value, other)):
             if value is None or other is None:
+                lacking, having = (mine, theirs) if value is None else (theirs, mine)
+                if key in lacking._unset_fields():
+                    same = having._get(key)._equal_rows(None)
+                    if not same.all():
+                        result._unwrapped()._put(key, same if equal else ~same)
+                    continue
                 raise KeyError(f"keys in tensordicts mismatch: only one of them has {key!r}")
             same = mine._get(key)._equal_rows(theirs._get(key))
             result._unwrapped()._put(key, (same if equal else ~same).to(mine._device or "cpu"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._convert import export
+from tensordict_core._convert.attributes import ALL_FIELDS, describe_tensors
 from tensordict_core._convert.export import Export, TensorForm, converter
 from tensordict_core._convert.load import load_state
+from tensordict_core._convert.packing import PackLayout, pack
 from tensordict_core._convert.pytree import rebuilt
 from tensordict_core._convert.state import state_of, write_state
 from tensordict_core._convert.structured import Array, to_struct_array
@@ -26,6 +29,52 @@ from tensordict_keys import NestedKey, key_path, shortest_key
 
 class Conversion(Construction):
     """The methods that turn a container into something else."""
+
+    def pack(self, dim: int = -1, *, layout: PackLayout | None = None) -> tuple[Tensor, PackLayout]:
+        """Return the features of all leaves side by side in one tensor, and its layout.
+
+        The leaves come in the order of their sorted keys. ``layout.unpack(flat)`` is the reverse.
+
+        Args:
+            dim: Where the columns go among the batch dimensions.
+            layout: An earlier layout, which the leaves must fit, and whose order they take.
+
+        Raises:
+            KeyError: If the keys are not those of ``layout``.
+            TypeError: If an entry is no dense tensor, or the dtypes differ.
+            ValueError: If the devices differ, or a shape or ``dim`` is not that of ``layout``.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(pose=torch.ones(4, 2, 3), grip=torch.zeros(4), batch_size=[4])
+            >>> flat, layout = td.pack()
+            >>> flat.shape, layout.unpack(flat[0])["pose"].shape
+            (torch.Size([4, 7]), torch.Size([2, 3]))
+        """
+        return pack(self, dim, layout)
+
+    def attrs(self, *, fields: Sequence[str] = ALL_FIELDS, num_threads: int | None = None) -> Any:
+        """Return the same tree with a ``TensorAttrs`` for each tensor, which ``to`` can follow.
+
+        Args:
+            fields: Which of ``"device"``, ``"dtype"`` and ``"shape"`` to record.
+            num_threads: How many threads share the work. By default, the calling one does it.
+
+        Raises:
+            ValueError: If ``fields`` has another name.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> model = TensorDict(step=torch.tensor(1), gain=torch.tensor(0.5).half())
+            >>> TensorDict(step=2.0, gain=1.0).to(model.attrs())["step"]
+            tensor(2)
+        """
+        if not num_threads:
+            return describe_tensors(self, fields)
+        with ThreadPoolExecutor(num_threads) as pool:
+            return describe_tensors(self, fields, pool.map)
 
     def to_dict(
         self,

@@ -23,7 +23,7 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._ops.casts import Casts
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
-from tensordict_keys import key_tree
+from tensordict_keys import key_path, key_tree
 
 
 class Copies(Casts):
@@ -190,7 +190,7 @@ class Copies(Casts):
         """
         data = data if isinstance(data, Node) else torch.as_tensor(data)
 
-        def copy(leaf: Tensor, source: Tensor = data) -> Tensor:
+        def copy(leaf: Any, source: Tensor = data) -> Tensor:
             new = source.detach().to(target or source.device, dtype or leaf.dtype, copy=True)
             return (new.pin_memory() if pin_memory else new).requires_grad_(requires_grad)
 
@@ -198,8 +198,11 @@ class Copies(Casts):
         if isinstance(data, Tensor):
             return self.apply(copy, batch_size=data.shape, device=target, filter_empty=False)
         model: Self = data._select(key_tree(self.keys(True, True, is_tensor_class)), True)
-        return model.apply(
-            lambda source, leaf: copy(leaf, source), self, device=target, filter_empty=False
+        return model.named_apply(
+            lambda key, source: copy(self._look_at(key_path(key)), source),
+            nested_keys=True,
+            device=target,
+            filter_empty=False,
         )
 
     def _new(

@@ -21,7 +21,7 @@ class Densify(Join):
     """From dense to lazy and back."""
 
     def to_lazystack(self, dim: int = 0) -> Any:
-        """Return a lazy stack whose members are views of the rows.
+        """Return a lazy stack whose members are views of the rows, or this one if it is that.
 
         Args:
             dim: The batch dimension that becomes the stack dimension.
@@ -30,6 +30,8 @@ class Densify(Join):
             IndexError: If ``dim`` is not a batch dimension.
         """
         dim = batch_dim(dim, len(self._batch_size))
+        if dim == self._stack_dim:
+            return self
         rows = self._unbind(dim)
         if not rows:
             return self._copy()

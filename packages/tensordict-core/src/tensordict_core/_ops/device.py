@@ -18,6 +18,7 @@ from tensordict_core._arguments import (
     as_device,
     as_size,
 )
+from tensordict_core._convert.attributes import targets_of
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.admission import same_objects
@@ -112,6 +113,7 @@ class Device(Masks):
 
         Args:
             *args: A device, a dtype, both, or a tensor that has them; then ``non_blocking``.
+                Or the ``attrs()`` of another tree, which give each key its own.
             device: The device of the result.
             dtype: The dtype for every tensor, integers and booleans too.
             non_blocking: ``True`` never waits for the copies, and ``False`` waits for each. By
@@ -138,6 +140,11 @@ class Device(Masks):
                 dtype = arg
             elif isinstance(arg, bool):
                 non_blocking = arg
+            elif isinstance(arg, Device) and not arg._batch_size and (targets := targets_of(arg)):
+                if device or dtype or memory_format or batch_size or cast_filter:
+                    raise TypeError("With attrs(), to() takes only non_blocking and inplace.")
+                result = self._following(targets, non_blocking)
+                return self._become(result) if inplace else result._locked_like(self)
             elif isinstance(arg, (Tensor, Device)):
                 device, dtype = arg.device, arg.dtype
             elif arg is None or isinstance(arg, (torch.device, str, int)):
@@ -158,6 +165,20 @@ class Device(Masks):
         if inplace:
             return self._become(result)
         return result._locked_like(self)._writing_back(self, same_objects, True)
+
+    def _following(self, targets: dict[KeyPath, Any], non_blocking: bool | None) -> Self:
+        """Give each leaf the device and the dtype that stand under its key, or under none."""
+        transfer, source = Transfer(non_blocking), self._snapshot()
+        paths = [tuple(p for p in path if type(p) is str) for path, _ in source._named_leaves()]
+        wanted = iter([targets.get(path) or targets.get((), (None, None)) for path in paths])
+
+        def convert(leaf: Tensor) -> Tensor:
+            device, dtype = next(wanted)
+            return leaf.to(device, dtype, device is not None and transfer.start(leaf, device))
+
+        result = source._with_whole_rows(convert, None)
+        transfer.finish()
+        return result
 
     def _converted(
         self,
@@ -200,7 +221,9 @@ class Device(Masks):
         return result
 
     def _with_whole_rows(
-        self, convert: Callable[[Tensor], Tensor], device: torch.device | NoDefault = NO_DEFAULT
+        self,
+        convert: Callable[[Tensor], Tensor],
+        device: torch.device | NoDefault | None = NO_DEFAULT,
     ) -> Self:
         """Act as ``_map``, for a function that may return its argument.
 

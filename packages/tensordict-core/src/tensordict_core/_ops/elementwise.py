@@ -14,7 +14,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
-from tensordict_core._errors import blame_path
+from tensordict_core._errors import blame_path, no_arithmetic_error
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
@@ -64,6 +64,8 @@ def kernel(name: str, fusable: bool = True) -> Kernel:
 
 def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return a new tree of results. Batch sizes that differ are broadcast."""
+    if node._is_objects and operands and not isinstance(operands[0], Leading):
+        raise no_arithmetic_error()
     paired = _paired(node, operands)
     if paired is not None:
         return node._refill(iter(_run(node, op, *paired, options, None, True)))
@@ -81,6 +83,8 @@ def compute_in_place(
     node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]
 ) -> None:
     """Change the leaves of ``node``. A tensor that stands under several keys changes once."""
+    if node._is_objects and operands and not isinstance(operands[0], Leading):
+        raise no_arithmetic_error()
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
         return
     copies: list[tuple[Any, Any]] = []

@@ -90,6 +90,8 @@ class Entries(Writes):
     def __contains__(self, key: object) -> bool:
         if type(key) is str:
             return key in self._keys()
+        if self._stack_dim is not None and isinstance(key, Node):
+            return any(member._unwrapped() is key._unwrapped() for member in self._members())
         path = key_path(key)
         parent = self._branch(path[:-1])
         return parent is not None and path[-1] in parent._keys()

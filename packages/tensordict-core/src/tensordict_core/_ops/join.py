@@ -9,7 +9,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
-from tensordict_core._errors import ExclusiveKeysError, blame
+from tensordict_core._errors import ExclusiveKeysError, MixedKindsError, blame
 from tensordict_core._index import whole
 from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
@@ -232,7 +232,7 @@ def _check_kinds(values: list[Any]) -> None:
     kinds = {(isinstance(v, Node), is_branch(v), isinstance(v, UnbatchedTensor)) for v in values}
     if len(kinds) > 1:
         names = sorted({type(value).__name__ for value in values})
-        raise RuntimeError(f"Cannot join entries of different kinds: {', '.join(names)}.")
+        raise MixedKindsError(f"Cannot join entries of different kinds: {', '.join(names)}.")
 
 
 def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:

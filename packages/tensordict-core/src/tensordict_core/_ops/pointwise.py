@@ -14,6 +14,7 @@ from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, 
 from tensordict_core._ops.pointwise_factories import (
     binary,
     binary_in_place,
+    logical,
     operator,
     scaled,
     scaled_in_place,
@@ -160,9 +161,9 @@ class Pointwise(Apply):
     __rtruediv__ = operator(lambda leaf, other: other / leaf)
     __rpow__ = operator(lambda leaf, other: other**leaf)
     __mod__ = operator(lambda leaf, other: leaf % other)
-    __and__ = __rand__ = operator(lambda leaf, other: leaf & other)
-    __or__ = __ror__ = operator(lambda leaf, other: leaf | other)
-    __xor__ = __rxor__ = operator(lambda leaf, other: leaf ^ other)
+    __and__ = __rand__ = logical(lambda leaf, other: leaf & other)
+    __or__ = __ror__ = logical(lambda leaf, other: leaf | other)
+    __xor__ = __rxor__ = logical(lambda leaf, other: leaf ^ other)
 
     # Makes NumPy hand ``array * td`` over to the reflected operator.
     __array_ufunc__ = None

@@ -158,6 +158,24 @@ def operator(fn: Callable[[Tensor, Any], Any]) -> Callable[[T, Any], T]:
     return method
 
 
+def logical(fn: Callable[[Tensor, Any], Any]) -> Callable[[T, Any], T]:
+    """Act as ``operator``. Between two containers, objects that are all booleans take part."""
+    op = Kernel(fn)
+
+    def method(self: Any, other: Any) -> Any:
+        if isinstance(other, Node):
+            self, other = _with_flags(self), _with_flags(other)
+            if isinstance(self, Tensor):
+                return fn(self, other)
+        return compute(self, op, (other,), {})
+
+    return method
+
+
+def _with_flags(node: Any) -> Any:
+    return node._map(lambda leaf: leaf, objects=lambda column: column._as_flags())
+
+
 def with_same_keys(mine: Any, theirs: Any, default: Any) -> tuple[Any, Any]:
     """Return two operands with the tensors that only one has left out, or paired by ``default``."""
     if default is None or not isinstance(theirs, Node):

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_dims, as_size
-from tensordict_core._move import Move, batch_dim
-from tensordict_core._node.kernels import Node
+from tensordict_core._move import DimensionError, Move, batch_dim
+from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.operands import counterparts, with_ndim
+from tensordict_core._node.tree import is_dense_tensor
 from tensordict_core._ops.update import Update
 
 
@@ -39,12 +41,20 @@ class Shape(Update):
             move.quick = lambda leaf: torch.unflatten(leaf, 0, lengths)
         return self._rebatch(move)._locked_like(self)
 
-    def reshape(self, *args: SizeLike, shape: SizeLike | None = None) -> Self:
+    def reshape(
+        self,
+        *args: SizeLike,
+        shape: SizeLike | None = None,
+        size: SizeLike | None = None,
+        inplace: bool = False,
+    ) -> Self:
         """Return the same rows under another batch size: as views if possible, else as copies.
 
         Args:
             *args: The new batch size, as integers or one sequence. One size may be -1.
             shape: The same, by keyword.
+            size: Another name for ``shape``.
+            inplace: Replace the leaves of this container, and return it.
 
         Raises:
             RuntimeError: If the number of rows would change.
@@ -55,7 +65,12 @@ class Shape(Update):
             >>> TensorDict(x=torch.zeros(6, 5), batch_size=[6]).reshape(2, -1)["x"].shape
             torch.Size([2, 3, 5])
         """
-        size = _resolved(as_dims(args if shape is None else (shape,)), self._batch_size)
+        shape = size if shape is None else shape
+        result = self._reshape(as_dims(args if shape is None else (shape,)))
+        return self._become(result) if inplace and result is not self else result
+
+    def _reshape(self, lengths: list[int]) -> Self:
+        size = _resolved(lengths, self._batch_size)
         return self._on_exit(None) if size == self._batch_size else self._reshaped(size)
 
     def view(
@@ -220,7 +235,9 @@ class Shape(Update):
         old = [batch_dim(d, ndim) for d in as_size(source)]
         new = [batch_dim(d, ndim) for d in as_size(destination)]
         if not len(old) == len(new) == len(set(old)) == len(set(new)):
-            raise ValueError(f"Cannot move the dimensions {old} to {new}: they must pair up.")
+            raise DimensionError(
+                f"movedim: repeated dim, or too few, in {old} or {new}. They must pair up."
+            )
         order = [d for d in range(ndim) if d not in old]
         for place, dim in sorted(zip(new, old, strict=True)):
             order.insert(place, dim)
@@ -251,9 +268,13 @@ class Shape(Update):
         """Act as ``expand``, to the shape of a tensor or the batch size of a tensordict.
 
         Args:
-            other: The tensor or tensordict that gives the new batch size.
+            other: A tensor, or a tensordict. Each tensor here that has a counterpart there is
+                expanded to the whole shape of that one.
         """
-        return self.expand(other._batch_size if isinstance(other, Node) else other.shape)
+        if not isinstance(other, Node):
+            return self.expand(other.shape)
+        result = self.expand(other._batch_size)
+        return cast(Self, _with_features_of(result, other)._locked_like(self))
 
     def broadcast_to(self, shape: SizeLike) -> Self:
         """Act as ``expand``."""
@@ -291,6 +312,17 @@ class Shape(Update):
         if first < 0 or length < 0 or first + length > total:
             raise RuntimeError(f"{length} rows from {start} on exceed the dimension size {total}.")
         return self._along(dim, slice(first, first + length))
+
+
+def _with_features_of(node: Any, model: Any) -> Any:
+    parts, theirs = dict(node._parts()), counterparts(node, model)
+    for key, value in parts.items():
+        partner: Any = theirs.get(key)
+        if is_branch(value) and is_branch(partner):
+            parts[key] = _with_features_of(value, partner)
+        elif is_dense_tensor(value) and is_dense_tensor(partner):
+            parts[key] = with_ndim(value, partner.ndim, len(node._batch_size)).expand_as(partner)
+    return node._rebuild(parts, node._device)
 
 
 def _resolved(size: list[int], old: Sequence[int]) -> Size:

@@ -146,7 +146,7 @@ class TensorLike(Copies):
         Args:
             count_duplicates: Count a tensor once for each key that it stands under.
         """
-        return sum(count for count, _ in self._extents(count_duplicates))
+        return sum(map(_elements, self._counted(count_duplicates)))
 
     def data_ptr(self, *, storage: bool = False) -> Any:
         """Return a tensordict with the address of each tensor, or of its ``storage``.
@@ -159,26 +159,33 @@ class TensorLike(Copies):
         }
         return containers.dense(addresses, device="cpu")
 
-    def _extents(self, count_duplicates: bool) -> list[tuple[int, int]]:
-        """Return the number of elements of each tensor, and the size of one."""
+    def _counted(self, count_duplicates: bool) -> list[Any]:
         leaves = self._leaf_outlines()
-        if not count_duplicates:
-            leaves = list({id(leaf): leaf for leaf in leaves}.values())
-        return [(_elements(leaf), leaf.dtype.itemsize) for leaf in leaves]
+        return leaves if count_duplicates else list({id(leaf): leaf for leaf in leaves}.values())
 
     def bytes(self, *, count_duplicates: bool = True) -> int:
-        """Return the size of the tensors in bytes. One under several keys can be counted once.
+        """Return the size in bytes of the tensors, with their gradients and jagged offsets.
 
         Args:
             count_duplicates: Count a tensor once for each key that it stands under.
         """
-        return sum(count * size for count, size in self._extents(count_duplicates))
+        return sum(map(_bytes, self._counted(count_duplicates)))
 
 
 def _elements(leaf: Any) -> int:
     if not isinstance(leaf, Tensor):
         return Size(leaf.shape).numel()
     return jagged_parts(leaf)[0].numel() if leaf.layout is torch.jagged else leaf.numel()
+
+
+def _bytes(leaf: Any) -> int:
+    size: int = _elements(leaf) * leaf.dtype.itemsize
+    if not isinstance(leaf, Tensor):
+        return size
+    if leaf.layout is torch.jagged:
+        size += sum(part.nbytes for part in jagged_parts(leaf)[1:3] if part is not None)
+    has_grad = (leaf.is_leaf or leaf.retains_grad) and leaf.grad is not None
+    return size + _bytes(leaf.grad) if has_grad else size
 
 
 def _gradient_for(root: Any, gradient: Any, path: tuple[Any, ...], leaf: Tensor) -> Any:
