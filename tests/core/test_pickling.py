@@ -1,8 +1,11 @@
 """``pickle``, ``copy``, ``torch.save``, multiprocessing and data loaders."""
 
 import copy
+import functools
 import io
 import pickle
+import sys
+import types
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -21,6 +24,8 @@ from tensordict import (
     UnbatchedTensor,
     lazy_stack,
 )
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict_core._registry import _classes
 
 
 class Point(TensorClass):
@@ -250,10 +255,14 @@ def test_weights_only_builds_no_other_object():
         loaded(saved(TensorDict(file=io.StringIO())))
 
 
-def test_an_unknown_class_is_named_and_not_imported():
-    data = pickle.dumps(State(x=grid(1)), 2).replace(b"State", b"Other")
-    with pytest.raises(RuntimeError, match="Other.*Import its module"):
-        pickle.loads(data)
+def test_a_class_of_a_script_is_found_by_its_name_and_fields():
+    script = type("Moved", (TypedTensorDict,), {"__annotations__": {"x": torch.Tensor}})
+    data = saved(script(x=grid(1)))
+    del _classes[f"{script.__module__}.Moved"]
+    moved = type(
+        "Moved", (TypedTensorDict,), {"__annotations__": {"x": torch.Tensor}, "__module__": "a"}
+    )
+    assert type(loaded(data)) is moved
 
 
 WRITE_WITH_THE_RELEASE = """
@@ -320,3 +329,43 @@ def test_a_data_loader_with_workers(typed):
 def test_a_data_loader_pins_its_batches():
     batch = next(iter(DataLoader(sample(4), batch_size=2, pin_memory=True)))
     assert type(batch) is TensorDict and batch["n", "y"].is_pinned()
+
+
+@pytest.mark.parametrize("base", [TensorDict, TypedTensorDict, TensorClass])
+def test_a_class_that_is_gone_leaves_its_data(codec, base, monkeypatch):
+    module = types.ModuleType("gone")
+    monkeypatch.setitem(sys.modules, "gone", module)
+    body = {"__module__": "gone", "__annotations__": {"x": torch.Tensor}}
+    module.Gone1 = type("Gone1", (base,), body)
+    value = module.Gone1(x=grid(2), batch_size=[2])
+    data = codec[0](TensorDict(n=value, batch_size=[2]))
+    assert type(codec[1](data).get("n")) is module.Gone1
+    monkeypatch.delitem(sys.modules, "gone")
+    del _classes["gone.Gone1"]
+    found = codec[1](data).get("n")
+    assert type(found) is TensorDict
+    assert_holds(found, {("x",): grid(2)})
+
+
+@pytest.mark.parametrize("offset", [1, torch.ones(())])
+def test_a_module_pickles_its_nameless_functions(offset, monkeypatch):
+    add = TensorDictModule(lambda x: x + offset, ["x"], ["y"])
+    scale = TensorDictModule(functools.partial(lambda by, y: y * by, 3), ["y"], ["z"])
+    module = TensorDictSequential(add, scale, lambda td: td.set("last", td["z"] - 1))
+    twins = [pickle.loads(pickle.dumps(module))]
+    twins.append(torch.load(io.BytesIO(saved(module)), weights_only=False))
+    monkeypatch.setitem(sys.modules, "cloudpickle", None)
+    for twin in [*twins, copy.deepcopy(module)]:
+        assert twin(TensorDict(x=1.0))["last"] == 5
+    assert copy.copy(add).module is add.module
+    with pytest.raises(ImportError, match="pip install cloudpickle"):
+        pickle.dumps(module)
+
+
+def test_a_lambda_that_the_pypi_release_pickled_runs(pypi_release, tmp_path):
+    code = (
+        "import sys, torch; from tensordict.nn import TensorDictModule as Module; "
+        "torch.save(Module(lambda x: x + 1, ['x'], ['y']), sys.argv[1])"
+    )
+    pypi_release.run(code, tmp_path / "module.pt")
+    assert torch.load(tmp_path / "module.pt", weights_only=False)(TensorDict(x=1))["y"] == 2

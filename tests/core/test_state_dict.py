@@ -147,3 +147,20 @@ def test_a_plain_dict_takes_the_tensors_and_refuses_to_lose_objects():
     with pytest.raises(TypeError, match=r"'n\.task'"):
         labelled().state_dict(destination)
     assert not destination
+
+
+def test_typed_metadata_loads_back():
+    source, target = (TensorDict(task=MetaData[str](word)) for word in ("lift", "push"))
+    assert target.load_state_dict(source.state_dict()).get("task").data == "lift"
+
+
+def test_an_unknown_key_is_a_key_error_too():
+    with pytest.raises(KeyError, match="extra"):
+        TensorDict(a=1).load_state_dict({"a": torch.tensor(2), "extra": torch.tensor(3)})
+
+
+def test_tied_views_stay_tied_in_their_copy():
+    part = torch.arange(4.0)[:2]
+    state = TensorDict(a=part, n={"b": part}).state_dict()
+    assert state["a"] is state["n.b"]
+    assert state["a"].untyped_storage().nbytes() == 8

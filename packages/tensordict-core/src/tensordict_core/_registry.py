@@ -19,6 +19,7 @@ class Containers:
     metadata: Any
     linked_list: Any
     share_objects: Any
+    fixed_cells: Any
 
 
 containers = Containers()

@@ -16,13 +16,31 @@ from typing import Any, Final
 
 import torch
 
+
+class Unused:
+    """Stands for a stored object that nothing needs any more. It only keeps what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+
+_CONSOLIDATE = "tensordict_consolidate"
+_UNUSED = f"{__name__}.Unused"
+
 # From the stored name to today's.
-MOVED: Final[dict[str, str]] = {}
+MOVED: Final[dict[str, str]] = {
+    f"{_CONSOLIDATE}.block.memory.load_storage": f"{_CONSOLIDATE}.common.mapped.load_storage",
+    f"{_CONSOLIDATE}.memmap._mapping.map_file": f"{_CONSOLIDATE}.common.mapped.map_file",
+    f"{_CONSOLIDATE}.memmap._mapping.FileOrigin": _UNUSED,
+    f"{_CONSOLIDATE}.memmap._mirror.FolderMirror": _UNUSED,
+    f"{_CONSOLIDATE}.memmap._tree.Kind": _UNUSED,
+    f"{_CONSOLIDATE}.memmap._tree.Objects": _UNUSED,
+}
 
 # Today's names of the functions that ``torch.load(weights_only=True)`` may call, under any name
 # that they have had. A file can pass them anything, so they import nothing and run no user code.
 SAFE_TO_CALL: Final = (
-    "tensordict_consolidate.block.memory.load_storage",
+    "tensordict_consolidate.common.mapped.load_storage",
     "tensordict_core._containers.params.rebuild_params",
     "tensordict_core._ops.consolidation.unpickle_block",
     "tensordict_core._pickle.leaves.rebuild_leaves",

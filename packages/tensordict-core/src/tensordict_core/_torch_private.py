@@ -6,6 +6,7 @@ Nothing here changes torch. When a release moves one of these names, this is the
 from __future__ import annotations
 
 import dis
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -266,3 +267,16 @@ def mapped_size(tensor: Tensor, level: int) -> int:
     """Return how many rows of ``tensor`` the vmap at ``level`` runs over."""
     whole, dim = _C._functorch._unwrap_batched(tensor, level)
     return cast(int, whole.shape[dim])
+
+
+class _DimRangeOnDemand:
+    """Imports the compiler only when ``weights_only`` meets its mark on a jagged tensor."""
+
+    def __new__(cls) -> Any:
+        real = importlib.import_module("torch._dynamo.decorators")._DimRange
+        # One name finds one class, and the unpickler has to find both among those it allows.
+        torch.serialization.add_safe_globals([cls, (real, f"{__name__}.DimRange")])
+        return real.__new__(real)
+
+
+torch.serialization.add_safe_globals([(_DimRangeOnDemand, "torch._dynamo.decorators._DimRange")])

@@ -45,6 +45,7 @@ from tensordict_core._node.tree import (
     restore_class,
     split,
 )
+from tensordict_core._pickle.trees import is_torch_save
 from tensordict_core._registry import find_class, register_class
 from tensordict_core._stored_names import moved_names
 from tensordict_core._torch_private import (
@@ -107,6 +108,7 @@ __all__ = [
     "is_branch",
     "is_dense_tensor",
     "is_dtensor",
+    "is_torch_save",
     "jagged_from_parts",
     "jagged_parts",
     "leaf_shape",

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from tensordict_core import (
+    IndexView,
     LazyStackedTensorDict,
     TensorCollection,
     TensorDict,
@@ -19,7 +20,12 @@ from tensordict_core._index import parse_index
 from tensordict_core._interop.pytree import exclude_from_pytree
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import batch_dim
-from tensordict_core._pickle.pypi_release import Unused, make_container
+from tensordict_core._pickle.pypi_release import (
+    make_consolidated,
+    make_container,
+    make_typed_metadata,
+)
+from tensordict_core._stored_names import Unused
 from tensordict_keys import unravel_key_to_tuple
 
 __all__ = [
@@ -27,12 +33,20 @@ __all__ = [
     "PYTREE_REGISTERED_TDS",
     "_ACCEPTED_CLASSES",
     "_NESTED_TENSORS_AS_LISTS",
+    "_H5Backend",
     "_LockedSchema",
+    "_OutKeysSelect",
+    "_StringOnlyDict",
+    "_SubTensorDict",
+    "_VmappedMethod",
+    "_ZarrBackend",
     "_exclude_td_from_pytree",
     "_getitem_batch_size",
     "_is_non_tensor",
     "_make_td",
     "_maybe_correct_neg_dim",
+    "_rebuild_tensordict_files_consolidated",
+    "_reconstruct_typed_metadata",
     "_shape",
     "_unravel_key_to_tuple",
 ]
@@ -40,9 +54,13 @@ __all__ = [
 PYTREE_REGISTERED_TDS = (TensorDict, LazyStackedTensorDict)
 _ACCEPTED_CLASSES = (Tensor, TensorCollection)
 _exclude_td_from_pytree = exclude_from_pytree
-# The pickles of the PyPI release name these two.
-_LockedSchema = Unused
+# The pickles of the PyPI release name these.
+_H5Backend = _LockedSchema = _OutKeysSelect = _VmappedMethod = _ZarrBackend = Unused
+_StringOnlyDict = dict
+_SubTensorDict = IndexView
 _make_td = make_container
+_rebuild_tensordict_files_consolidated = make_consolidated
+_reconstruct_typed_metadata = make_typed_metadata
 
 _is_non_tensor = is_non_tensor
 _unravel_key_to_tuple = unravel_key_to_tuple

@@ -121,7 +121,10 @@ EXPORTS: Final = {
     "tensordict._lazy": "LazyStackedTensorDict",
     "tensordict._nestedkey": "NestedKey",
     "tensordict._pytree": "PYTREE_REGISTERED_TDS",
-    "tensordict._reductions": "_make_td",
+    "tensordict._reductions": """
+        _H5Backend _OutKeysSelect _StringOnlyDict _SubTensorDict _VmappedMethod _ZarrBackend
+        _make_td _rebuild_tensordict_files_consolidated _reconstruct_typed_metadata
+    """,
     "tensordict._td": f"TensorDict {_FUNCTIONS}",
     "tensordict._tensorcollection": "TensorCollection",
     "tensordict._unbatched": "UnbatchedTensor",

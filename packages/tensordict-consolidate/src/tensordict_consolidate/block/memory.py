@@ -12,6 +12,7 @@ from torch import Tensor
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.files import Identity, identity_of
 from tensordict_consolidate.common.mapped import Access, bytes_of, map_file
+from tensordict_core.backend import moved_names
 
 # From here on page faults cost more than the copy, and huge pages take most of them away.
 # A virtual machine that hands free memory back to its host makes their first use dear again.
@@ -68,3 +69,6 @@ def map_block(path: str, identity: Identity | None, nbytes: int, access: Access)
         FormatError: If another file has taken the place of the one with that identity.
     """
     return bytes_of(map_file(path, nbytes, access, identity)) if nbytes else allocate(0)
+
+
+__getattr__ = moved_names(__name__)

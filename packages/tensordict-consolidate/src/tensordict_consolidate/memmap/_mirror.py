@@ -17,7 +17,7 @@ from tensordict_consolidate.memmap._names import COLUMN_PICKLE, META, NEXT, SHAR
 from tensordict_consolidate.memmap._objects import object_files, read_objects
 from tensordict_consolidate.memmap._raw import one_writer
 from tensordict_consolidate.memmap._tree import OBJECT_FOLDERS, Kind, Objects
-from tensordict_core.backend import StoredCells
+from tensordict_core.backend import StoredCells, moved_names
 
 
 class FolderCells(StoredCells):
@@ -111,3 +111,6 @@ class FolderCells(StoredCells):
 
 def _rows(entry: Objects) -> list[Any]:
     return entry.values if entry.kind is Kind.COLUMN else entry.values * entry.batch_size.numel()
+
+
+__getattr__ = moved_names(__name__)

@@ -24,6 +24,7 @@ from tensordict_core._cells import Cells, read_cells, write_cells
 from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_rows import allow_backwards
 from tensordict_core._containers.object_fields import DataField
+from tensordict_core._containers.object_stores import FixedCells
 from tensordict_core._containers.object_values import NO_CONSTANT, same_object
 from tensordict_core._containers.object_views import (
     Origin,
@@ -44,6 +45,7 @@ from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import nest
 from tensordict_core._move import Move, batch_dim
 from tensordict_core._ops.rearrange import Copying
+from tensordict_core._pickle.pypi_release import allow_classes
 from tensordict_core._registry import containers
 from tensordict_keys import NestedKey
 
@@ -628,5 +630,7 @@ def _picks(run: range, rows: Tensor) -> list[int]:
 
 containers.shared_object = NonTensorData
 containers.metadata = MetaData
+containers.fixed_cells = FixedCells
+allow_classes(NonTensorData, MetaData, NonTensorStack)
 containers.object_column = NonTensorStack
 register_pytree(NonTensorStack)

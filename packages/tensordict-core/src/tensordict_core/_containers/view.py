@@ -17,6 +17,7 @@ from tensordict_core._kinds import class_of
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Stub
 from tensordict_core._ops.writes import Plan, blank_entry
+from tensordict_core._pickle.trees import is_torch_save
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import KeyPath
@@ -48,7 +49,7 @@ class IndexView(TensorDictBase):
         self._names = rows.names_of(parent._names)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if protocol <= 2:  # A file of torch.save holds the rows, and so loads with weights_only.
+        if is_torch_save(protocol):  # It holds the rows, and so loads with weights_only.
             return super().__reduce_ex__(protocol)
         return IndexView, (self._parent, self._rows.items)
 

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from tensordict_core._arguments import as_size
 from tensordict_core._convert.state import PER_ROW, SHARED
-from tensordict_core._errors import batch_error, blame_path, locked_error
+from tensordict_core._errors import ExclusiveKeysError, batch_error, blame_path, locked_error
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Stub
@@ -75,8 +75,8 @@ def _from_record(record: Mapping[str, Any]) -> Any:
     size = None if "batch_size" not in record else as_size(record["batch_size"])
     if PER_ROW in record:
         return containers.object_column._of(list(record[PER_ROW]), size)
-    if record.get("_type") in _OBJECT_CLASSES:
-        kind = containers.metadata if record["_type"] == "MetaData" else containers.shared_object
+    if (name := record.get("_type", "").partition("[")[0]) in _OBJECT_CLASSES:
+        kind = containers.metadata if name == "MetaData" else containers.shared_object
         return kind(record[SHARED]["data"], batch_size=size)
     saved = Saved(size)
     for key, value in record.get(SHARED, {}).items():
@@ -142,7 +142,7 @@ def _check_keys(node: Node, saved: Saved) -> None:
     ]
     unexpected = [path for path in unexpected if not _is_unset_field(node, path)]
     if unexpected or missing:
-        raise RuntimeError(
+        raise ExclusiveKeysError(
             "Cannot load state-dict because the key sets don't match. Only the state dict has "
             f"{[shortest_key(path) for path in unexpected]}, and only the tensordict has "
             f"{[shortest_key(path) for path in missing]}. strict=False loads what is there."

@@ -7,17 +7,25 @@ and for each column of objects, under the key that a tensor in its place would h
 from __future__ import annotations
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from tensordict_core._convert.checkpointed import StateWithObjects
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.reading import all_entries
+from tensordict_core._node.tree import is_dense_tensor, split
+from tensordict_core._registry import containers
+from tensordict_core._torch_private import in_transform
 
 SHARED = "_non_tensor"
 # The PyPI release stores no per-row objects, and passes over this name.
 PER_ROW = "_rows"
+
+# By the id of a leaf, that leaf and its copy: tied entries stay tied.
+_Copies: TypeAlias = dict[int, tuple[Tensor, Tensor]]
 
 
 def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> None:
@@ -36,20 +44,22 @@ def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: b
         state[prefix + key] = value
 
 
-def state_of(node: Node, keep_vars: bool, flatten: bool) -> Any:
+def state_of(node: Node, keep_vars: bool, flatten: bool, copies: _Copies | None = None) -> Any:
     """Return the state dict of a tree, or of a column of objects."""
     state: Any = OrderedDict()
     state._metadata = records = OrderedDict()
     records[""] = _record(node)
     if not node._is_objects:
-        _add_level(node, state, "", keep_vars, flatten)
+        _add_level(node, state, "", keep_vars, flatten, {} if copies is None else copies)
     if any(map(_holds_objects, records.values())):
         state = StateWithObjects(state)
         state._metadata = records
     return state
 
 
-def _add_level(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool) -> None:
+def _add_level(
+    node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool, copies: _Copies
+) -> None:
     records = state._metadata
     for key, value in all_entries(node, "state_dict").items():
         name = prefix + key
@@ -62,17 +72,48 @@ def _add_level(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bo
                 "Pass flatten=False."
             )
         elif is_tensor:
-            state[name] = value if keep_vars else value.detach()
+            state[name] = value if keep_vars else _detached(value, copies)
         elif not flatten:
-            state[name] = state_of(value, keep_vars, flatten)
+            state[name] = state_of(value, keep_vars, flatten, copies)
         else:
             records[name] = _record(value)
             if not value._is_objects:
-                _add_level(value, state, f"{name}.", keep_vars, flatten)
+                _add_level(value, state, f"{name}.", keep_vars, flatten, copies)
+
+
+def _detached(leaf: Tensor, copies: _Copies) -> Tensor:
+    """Return a leaf as a module would, but copy one whose memory is not wholly its own.
+
+    ``torch.save`` would write the other entries of a block with it, or the path of its file.
+    """
+    if is_compiling() or in_transform() or not _is_borrowed(leaf):
+        return leaf.detach()
+    if id(leaf) not in copies:
+        plain = leaf.as_subclass(Tensor) if hasattr(leaf, "_is_memmap") else leaf
+        copies[id(leaf)] = leaf, plain.detach().clone()
+    return copies[id(leaf)][1]
+
+
+def _is_borrowed(leaf: Tensor) -> bool:
+    if not is_dense_tensor(leaf):
+        return any(map(_is_borrowed, split(leaf)[1].values()))
+    if type(leaf) is not Tensor or leaf.layout is not torch.strided:
+        return hasattr(leaf, "_is_memmap")
+    if isinstance(leaf, nn.Buffer):  # Callers write to a module through its state dict.
+        return False
+    storage = leaf.untyped_storage()
+    return storage.nbytes() > leaf.nbytes or getattr(storage, "writes_through", False)
 
 
 def _holds_objects(record: dict[str, Any]) -> bool:
     return PER_ROW in record or any(value is not None for value in record.get(SHARED, {}).values())
+
+
+def _type_name(node: Any) -> str:
+    """Name a subclass of a non-tensor entry, such as ``MetaData[str]``, by what readers know."""
+    if not node._is_objects:
+        return type(node).__name__
+    return "MetaData" if isinstance(node, containers.metadata) else "NonTensorData"
 
 
 def _record(node: Any) -> dict[str, Any]:
@@ -85,4 +126,4 @@ def _record(node: Any) -> dict[str, Any]:
         held = dict.fromkeys(node._unset_fields())
     else:
         return record
-    return record | {"_type": type(node).__name__, SHARED: held}
+    return record | {"_type": _type_name(node), SHARED: held}

@@ -194,7 +194,8 @@ class Conversion(Construction):
         """Return the tensors by name, as a module does, for :meth:`load_state_dict`.
 
         Batch sizes and non-tensor entries travel in the ``_metadata`` attribute of the result,
-        which ``torch.save`` keeps.
+        which ``torch.save`` keeps. A tensor that is part of a larger one, of a block or of a file
+        is copied. Any other shares its memory with the entry.
 
         Args:
             destination: A dictionary to add to and return. A plain ``dict`` has no attributes, so

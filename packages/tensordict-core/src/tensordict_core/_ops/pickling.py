@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tensordict_core._node.kernels import Node
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pickle.pypi_release import restore
-from tensordict_core._pickle.trees import own_attributes, reduce_tree
+from tensordict_core._pickle.trees import is_torch_save, own_attributes, reduce_tree
 from tensordict_core._unbatched import UnbatchedTensor
 
 
@@ -18,6 +18,7 @@ class Pickling(TensorLike):
     """Pickles and copies any container that is in memory."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        protocol = 2 if self._packed is not None and is_torch_save(protocol) else protocol
         recipe = None if self._packed is None else self._packed.reduce(self, protocol)
         return reduce_tree(self, protocol) if recipe is None else recipe
 

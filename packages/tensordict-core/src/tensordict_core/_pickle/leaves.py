@@ -19,8 +19,8 @@ from tensordict_core._unbatched import UnbatchedTensor
 
 # A leaf is pickled as a tensor, or as a tuple that starts with one of these.
 _RAW, _VIEW, _JAGGED, _UNBATCHED, _PARAMETER = range(5)
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Leaves:
@@ -42,6 +42,7 @@ def _reduce_for_a_process(leaves: Leaves) -> tuple[Any, ...]:
 
 
 ForkingPickler.register(Leaves, _reduce_for_a_process)
+torch.serialization.add_safe_globals([UnbatchedTensor])
 
 
 def _records(tensors: list[Tensor], raw: bool, handles: bool) -> list[Any]:
@@ -151,7 +152,7 @@ def rebuild_leaves(records: list[Any]) -> list[Tensor]:
 def _rebuilt(record: tuple[Any, ...]) -> Tensor:
     kind, content = record[:2]
     if kind == _RAW:
-        dtype, shape, memory = _DTYPES[record[2]], record[3], memoryview(content)
+        dtype, shape, memory = DTYPES[record[2]], record[3], memoryview(content)
         if not memory.nbytes:
             return torch.empty(0, dtype=dtype, device="cpu").view(shape)
         flat = torch.frombuffer(bytearray(memory) if memory.readonly else content, dtype=dtype)
@@ -163,7 +164,7 @@ def _rebuilt(record: tuple[Any, ...]) -> Tensor:
         return UnbatchedTensor(parts[0], record[2])
     if kind == _JAGGED:
         return jagged_from_parts(parts[0], parts[1], parts[2] if parts[2:] else None, record[2])
-    dtype, base = _DTYPES[record[2]], parts[0]
+    dtype, base = DTYPES[record[2]], parts[0]
     whole = base[: base.numel() // dtype.itemsize * dtype.itemsize].view(dtype)
     # as_strided checks the bounds, where set_ would grow the storage.
     return whole.as_strided(record[4], record[5], record[3]).detach()

@@ -4,10 +4,13 @@
   its own, so that it is still one object where a pickle refers to it twice.
 - ``torch.load(weights_only=True)`` may call the functions here with anything. They import nothing
   and run no code of the class that they build.
+- Where a class is not to be found, its data comes back in a plain container.
 """
 
 from __future__ import annotations
 
+import contextlib
+import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,15 +19,31 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.tree import Kind, Level, build, restore_class
 from tensordict_core._pickle.leaves import Leaves
 from tensordict_core._registry import containers, find_class, register_class
 from tensordict_core._stored_names import MOVED
 
 _TORCH_SAVE_PROTOCOL = 2
+_NO_FOLDER = "A write to these objects would not reach their directory. Open it with load_memmap."
+
+
+def is_torch_save(protocol: Any) -> bool:
+    """Tell, inside ``__reduce_ex__``, whether this is for a checkpoint.
+
+    A checkpoint holds values. Any other pickle may refer to a file or a server.
+    """
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tensordict_"):
+        frame = frame.f_back
+    caller = frame and frame.f_globals.get("__name__")
+    return protocol <= _TORCH_SAVE_PROTOCOL or caller == "torch.serialization"
 
 
 def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
     """Return the pickle recipe of an in-memory container."""
+    if is_torch_save(protocol):
+        protocol = _TORCH_SAVE_PROTOCOL
     if node._is_objects:
         return _reduce_objects(node, protocol)
     if node._unwrapped() is not node:
@@ -72,32 +91,48 @@ _STORAGE = frozenset(
 )
 
 
-def name_of_class(cls: type, protocol: int) -> type | str:
-    """Return ``cls``, or its name where the reader could not or should not import it."""
-    if protocol > _TORCH_SAVE_PROTOCOL and _is_importable(cls):
-        return cls
+def name_of_class(cls: type, protocol: int) -> object:
+    """Return what to pickle for a class. It loads as the class, or else as its name."""
+    if not is_torch_save(protocol) and is_importable(cls):
+        # cloudpickle sends a class of a script by value, if it is given the class itself.
+        is_direct = cls.__module__ == "__main__" or cls.__module__.startswith("tensordict_")
+        return cls if is_direct else _ClassToImport(cls)
     register_class(cls)
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _is_importable(cls: type) -> bool:
-    found: object = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
+def is_importable(target: Any) -> bool:
+    """Tell whether ``pickle`` can find a class or a function by its name."""
+    found: object = sys.modules.get(target.__module__)
+    for name in target.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is cls
+    return found is target
 
 
-def class_named(kind: type | str, base: type) -> Any:
-    """Undo ``name_of_class``, for a class that has to derive from ``base``."""
+class _ClassToImport:
+    def __init__(self, cls: type) -> None:
+        self._place = cls.__module__, cls.__qualname__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_class, self._place
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return import_class(*self._place)
+
+
+def import_class(module: str, name: str) -> Any:
+    """Find a class as ``pickle`` does, or return its name. ``weights_only`` refuses this."""
+    with contextlib.suppress(ImportError, AttributeError):
+        return pkgutil.resolve_name(f"{module}:{name}")
+    return f"{module}.{name}"
+
+
+def class_named(kind: type | str, base: type, default: type | None = None) -> Any:
+    """Undo ``name_of_class``, for a class that derives from ``base``, which is the default."""
     cls = find_class(MOVED.get(kind, kind)) if isinstance(kind, str) else kind
-    if cls is None:
-        raise RuntimeError(
-            f"The data holds an instance of {kind}, a class that is not defined here. Import its "
-            "module before loading."
-        )
-    if not issubclass(cls, base):
+    if cls is not None and not issubclass(cls, base):
         raise TypeError(f"{cls.__qualname__} is not a {base.__name__}.")
-    return cls
+    return cls or default or base
 
 
 def _directory_of(node: Node, protocol: int) -> str | None:
@@ -150,27 +185,27 @@ def rebuild_dense(
             else nodes[~value]
             for key, value in entries.items()
         }
-        is_root = len(nodes) == len(levels) - 1
-        cls = class_named(kind, containers.dense) if is_root and kind else containers.dense
-        node = cls._of(entries, Size(size), device and torch.device(device), names)
+        cls = kind if len(nodes) == len(levels) - 1 else None
+        level = Level(Kind.DENSE, Size(size), names, device and torch.device(device), 0, cls)
+        node = build(level, entries)
         if directory is not None:
             node._directory = Path(directory)
         if locked:
             node._lock()
         nodes.append(node)
-    follow_map_location(nodes[-1])
+    follow_map_location(nodes[-1]._unwrapped())
     vars(nodes[-1]).update(attributes)
     return nodes[-1]
 
 
 def follow_map_location(node: Any) -> None:
     """Give each level that has a device the one on which its tensors arrived."""
-    if node._device is not None:
+    if node._stack_dim is None and node._device is not None:
         devices = {leaf.device for leaf in node._leaves()}
         if devices and devices != {node._device}:
             node._set_device(devices.pop() if len(devices) == 1 else None)
         return
-    for value in node._entries().values():
+    for value in node._parts().values():
         if type(value) is containers.dense:
             follow_map_location(value)
 
@@ -186,13 +221,9 @@ def rebuild_lazy(
     kind: Any, members: list[Any], layout: tuple[Any, ...], locked: bool, directory: str | None
 ) -> Any:
     """Return a lazy stack of ``members``."""
-    cls = containers.lazy if kind is None else class_named(kind, containers.lazy)
     dim, name, size, device = layout
-    if members:
-        stack = cls._of(members, dim, name)
-    else:
-        inner = (*size[:dim], *size[dim + 1 :])
-        stack = containers.lazy(stack_dim=dim, batch_size=inner, device=device, stack_dim_name=name)
+    names = tuple([name if at == dim else None for at in range(len(size))])
+    stack = build(Level(Kind.LAZY, size, names, device, dim, kind), dict(enumerate(members)))
     stack._directory = None if directory is None else Path(directory)
     if locked:
         stack._lock()
@@ -201,7 +232,7 @@ def rebuild_lazy(
 
 def rebuild_wrapper(kind: Any, source: Any, attributes: dict[str, Any]) -> Any:
     """Return ``source`` as an instance of a typed class."""
-    wrapper = class_named(kind, Node)._around(source)
+    wrapper = restore_class(source, kind)
     vars(wrapper).update(attributes)
     return wrapper
 
@@ -225,9 +256,12 @@ def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
 def rebuild_objects(kind: Any, cells: Any, layout: tuple[Any, ...], mirror: Any = None) -> Any:
     """Return a non-tensor entry. Only the pickles of version 1 have a ``mirror``."""
     size, device, names = layout
-    column = class_named(kind, Node)._of(cells, Size(size))
+    if mirror is not None:
+        cells = containers.fixed_cells(cells, _NO_FOLDER)
+    plain = containers.object_column if len(cells) != 1 else containers.shared_object
+    column = class_named(kind, Node, plain)._of(cells, Size(size))
     column._device, column._names = device, names
-    return column if mirror is None else mirror.attach(column)
+    return column
 
 
 def rebuild_stored_objects(kind: Any, cells: Any, layout: Any, window: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tensordict_core import TensorCollection, TensorDict, TensorDictBase
 from tensordict_core.nn._keys import shortest_keys
+from tensordict_core.nn._pickling import restore_module, to_pickle
 from tensordict_keys import NestedKey, is_key, key_path, unravel_key
 
 
@@ -159,6 +160,12 @@ class TensorDictModuleBase(nn.Module):
     def __name__(self) -> str:
         # vmap and its relatives ask a callable for its name.
         return str(type(self).__name__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_pickle(super().__getstate__())  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_module(self, state)
 
     def _described(self) -> dict[str, Any]:
         """Return what ``repr`` shows."""

@@ -40,6 +40,9 @@ class EnsembleModule(TensorDictModuleBase):
         torch.Size([5, 8, 1])
     """
 
+    # A pickle of the PyPI release looks this up before the module has its state.
+    _func_module_call = None
+
     def __init__(
         self, module: TensorDictModuleBase, num_copies: int, expand_input: bool = True
     ) -> None:

@@ -174,6 +174,11 @@ class AddStateIndependentNormalScale(nn.Module):
         weight = torch.full(self.scale_shape, float(init_value), device=device)
         self.state_independent_scale = nn.Parameter(weight) if make_param else nn.Buffer(weight)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if not hasattr(self, "_positive"):  # The PyPI release stores the name alone.
+            self._positive = mappings(self.scale_mapping)
+
     def forward(self, loc: Tensor, *others: Any) -> tuple[Any, ...]:
         """Return ``loc``, a scale of its shape, and then ``others``.
 
