@@ -28,6 +28,10 @@ class StackError(RuntimeError):
     """The members of a lazy stack hold, under one key, what cannot be stacked."""
 
 
+class MixedKindsError(RuntimeError, TypeError):
+    """What should be joined is of different kinds, such as a tensor and a container."""
+
+
 class ExclusiveKeysError(RuntimeError, KeyError):
     """Containers that should become one differ in their keys."""
 

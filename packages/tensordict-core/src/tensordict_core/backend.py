@@ -23,7 +23,7 @@ from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.attributes import describe_tensor
 from tensordict_core._convert.build import register_dataclass_converter
 from tensordict_core._dtensor import is_dtensor
-from tensordict_core._errors import blame, locked_error
+from tensordict_core._errors import MixedKindsError, blame, locked_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape
@@ -75,6 +75,7 @@ __all__ = [
     "IndexView",
     "Kind",
     "Level",
+    "MixedKindsError",
     "Move",
     "Names",
     "NoDefault",

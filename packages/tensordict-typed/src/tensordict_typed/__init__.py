@@ -6,8 +6,6 @@ from tensordict_typed._tensorclass import TensorClass
 from tensordict_typed._typed import TypedTensorDict
 from tensordict_typed._validation import ValidationError
 
-__version__ = "0.1.0"
-
 __all__ = [
     "TensorAttrs",
     "TensorClass",

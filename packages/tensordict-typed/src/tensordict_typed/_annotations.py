@@ -10,6 +10,8 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, NotRequired, Required, Union
 
+import torch
+
 _NOT_REQUIRED = re.compile(r"""["']?(\w+\.)*NotRequired\[""")
 # Their frames lie between a class statement and the code that reads the class.
 _CLASS_MACHINERY = frozenset({"abc", "types", "typing", __name__.partition(".")[0]})
@@ -74,4 +76,6 @@ def runtime_class(hint: Any) -> type | None:
     """Return the class of the values that a hint stands for, if it names one."""
     # A jaxtyping hint is a class of its own that only describes instances of ``array_type``.
     found = getattr(hint, "array_type", None) or typing.get_origin(hint) or hint
+    if isinstance(found, type(torch.FloatTensor)):  # These are no subclasses of ``Tensor``.
+        return torch.Tensor
     return found if isinstance(found, type) and found is not Any else None

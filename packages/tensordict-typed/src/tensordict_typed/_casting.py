@@ -17,6 +17,7 @@ from tensordict_typed._options import Options
 from tensordict_typed._schema import Field, Schema
 
 _NUMBERS = (bool, int, float)
+_NUMERIC_KINDS = "biufc"
 
 
 def storable(field: Field, value: Any, options: Options, size: Size) -> Any:
@@ -55,13 +56,14 @@ def _is_column(value: Any, size: Size) -> bool:
     if not (size and hasattr(value, "__array__") and hasattr(value, "__len__")):
         return False
     if isinstance(value, np.ndarray):
-        return value.dtype.kind not in "biufc" and value.shape[: len(size)] == size
+        return value.dtype.kind not in _NUMERIC_KINDS and value.shape[: len(size)] == size
     return len(value) == size[0]
 
 
 def _becomes_tensor(field: Field, value: Any, size: Size) -> bool:
     if not isinstance(value, _NUMBERS):
-        return isinstance(value, (np.ndarray, torch.SymInt, torch.SymFloat))
+        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS
+        return is_numeric or isinstance(value, (torch.SymInt, torch.SymFloat))
     classes = field.settled().classes
     if not classes or any(cls not in _NUMBERS for cls in classes):
         return True
@@ -89,8 +91,8 @@ def _as_annotated(field: Field, value: Any, size: Size) -> Any | None:
             return _as_container(target, value, size)
         if target is np.ndarray:
             return NonTensorData(np.asarray(value), batch_size=size)
-        if not isinstance(stated[0], type):
-            return None
+        if not isinstance(stated[0], type):  # Such as ``list[int]``, whose items are left alone.
+            return NonTensorData(value) if type(value) is target and not size else None
         if target is str and size and (isinstance(value, list) or _is_column(value, size)):
             return None  # One string for each row, which ``str`` would make one string of.
         return NonTensorData(value if isinstance(value, target) else target(value), batch_size=size)

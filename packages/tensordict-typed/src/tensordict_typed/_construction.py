@@ -71,7 +71,7 @@ def opening_init(written: Init) -> Init:
         object.__setattr__(self, "_lock_at_end", given.get("lock", self._is_immutable))
         for name, field in fields.items():
             if field.has_default or field.factory:
-                self._assign(name, field.initial_value())
+                self._set_field(name, field.initial_value())
         written(self, *args, **values)
         object.__setattr__(self, "_is_initialising", False)
         if self._lock_at_end:
@@ -158,7 +158,7 @@ def _assign_each(self: Any, values: dict[str, Any]) -> None:
     """Store the fields through the ``__setattr__`` of the class, which may be the author's."""
     for name, value in values.items():
         if self._is_immutable:
-            self._assign(name, value)
+            self._set_field(name, value)
         else:
             setattr(self, name, value)
 
@@ -178,5 +178,7 @@ def _lay_out_again(self: Any, batch_size: Any, device: Any, names: Any, lock: An
 
 def _signature(schema: Schema, keywords: tuple[str, ...]) -> inspect.Signature:
     fields = inspect.signature(schema.template.__init__)
-    extra = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=None) for k in keywords]
+    # Programs that read the signature take any name but these three for a field.
+    shown = [name for name in keywords if name != "lock"]
+    extra = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=None) for k in shown]
     return fields.replace(parameters=[*fields.parameters.values(), *extra])

@@ -16,16 +16,12 @@ import torch
 from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import Wrapper, allocate, is_branch, register_pytree
+from tensordict_core.backend import MixedKindsError, Wrapper, allocate, is_branch, register_pytree
 from tensordict_typed._flat import flat_row, flat_stack
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
 
 _ROW_INDICES = (int, slice, Tensor)
-
-
-class MixedClassesError(TypeError, RuntimeError):
-    """Instances to be joined are of unrelated tensorclasses."""
 
 
 def _field_property(name: str, unwraps: bool) -> property:
@@ -45,7 +41,7 @@ def _field_property(name: str, unwraps: bool) -> property:
         return self._field_value(name)
 
     def write(self: Declared, value: Any) -> None:
-        self._assign(name, value)
+        self._set_field(name, value)
 
     def delete(self: Declared) -> None:
         self._source.exclude(name, inplace=True)
@@ -72,6 +68,7 @@ class Declared(Wrapper):
     """A container with a schema."""
 
     _schema: ClassVar[Schema]
+    __expected_keys__: ClassVar[frozenset[str]]
     # The fields that the author has put no property in front of, and those of them that take a
     # tensor as it is.
     _plain: ClassVar[frozenset[str]] = frozenset()
@@ -113,7 +110,7 @@ class Declared(Wrapper):
             is_property = isinstance(found, property) and not is_core_member
             if not (is_property and (inherited or owner is cls)):
                 setattr(cls, name, _field_property(name, cls._is_tensorclass))
-        cls._schema = schema
+        cls._schema, cls.__expected_keys__ = schema, frozenset(schema.names)
         cls._plain = frozenset(k for k in schema.names if _is_field_property(getattr(cls, k)))
         cls._direct = frozenset() if cls._is_immutable or schema.options.autocast else cls._plain
         register_pytree(cls)
@@ -198,7 +195,7 @@ class Declared(Wrapper):
                 return item
         if not any(cls._is_tensorclass for cls in classes):
             return self._unwrapped()
-        raise MixedClassesError(
+        raise MixedKindsError(
             f"Cannot join instances of different classes: {sorted(c.__name__ for c in classes)}. "
             "Convert them with to_tensordict(), or keep them as they are with lazy_stack()."
         )
@@ -206,7 +203,7 @@ class Declared(Wrapper):
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         try:
             return super()._stack(items, dim, lazily_if_needed)
-        except MixedClassesError:
+        except MixedKindsError:
             if not lazily_if_needed:
                 raise
         return self._stack_lazily(items, dim)
@@ -215,7 +212,7 @@ class Declared(Wrapper):
         """Return what the attribute of a field gives."""
         raise NotImplementedError
 
-    def _assign(self, name: str, value: Any) -> None:
+    def _set_field(self, name: str, value: Any) -> None:
         """Do what assigning to the attribute of a field does."""
         raise NotImplementedError
 
@@ -256,7 +253,7 @@ class Declared(Wrapper):
             if not is_field and not _is_settable(getattr(type(self), name, None)):
                 raise self._schema.unknown_field(name)
         if name in self._plain:
-            self._assign(name, value)
+            self._set_field(name, value)
         else:
             object.__setattr__(self, name, value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from tensordict_core import TensorDict
 from tensordict_core.backend import Node, register_dataclass_converter
 from tensordict_typed._dataclass_methods import is_generated
 from tensordict_typed._definition import CastFilter
+from tensordict_typed._options import Options
 from tensordict_typed._schema import own_schema
 from tensordict_typed._tensorclass import TensorClass
 
@@ -91,23 +93,14 @@ def tensorclass(
         >>> batch[:2].image.shape, batch[0].subset
         (torch.Size([2, 28, 28]), 'train')
     """
-    options = {
-        "autocast": autocast,
-        "frozen": frozen,
-        "nocast": nocast,
-        "shadow": shadow,
-        "tensor_only": tensor_only,
-        "skip_post_init_on_rebuild": skip_post_init_on_rebuild,
-        "kw_only": kw_only,
-    }
-    keywords: dict[str, Any] = {name: True for name, value in options.items() if value}
+    options = Options(autocast, nocast, tensor_only, frozen, shadow, skip_post_init_on_rebuild)
+    keywords: dict[str, Any] = dict.fromkeys(options.chosen(), True)
+    if kw_only:
+        keywords["kw_only"] = True
     if cast_filter is not None:
         keywords["cast_filter"] = cast_filter
 
-    def decorate(plain: Any) -> Any:
-        return _remade(plain, keywords)
-
-    return decorate if cls is None else decorate(cls)
+    return functools.partial(_remade, keywords=keywords) if cls is None else _remade(cls, keywords)
 
 
 def _remade(cls: Any, keywords: dict[str, Any]) -> type:
@@ -180,6 +173,7 @@ def from_dataclass(
     frozen: bool = False,
     autocast: bool = False,
     nocast: bool = False,
+    inplace: bool = False,
     shadow: bool = False,
     tensor_only: bool = False,
     device: Any = None,
@@ -200,6 +194,7 @@ def from_dataclass(
         nocast: Likewise.
         shadow: Likewise.
         tensor_only: Likewise.
+        inplace: Only ``False`` is accepted: the dataclass itself is never changed.
         device: The device of the instance.
 
     Raises:
@@ -218,14 +213,9 @@ def from_dataclass(
     """
     if not dataclasses.is_dataclass(obj):
         raise TypeError(f"Expected a dataclass or an instance of one, got {obj!r}.")
-    given = {
-        "frozen": frozen,
-        "autocast": autocast,
-        "nocast": nocast,
-        "shadow": shadow,
-        "tensor_only": tensor_only,
-    }
-    options = tuple(name for name, value in given.items() if value)
+    if inplace:
+        raise TypeError("inplace=True is not supported: use the class that from_dataclass returns.")
+    options = Options(autocast, nocast, tensor_only, frozen, shadow).chosen()
     automatic = auto_batch_size or batch_dims is not None
     if isinstance(obj, type):
         if automatic or any(value is not None for value in (dest_cls, batch_size, device)):
@@ -244,7 +234,7 @@ def from_dataclass(
         # Kept as an object, the tensors of an inner dataclass would not follow the rows.
         if _holds_tensors(value):
             value = from_dataclass(value, batch_size=batch_size, nocast=cls._schema.options.nocast)
-        result._assign(spec.name, value)
+        result._set_field(spec.name, value)
     if automatic:
         result._source.auto_batch_size_(batch_dims)
     # The dataclass has run its own __post_init__ on these values already.

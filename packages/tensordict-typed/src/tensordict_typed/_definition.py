@@ -13,6 +13,7 @@ from tensordict_core.backend import NO_DEFAULT, FieldsForTorch, NoDefault
 from tensordict_typed._casting import check_tensor_only
 from tensordict_typed._construction import generated_init, opening_init
 from tensordict_typed._dataclass_methods import skip_generated
+from tensordict_typed._options import Options
 from tensordict_typed._replay import names_in_post_init
 from tensordict_typed._schema import Schema, inherited_options, own_schema
 from tensordict_typed._storage import FieldStorage
@@ -37,14 +38,8 @@ class Defined(FieldStorage):
         **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
-        given = {
-            "autocast": autocast,
-            "nocast": nocast,
-            "tensor_only": tensor_only,
-            "frozen": frozen,
-            "shadow": shadow,
-            "skip_post_init_on_rebuild": skip_post_init_on_rebuild,
-        }
+        switches = autocast, nocast, tensor_only, frozen, shadow, skip_post_init_on_rebuild
+        given = dict(zip(Options._fields, switches, strict=True))
         options = inherited_options(cls).overridden(**given)
         schema = Schema(cls, options, kw_only=kw_only, private=True)
         schema.keywords = {name: value for name, value in given.items() if value is not None}

@@ -20,6 +20,10 @@ class Options(NamedTuple):
     shadow: bool = False
     skip_post_init_on_rebuild: bool = False
 
+    def chosen(self) -> tuple[str, ...]:
+        """Return the names of those that are on."""
+        return tuple(name for name, value in self._asdict().items() if value)
+
     def overridden(self, **given: bool | None) -> Options:
         """Return these options with those that a subclass sets. ``None`` keeps one.
 

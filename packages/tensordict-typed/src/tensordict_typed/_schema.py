@@ -179,7 +179,7 @@ def inherited_options(cls: type) -> Options:
     for base in reversed(cls.__bases__):
         schema = getattr(base, "_schema", None)
         if isinstance(schema, Schema):
-            options = options.overridden(**{k: v for k, v in schema.options._asdict().items() if v})
+            options = options.overridden(**dict.fromkeys(schema.options.chosen(), True))
     return options
 
 

@@ -60,10 +60,10 @@ class FieldStorage(Declared):
 
     @classmethod
     def _from_tensordict(
-        cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None
+        cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None, safe: bool = True
     ) -> Self:
         """Return an instance over a tensordict from outside, and run ``__post_init__``."""
-        if not isinstance(tensordict, TensorDictBase):
+        if safe and not isinstance(tensordict, TensorDictBase):
             raise NotATensorDictError(
                 f"Expected a TensorDictBase instance but got {type(tensordict)}."
             )
@@ -111,7 +111,7 @@ class FieldStorage(Declared):
             if name in self._keys():
                 raise KeyError(f"{name} is present in both tensor and non-tensor dicts.")
             node._source.set_non_tensor(name, value)
-        return node
+        return node._locked_like(self) if given else node
 
     def _run_post_init(self, extras: Sequence[Any] | None = None) -> None:
         """Run ``__post_init__``. With no ``extras``, each ``InitVar`` needs a default."""
@@ -152,7 +152,7 @@ class FieldStorage(Declared):
 
     # Writing
 
-    def _assign(
+    def _set_field(
         self, name: str, value: Any, inplace: bool = False, non_blocking: bool = False
     ) -> None:
         if self._keeps_fields and name in self._keys():

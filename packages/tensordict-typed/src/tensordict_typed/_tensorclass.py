@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core import is_non_tensor
-from tensordict_core.backend import DeviceLike, SizeLike, class_of
+from tensordict_core.backend import DeviceLike, ObjectColumn, SizeLike, class_of
 from tensordict_keys import NestedKey, key_path
 from tensordict_typed._definition import Defined, missing_attribute
 from tensordict_typed._options import Options, subscript
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 # TorchRL reads ``__getattr__`` from a class whose options are in brackets, to chain its own to it.
 # Other classes go without unless they need it, since it slows every attribute down.
 _BRACKETED = (("__getattr__", missing_attribute),)
+_PROPERTIES = (property, functools.cached_property)
 
 
 class TensorClass(Defined, metaclass=PositionalFields):
@@ -85,7 +88,9 @@ class TensorClass(Defined, metaclass=PositionalFields):
         return subscript(cls, item, Options._fields, _BRACKETED)
 
     @classmethod
-    def from_tensordict(cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None) -> Self:
+    def from_tensordict(
+        cls, tensordict: Any, non_tensordict: dict[str, Any] | None = None, safe: bool | None = None
+    ) -> Self:
         """Return an instance that keeps its data in ``tensordict``. No leaf is copied.
 
         ``__post_init__`` runs, unless the data is consolidated, or lies in a file or a store.
@@ -96,13 +101,17 @@ class TensorClass(Defined, metaclass=PositionalFields):
         Args:
             tensordict: Any tensordict: in memory, a lazy stack, an HDF5 file or a store.
             non_tensordict: Python values for further fields.
+            safe: Deprecated. ``False`` skips the test that ``tensordict`` is one.
 
         Raises:
             TypeError: If it is not a tensordict.
             ValueError: If one of its keys is not a field.
             KeyError: If both arguments give the same field.
         """
-        return cls._from_tensordict(cls._with_nested_classes(tensordict), non_tensordict)
+        if safe is not None and not is_compiling():
+            warnings.warn("safe is deprecated: leave it out.", DeprecationWarning, stacklevel=2)
+        source = cls._with_nested_classes(tensordict)
+        return cls._from_tensordict(source, non_tensordict, safe is not False)
 
     @classmethod
     def from_dict(
@@ -144,22 +153,53 @@ class TensorClass(Defined, metaclass=PositionalFields):
         return dataclasses.fields(cls._schema.template)
 
     def get(self, key: NestedKey, default: Any = None, **ragged: Any) -> Any:
-        """Return a field as its attribute does, or an entry further down.
+        """Return a field or a property of the author's, or an entry further down.
 
         Args:
             key: The name of a field, or a nested key.
             default: The result if there is no such field or entry. A field that is ``None`` exists.
             **ragged: As for ``TensorDict.get``.
         """
+        if type(key) is str and key in self._plain and not ragged:
+            return getattr(self, key)
         *above, name = key_path(key)
         parent = self._branch(above)
-        if not isinstance(parent, FieldStorage) or name not in parent._schema.fields:
+        if not isinstance(parent, FieldStorage):
+            return super().get(key, default, **ragged)
+        if name not in parent._schema.fields:
+            member = getattr(type(parent), name, None)
+            if isinstance(member, _PROPERTIES) and not hasattr(TensorClass, name):
+                return getattr(parent, name)
             return super().get(key, default, **ragged)
         if ragged and not is_non_tensor(class_of(parent._describe(name))):
             value = super().get(key, None, **ragged)
             if value is not None:
                 return value
         return parent._field_value(name)
+
+    def get_at(self, key: NestedKey, index: Any, default: Any = None) -> Any:
+        """Return some rows of a field or an entry. A Python value comes as :meth:`get` gives it.
+
+        Args:
+            key: The name of a field, or a nested key.
+            index: The rows.
+            default: The result if there is no such field or entry.
+        """
+        value = super().get_at(key, index, default)
+        if type(value) is Tensor:
+            return value
+        if value is default:
+            return self.get(key, default)
+        return value._content() if isinstance(value, ObjectColumn) else value
+
+    def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
+        """Return the non-tensor entries with their keys, and then the fields that are ``None``.
+
+        Args:
+            include_nested: Also list the non-tensor entries of nested levels.
+        """
+        unset = [(name, None) for name in self._unset_fields()]
+        return (*super().non_tensor_items(include_nested), *unset)
 
     def set(
         self, key: NestedKey, value: Any, inplace: bool = False, non_blocking: bool = False
@@ -179,7 +219,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
         path = key_path(key)
         parent = self._branch(path[:-1])
         if isinstance(parent, FieldStorage):
-            parent._assign(path[-1], value, inplace, non_blocking)
+            parent._set_field(path[-1], value, inplace, non_blocking)
         else:
             self._set_path(path, value, inplace, non_blocking)
         return self
@@ -196,7 +236,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
         path = key_path(key)
         if len(path) > 1 or path[0] not in self._schema.fields:
             return super().del_(key)
-        self._assign(path[0], None)
+        self._set_field(path[0], None)
         return self
 
 

@@ -226,13 +226,15 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
             self._own_defaults = {**self._own_defaults, name: field.initial_value()}
         return self._own_defaults[name]
 
-    def _assign(self, name: str, value: Any) -> None:
+    def _set_field(self, name: str, value: Any) -> None:
         if value is None and name in self._schema.none_by_default:
             self._tensordict.exclude(name, inplace=True)
         else:
             self._set_path((name,), value, False, False)
 
     def _new_source(self, source: Any, given: dict[str, Any], batch_size: Any) -> TensorDict:
+        if type(self) is TypedTensorDict:
+            raise TypeError("TypedTensorDict has no fields: derive a class that declares some.")
         schema = self._schema
         keywords = {}
         for name in _KEYWORDS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +136,18 @@ def from_values(values: list[Any], ndim: int = 0) -> Any:
         size.append(len(rows[0]))
         rows = [item for row in rows for item in row]
     return containers.object_column._of(list(rows), Size(size))
+
+
+def with_objects_of(template: Any, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Keep a number from becoming a tensor, where a tensorclass in ``template`` holds an object."""
+    kept = dict(fields)
+    for key, value in fields.items():
+        model = template._describe(key) if isinstance(key, str) else None
+        if is_branch(model):
+            kept[key] = with_objects_of(model, value) if isinstance(value, dict) else value
+        elif template._is_tensorclass and isinstance(model, Node) and isinstance(value, Number):
+            kept[key] = containers.shared_object(value)
+    return kept
 
 
 def with_classes_of(template: Any, built: Any) -> Any:

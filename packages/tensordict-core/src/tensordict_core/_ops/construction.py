@@ -97,7 +97,7 @@ class Construction(TensorLike):
         This undoes :meth:`to_dict` on a tree with typed levels. No value of this container is used.
         """
         how = batching(batch_size, auto_batch_size, batch_dims)
-        fields = build.mapping_fields(input_dict, "from_dict_instance")
+        fields = build.with_objects_of(self, build.mapping_fields(input_dict, "from_dict_instance"))
         return cast(Self, build.with_classes_of(self, build.build(fields, how, device, names)))
 
     @classmethod
