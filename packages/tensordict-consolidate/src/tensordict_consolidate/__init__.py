@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 # The names of each module. Those that ``__all__`` leaves out are for the methods of core.
 _NAMES = {
     "block.packed": "from_pickle",
+    "checkpoint": "CheckpointMismatchError load_checkpoint save_checkpoint",
     "common.errors": """
         ChecksumError ForeignDataError FormatError LimitError MetadataError PickleRefusedError
         TooDeepError TruncatedError UnknownClassError UnstorableError VersionError
@@ -55,6 +56,11 @@ class _Package(ModuleType):
 sys.modules[__name__].__class__ = _Package
 
 if TYPE_CHECKING:
+    from tensordict_consolidate.checkpoint import (
+        CheckpointMismatchError,
+        load_checkpoint,
+        save_checkpoint,
+    )
     from tensordict_consolidate.common.errors import (
         ChecksumError,
         ForeignDataError,
@@ -82,6 +88,7 @@ if TYPE_CHECKING:
     from tensordict_consolidate.transport import RankMismatchError
 
 __all__ = [
+    "CheckpointMismatchError",
     "ChecksumError",
     "ForeignDataError",
     "FormatError",
@@ -105,8 +112,10 @@ __all__ = [
     "from_h5",
     "from_safetensors",
     "load",
+    "load_checkpoint",
     "load_memmap",
     "memmap",
     "save",
+    "save_checkpoint",
     "to_safetensors",
 ]

@@ -9,9 +9,16 @@ from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from tensordict_consolidate import checkpoint
 from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.rebuild import with_classes
-from tensordict_consolidate.common.errors import ForeignDataError, FormatError, KeyPath
+from tensordict_consolidate.common.errors import (
+    ChecksumError,
+    ForeignDataError,
+    FormatError,
+    KeyPath,
+    VersionError,
+)
 from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
@@ -76,7 +83,7 @@ class Format(NamedTuple):
         open: Validates the metadata. It raises ``ForeignDataError`` for another format.
         verify: Compares all the data with its checksums, if the format can have any.
         write: Called as ``write(td, path, progress=..., **options)``. It replaces the path
-            atomically, and takes bounded memory.
+            atomically, and takes bounded memory. ``None`` if the format is only read.
         options: Those that it takes, of ``checksum``, ``portable``, ``allow_pickle`` and
             ``attributes``.
         keeps_attribute: Tells whether it can store an attribute, from its key and its value.
@@ -87,7 +94,7 @@ class Format(NamedTuple):
     recognise: Callable[[Request], bool]
     open: Callable[[Request], Opened]
     verify: Callable[[Request, Progress], object] | None
-    write: Callable[..., object]
+    write: Callable[..., object] | None
     options: tuple[str, ...] = ()
     keeps_attribute: Callable[[KeyPath, Any], bool] = lambda key, value: False
 
@@ -122,6 +129,11 @@ def _write_safetensors(td: Any, path: str, *, progress: Progress, attributes: An
     write_safetensors(td, path, metadata=attributes and attributes[()], progress=progress)
 
 
+def _open_checkpoint(request: Request) -> Opened:
+    states = checkpoint.read_states(checkpoint.open_files(request.path), request.outline_only)
+    return Opened(checkpoint.as_tensordict(states), checkpoint.VERSION, has_checksums=True)
+
+
 def _is_hdf5(request: Request) -> bool:
     # A block of the user's may come first, of 512 bytes or a power of 2 more.
     return any(request.has(_HDF5_SIGNATURE, start) for start in (0, *(512 << n for n in range(20))))
@@ -143,6 +155,16 @@ FORMATS = (
         verify=_verify_consolidated,
         write=_write_consolidated,
         options=("checksum",),
+    ),
+    Format(
+        "checkpoint",
+        (),
+        recognise=lambda request: checkpoint.is_checkpoint(request.path, request.source),
+        open=_open_checkpoint,
+        verify=lambda request, progress: [
+            file.verify(progress) for file in checkpoint.open_files(request.path)
+        ],
+        write=None,
     ),
     Format(
         "memmap",
@@ -213,11 +235,14 @@ def open_stored(
 def _open(request: Request) -> Stored:
     errors = []
     for row in FORMATS:
-        if row.recognise(request):
-            try:
+        try:
+            if row.recognise(request):
                 return Stored(row, request, row.open(request))
-            except FormatError as error:
-                errors.append(error)
+        except FormatError as error:
+            # The format is certain, and yet a checkpoint would open as plain safetensors.
+            if isinstance(error, (ChecksumError, VersionError)):
+                raise
+            errors.append(error)
     # A reader that found its own format damaged knows more than those that found another.
     raise next((error for error in errors if not isinstance(error, ForeignDataError)), errors[-1])
 

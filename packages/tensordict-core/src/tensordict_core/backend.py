@@ -22,7 +22,7 @@ from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.attributes import describe_tensor
 from tensordict_core._convert.build import register_dataclass_converter
-from tensordict_core._dtensor import is_dtensor
+from tensordict_core._dtensor import is_dtensor, local_part, spread_like
 from tensordict_core._errors import MixedKindsError, blame, locked_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
@@ -113,6 +113,7 @@ __all__ = [
     "jagged_from_parts",
     "jagged_parts",
     "leaf_shape",
+    "local_part",
     "locked_error",
     "move_entry",
     "moved_names",
@@ -133,6 +134,7 @@ __all__ = [
     "row_count",
     "same_object",
     "split",
+    "spread_like",
     "took_tensors",
     "whole",
     "write_count",

@@ -65,6 +65,7 @@ EXPORTS: Final = {
         LazyStackedTensorDict LazyStackedTensorDictStore MemoryMappedTensor PersistentTensorDict
         TensorCollection TensorDict TensorDictBase TensorDictParams TensorDictStore TypedTensorDict
         PackLayout UnbatchedTensor __version__ as_tensordict_module
+        load_checkpoint save_checkpoint
         from_safetensors to_safetensors
         {_FACTORIES} {_FUNCTIONS} {_FUNCTIONAL} {_TENSORCLASS} {_UTILITIES} {_TYPED_MODULES}
     """,

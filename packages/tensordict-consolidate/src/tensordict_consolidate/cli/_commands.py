@@ -29,7 +29,7 @@ _ATTRIBUTES_NAMED = 5
 
 def format_named(name: str) -> Format:
     """Parse the argument of ``--to``."""
-    rows = {row.name: row for row in FORMATS}
+    rows = {row.name: row for row in FORMATS if row.write is not None}
     if name not in rows:
         raise ArgumentTypeError(f"{name!r} is none of {', '.join(rows)}")
     return rows[name]
@@ -82,6 +82,7 @@ def convert(arguments: Namespace) -> int:
         # Damage must not pass into a file that no longer shows it.
         _verify_checksums(stored, total)
         with _bar("writing", total) as bar:
+            assert row.write is not None
             row.write(stored.opened.td, target, progress=bar.update, **options)
     if lost:
         print(f"tensordict: {lost}", file=sys.stderr)

@@ -156,10 +156,10 @@ def check_tensor(name: str, source: Source, path: KeyPath) -> None:
     raise UnstorableError(f"Cannot store {show_key(path)}: {cause}.")
 
 
-def write_tensors(
-    path: PathLike, tensors: Mapping[str, Source], metadata: Mapping[str, str], progress: Progress
-) -> None:
-    """Write checked tensors to a file, a few megabytes at a time."""
+def plan_file(
+    tensors: Mapping[str, Source], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, Source]]:
+    """Return how a file of checked tensors starts, and those in the order in which they follow."""
     # With the widest elements first, each tensor starts at a multiple of its own.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {METADATA: metadata}
@@ -171,9 +171,17 @@ def write_tensors(
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     checks.check_write_size(len(text), ())
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, dict(ordered)
+
+
+def write_tensors(
+    path: PathLike, tensors: Mapping[str, Source], metadata: Mapping[str, str], progress: Progress
+) -> None:
+    """Write checked tensors to a file, a few megabytes at a time."""
+    header, ordered = plan_file(tensors, metadata)
     with replacing(path) as draft, open(draft, "wb") as file:
-        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for _, source in ordered:
+        file.write(header)
+        for source in ordered.values():
             for _, data in source.pieces():
                 file.write(data)
                 if progress is not None:

@@ -1,0 +1,71 @@
+"""Times checkpoints beside ``torch.save`` and ``torch.load``, and prints our time over torch's.
+
+Both sides take turns in one run, at equal durability: a new file is not synced, and one that
+replaces another is synced and renamed into place. Loading ends with the objects restored.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from tensordict import load_checkpoint, save_checkpoint
+from tensordict_consolidate.common.files import replacing, sync_file
+
+ROUNDS = 7
+# Layers, and the width of each.
+MODELS = {"few large tensors": (8, 1536), "many small tensors": (300, 64)}
+
+
+def run_of(layers, width):
+    model = nn.Sequential(*[nn.Linear(width, width) for _ in range(layers)])
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def save_with_torch(path, run):
+    with replacing(path) as draft:
+        torch.save({name: part.state_dict() for name, part in run.items()}, draft)
+
+
+def load_with_torch(path, run):
+    for name, state in torch.load(path).items():
+        run[name].load_state_dict(state)
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def one_round(path, run, save, load):
+    times = {"save": timed(save, path, run)}
+    sync_file(path)
+    times["replace"] = timed(save, path, run)
+    fresh = {**run, "optimizer": torch.optim.AdamW(run["model"].parameters())}
+    times["load"] = timed(load, path, fresh)
+    path.unlink()
+    return times
+
+
+def main():
+    for name, size in MODELS.items():
+        run = run_of(*size)
+        run["model"](torch.ones(size[1])).sum().backward()
+        run["optimizer"].step()
+        sides = (save_checkpoint, load_checkpoint), (save_with_torch, load_with_torch)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "run")
+            rounds = [[one_round(path, run, *side) for side in sides] for _ in range(ROUNDS)]
+        megabytes = 3 * sum(weight.nbytes for weight in run["model"].parameters()) / 1e6
+        print(f"{name}, {megabytes:.0f} MB")
+        for job in rounds[0][0]:
+            ours, theirs = (statistics.median(pair[at][job] for pair in rounds) for at in (0, 1))
+            print(f"  {job:8}{ours * 1e3:7.0f} ms{theirs * 1e3:7.0f} ms{ours / theirs:7.2f}")
+
+
+if __name__ == "__main__":
+    main()
