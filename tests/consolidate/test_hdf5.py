@@ -1,28 +1,23 @@
 """HDF5 files: ours, those of h5py's users, and damaged ones."""
 
-import fractions
-import os
 import pickle
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from support.disk import ODD_KEYS, content, in_fork, rows, trees
+from support.disk import content, in_fork, rows
 from tensordict import (
-    NonTensorData,
     NonTensorStack,
-    PersistentTensorDict,
     TensorDict,
-    UnbatchedTensor,
     from_h5,
-    lazy_stack,
 )
-from tensordict_consolidate import ChecksumError, FormatError, UnstorableError, allocate_h5
-from tensordict_consolidate.hdf5 import h5_format
+from tensordict_consolidate import FormatError
+from tensordict_consolidate.cli import main
+from tensordict_consolidate.registry import open_stored
 
 h5py = pytest.importorskip("h5py")
 
@@ -30,183 +25,6 @@ h5py = pytest.importorskip("h5py")
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "data.h5"
-
-
-@given(td=trees())
-def test_round_trip(tmp_path_factory, td):
-    file = tmp_path_factory.getbasetemp() / "round_trip.h5"
-    with td.to_h5(file, checksum=True, compression="gzip") as written:
-        assert content(written) == content(td)
-    with from_h5(file, verify=True) as stored:
-        assert content(stored.to_tensordict()) == content(td)
-        assert h5_format(stored) == (1, True)
-
-
-def test_odd_keys(file):
-    td = TensorDict({key: {key: torch.rand(1)} for key in ODD_KEYS})
-    with td.to_h5(file) as stored:
-        assert content(stored) == content(td)
-        assert all(torch.equal(stored[key, key], td[key, key]) for key in ODD_KEYS)
-        assert stored.get("A/A") is None
-
-
-def cube():
-    numbers = torch.arange(60).view(3, 4, 5)
-    words = NonTensorStack._of([str(n) for n in range(60)], numbers.shape)
-    wide = torch.stack([numbers, -numbers], -1).bfloat16()
-    return TensorDict({"x": numbers, "n": {"wide": wide}, "words": words}, numbers.shape)
-
-
-def item(length):
-    position = st.integers(-length, length - 1)
-    bound = st.none() | st.integers(-6, 6)
-    return st.one_of(
-        position,
-        position.map(torch.tensor),
-        st.builds(slice, bound, bound, st.integers(1, 3)),
-        st.lists(position, min_size=3, max_size=3).map(torch.tensor),
-        st.lists(position, min_size=2, max_size=2).map(lambda at: torch.tensor(at)[:, None]),
-    )
-
-
-@st.composite
-def indices(draw):
-    if draw(st.integers(0, 9)) == 0:
-        return (cube()["x"][..., 0] % draw(st.integers(1, 7)) == 1,)
-    items = [draw(item(length)) for length in (3, 4, 5)[: draw(st.integers(1, 3))]]
-    if draw(st.booleans()):
-        items.insert(draw(st.integers(0, len(items))), draw(st.sampled_from([None, True, ...])))
-    return tuple(items)
-
-
-@settings(max_examples=100)
-@given(index=indices())
-def test_any_index_reads_and_writes_as_in_memory(tmp_path_factory, index):
-    wanted = cube()
-    with wanted.to_h5(tmp_path_factory.getbasetemp() / "cube.h5") as stored:
-        assert content(stored[index].to_tensordict()) == content(wanted[index])
-        new = wanted.flip(0)[index].clone()
-        stored[index], wanted[index] = new, new
-        assert content(stored) == content(wanted)
-
-
-def test_only_the_rows_are_read_and_written(file):
-    schema = {"x": ([1000], torch.float64)}
-    options = {"storage": "h5", "filename": file, "chunks": (1, 1000)}
-    with TensorDict.from_schema(schema, batch_size=[10**9], **options) as stored:
-        picks = torch.randint(10**9, (600,), generator=torch.Generator().manual_seed(0))
-        values = torch.rand(600, 1000, dtype=torch.float64)
-        stored[picks] = {"x": values}
-        assert torch.equal(stored[picks.flip(0)]["x"], values.flip(0))
-        with pytest.raises(IndexError):
-            stored.get_at("x", [10**9])
-    assert file.stat().st_size < 10_000_000
-
-
-def test_entries_change_in_the_file_and_other_handles_see_it(file):
-    with rows().to_h5(file) as stored, from_h5(file, mode="r+") as other:
-        assert other["a"].dtype is torch.float32
-        stored["a"] = torch.ones(4, 3, dtype=torch.int8)
-        stored["n", "b"] = torch.zeros(4, 2)
-        stored.rename_key_("n", "m")
-        stored[1] = {"late": 5}
-        stored.names = ["t"]
-        assert other["a"].dtype is torch.int8 and "n" not in other
-    with from_h5(file) as stored:
-        assert (stored["m"].names, stored["late"].tolist()) == (["t"], [0, 5, 0, 0])
-        assert not stored["m", "b"].any()
-        with pytest.raises(RuntimeError, match="read-only"):
-            stored[0] = {"late": 1}
-    with pytest.raises(ValueError, match="closed"):
-        stored.get("a", None)
-
-
-def test_objects_of_another_form_rewrite_their_dataset(file):
-    td = TensorDict(split="train", word=NonTensorStack("a", "b"), batch_size=[2])
-    with td.to_h5(file) as stored:
-        stored[0] = {"split": "train", "word": (1, None)}
-        assert stored["split"] == "train"
-        stored[1] = {"split": "test", "word": "z"}
-        assert (stored["split"], stored["word"]) == (["train", "test"], [(1, None), "z"])
-
-
-def test_a_refused_write_changes_nothing(file):
-    td = rows().set("s", "text")
-    odd = NonTensorData(fractions.Fraction(1, 3))
-    td.to_h5(file).close()
-    for refused in (
-        rows().set("z", odd),
-        lazy_stack([rows(), rows().set("z", torch.ones(4))]),
-        lazy_stack([TensorDict(z=torch.ones(n)) for n in (1, 2)]),
-        TensorDict(z=torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)),
-    ):
-        with pytest.raises(UnstorableError, match="'z'"):
-            refused.to_h5(file)
-    with pytest.raises(TypeError, match="compresion"):
-        PersistentTensorDict(filename=file, mode="w", compresion="gzip")
-    with pytest.raises(ValueError, match="unavailable"):
-        td.to_h5(file, compression="none such")
-    with from_h5(file, mode="r+") as stored:
-        with pytest.raises(UnstorableError):
-            stored[0] = {"a": 9.0, "s": odd}
-        with pytest.raises(UnstorableError):
-            stored["n"] = {"z": odd}
-        assert content(stored) == content(td)
-    assert os.listdir(file.parent) == [file.name]
-
-
-def test_a_full_disk_keeps_the_old_file(file):
-    resource = pytest.importorskip("resource", reason="needs Unix")
-    rows().to_h5(file).close()
-
-    def write():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
-        with pytest.raises((OSError, RuntimeError)):
-            rows(100_000).to_h5(file, atomic=True)
-
-    assert in_fork(write) == 0
-    with from_h5(file) as stored:
-        assert content(stored) == content(rows())
-
-
-def test_a_lazy_stack_is_stored_dense(file):
-    members = [rows(start=start).set("s", str(start)) for start in range(2)]
-    with lazy_stack(members, 1).to_h5(file) as stored:
-        assert content(stored) == content(torch.stack(members, 1))
-
-
-def test_nested_handles_follow_the_lock(file):
-    with rows().to_h5(file) as stored:
-        child = stored["n"]
-        stored.lock_()
-        with pytest.raises(RuntimeError, match="locked"):
-            child["new"] = torch.ones(4)
-        with pytest.raises(RuntimeError, match="locked graph"):
-            child.unlock_()
-        child.lock_()
-        stored.unlock_()
-        child["new"] = torch.ones(4)
-
-
-def test_a_pickle_reopens_the_file_and_never_empties_it(file):
-    with PersistentTensorDict(filename=file, mode="w", batch_size=[1000]) as stored:
-        stored.update(rows(1000))
-        message = pickle.dumps(stored["n"])
-        assert len(message) < 1000
-        twin = pickle.loads(message)
-        twin.set_at_("b", -1, 0)
-        assert stored["n", "b"][:2, 0].tolist() == [-1, 11]
-        assert content(pickle.loads(pickle.dumps(stored[2:4]))) == content(rows(2, start=2))
-
-
-def test_from_dict(file):
-    data = {"a": torch.ones(2, 3), "n": {"b": torch.ones(2, 3, 4)}}
-    for options, size in [({}, (2, 3)), ({"batch_dims": 1}, (2,)), ({"batch_size": []}, ())]:
-        with PersistentTensorDict.from_dict(data, file, **options) as stored:
-            assert stored.batch_size == size
-    with PersistentTensorDict.from_dict(rows(), file, batch_size=[], device="meta") as stored:
-        assert stored["a"].is_meta and (stored.filename, stored.mode) == (str(file), "r+")
 
 
 def test_a_file_of_an_h5py_user_opens_as_it_is(file):
@@ -223,7 +41,7 @@ def test_a_file_of_an_h5py_user_opens_as_it_is(file):
         raw.create_dataset("lists", (3,), h5py.vlen_dtype("i4"))[1] = [4, 5]
     with from_h5(file, mode="r+") as stored:
         assert (stored.batch_size, stored["g"].batch_size) == ((3,), (3, 5))
-        assert h5_format(stored) == (None, False) and "type" not in stored
+        assert "type" not in stored
         stored[[2, 0]] = {"x": torch.tensor([[7, 7], [8, 8]]), "name": NonTensorStack("q", "r")}
         picked = stored[[2, 1, 1]].to_tensordict()
         assert picked["link"].tolist() == [[7, 7], [2, 3], [2, 3]]
@@ -252,27 +70,6 @@ def test_batch_sizes_are_inferred_on_request_or_where_the_stored_one_no_longer_f
         del stored["empty"]
     with from_h5(file) as stored:
         assert stored.batch_size == (1, 3)
-
-
-def test_links_that_lead_nowhere_or_in_a_circle(file):
-    for link in (lambda raw: h5py.SoftLink("/none"), lambda raw: raw["/"]):
-        with h5py.File(file, "w") as raw:
-            raw["g/bad"] = link(raw)
-        with pytest.raises(FormatError, match=r"data\.h5.*'bad'"):
-            from_h5(file)
-
-
-def test_verify_names_the_leaf(file):
-    with rows().to_h5(file, checksum=True) as stored:
-        stored["c"] = "added later"
-        stored["a"] = torch.ones(4)
-    with from_h5(file, mode="r+", verify=True) as stored:
-        stored.file["n/b"][0] = 1
-    with pytest.raises(ChecksumError, match=r"\('n', 'b'\)"):
-        from_h5(file, verify=True)
-    rows().to_h5(file).close()
-    with pytest.raises(ChecksumError, match="checksum=True"):
-        from_h5(file, verify=True)
 
 
 @pytest.mark.parametrize(
@@ -320,14 +117,6 @@ def test_changed_or_cut_bytes_never_verify_as_other_data(file):
     assert in_fork(read_all) == 0
 
 
-@pytest.mark.cuda
-def test_cuda_tensors(file):
-    with rows().cuda().to_h5(file) as stored:
-        picks = torch.tensor([3, 0], device="cuda")
-        stored[picks] = rows(2).cuda()
-        assert stored[picks]["a"].is_cuda and stored["a"].tolist() == [1, 1, 2, 0]
-
-
 @pytest.mark.parametrize("use_buffer", [False, True])
 def test_consolidating_over_a_file_that_is_open_for_writing_is_refused(use_buffer, file):
     with rows().to_h5(file) as stored:
@@ -347,15 +136,173 @@ def test_a_reader_keeps_its_data_when_the_file_is_consolidated_over(file):
     assert TensorDict.from_consolidated(file)["large"].equal(torch.ones(100_000))
 
 
-def test_an_allocated_file_keeps_the_objects_of_its_model(file):
-    model = TensorDict(x=torch.ones(2, device="meta"), y=torch.ones(2), s="text", batch_size=[2])
-    with allocate_h5(model, file) as stored:
-        assert (stored["x"].tolist(), stored["y"].tolist(), stored["s"]) == ([0, 0], [0, 0], "text")
+@pytest.mark.parametrize("kind", ["nowhere", "no file", "itself", "ancestor", "no dtype"])
+def test_an_entry_that_cannot_be_read_is_named_and_leaves_the_others(file, kind):
+    with h5py.File(file, "w") as raw:
+        raw["g/x"] = [1, 2]
+        if kind == "no dtype":
+            (int24 := h5py.h5t.STD_I32LE.copy()).set_size(3)
+            h5py.h5d.create(raw["g"].id, b"bad", int24, h5py.h5s.create_simple((2,)))
+        else:
+            raw["g/bad"] = {
+                "nowhere": h5py.SoftLink("/none"),
+                "no file": h5py.ExternalLink("none.h5", "/x"),
+                "itself": h5py.SoftLink("/g/bad"),
+                "ancestor": raw["/"],
+            }[kind]
+    with from_h5(file, mode="r+") as stored:
+        assert stored[1]["g", "x"] == 2
+        with pytest.raises(FormatError, match=r"data\.h5.*'bad'"):
+            stored.to_tensordict()
+        del stored["g", "bad"]
+        assert list(stored.to_tensordict().keys(True, True)) == [("g", "x")]
 
 
-def test_a_model_that_cannot_be_allocated_leaves_the_old_file(file):
-    rows().to_h5(file).close()
-    with pytest.raises(UnstorableError, match="'u'"):
-        allocate_h5(TensorDict(u=UnbatchedTensor(torch.ones(3)), batch_size=[2]), file)
+@pytest.mark.parametrize("kind", ["hard", "soft", "external"])
+def test_set_rebinds_a_link_and_a_write_in_place_follows_it(file, kind):
+    other = file.with_name("other.h5")
+    with h5py.File(other, "w") as raw:
+        raw["raw"] = [0, 0]
+    with h5py.File(file, "w") as raw:
+        raw["raw"] = [0, 0]
+        links = {"soft": h5py.SoftLink("/raw"), "external": h5py.ExternalLink("other.h5", "/raw")}
+        raw["alias"] = links.get(kind, raw["raw"])
+    with from_h5(file, mode="r+") as stored:
+        stored[0] = {"alias": 1}
+        stored["alias"] = torch.tensor([9, 9])
+        assert stored["alias"].tolist() == [9, 9]
+    with h5py.File(other if kind == "external" else file) as raw:
+        assert raw["raw"][:].tolist() == [1, 0]
+
+
+def test_a_soft_link_follows_the_name(file):
+    with h5py.File(file, "w") as raw:
+        raw["current"], raw["next"], raw["latest"] = [1], [2], h5py.SoftLink("/current")
+    with from_h5(file, mode="r+") as stored:
+        assert stored["latest"] == 1
+        assert stored.rename_key_("next", "current")["latest"] == 2
+
+
+def test_a_group_in_another_file_is_pickled_and_renamed_as_that(file):
+    with h5py.File(file.with_name("other.h5"), "w") as raw:
+        raw["data/x"], raw["data/s"] = [7, 8], ["a", "b"]
+    with h5py.File(file, "w") as raw:
+        raw["data/x"], raw["theirs"] = [1, 2], h5py.ExternalLink("other.h5", "/data")
     with from_h5(file) as stored:
-        assert content(stored) == content(rows())
+        assert stored["theirs", "s"] == ["a", "b"]
+        assert pickle.loads(pickle.dumps(stored["theirs"]))["x"].tolist() == [7, 8]
+    with from_h5(file, mode="r+") as stored:
+        assert stored.rename_key_(("theirs", "x"), "x")["x"].tolist() == [7, 8]
+
+
+def test_the_pickle_of_a_writer_opens_beside_a_reader(file):
+    with rows().to_h5(file) as stored:
+        message = pickle.dumps(stored)
+    with from_h5(file):
+        assert content(pickle.loads(message)) == content(rows())
+
+
+@pytest.mark.parametrize(
+    "index", [1, [2, 0], (slice(None), 1), ([3, 1], [0, 2]), (slice(1, 3), [2, 0], 1), (0, 1, 1)]
+)
+def test_array_elements_are_trailing_dimensions(file, index):
+    wanted = torch.arange(24.0).view(4, 3, 2)
+    with h5py.File(file, "w") as raw:
+        raw.create_dataset("xyz", (4,), np.dtype(("f4", (3, 2))), chunks=(2,))[...] = wanted.numpy()
+    with from_h5(file, mode="r+") as stored:
+        assert stored[index]["xyz"].equal(wanted[index])
+        stored[index] = {"xyz": -wanted[index]}
+        wanted[index] = -wanted[index]
+        assert stored["xyz"].equal(wanted)
+
+
+@pytest.mark.parametrize("target", ["out.td", "out.h5", "out.mm", "out.safetensors"])
+def test_records_and_enums_are_written_and_converted(file, target, capsys):
+    plain = np.array([(3, (0, 1)), (7, (2, 3))], dtype=[("step", "i4"), ("at", "f8", (2,))])
+    named = np.array([("a", 1), ("b", 2)], dtype=[("name", h5py.string_dtype()), ("n", "i2")])
+    with h5py.File(file, "w") as raw:
+        raw["log"], raw["named"], raw["legend"] = plain, named, ["x", "y", "z"]
+        raw["mode"] = np.array([0, 1], h5py.enum_dtype({"off": 0, "on": 1}, "i1"))
+    with from_h5(file, mode="r+") as stored:
+        stored[0] = stored[1].exclude("named", "legend")
+        assert stored.file["log"].dtype == plain.dtype and stored["mode"].tolist() == [1, 1]
+    out = file.with_name(target)
+    assert main(["convert", str(file), str(out)]) == 0
+    assert "'enum' of 'mode'" in capsys.readouterr().err
+    with open_stored(str(out)) as converted:
+        row = converted.opened.td[0]
+        assert (row["log"]["step"], row["log"]["at"].tolist()) == (7, [2, 3])
+        assert (row["named"]["name"], row["legend"].tolist()) == (b"a", ["x", "y", "z"])
+
+
+SWMR_WRITER = """
+import sys, h5py
+with h5py.File(sys.argv[1], "w", libver="latest") as file:
+    loss = file.create_dataset("loss", data=[1.0, 2.0], maxshape=(None,))
+    file.swmr_mode = True
+    input("ready\\n")
+    loss.resize((3,))
+    loss[1:] = [5.0, 3.0]
+    loss.flush()
+    input("flushed\\n")
+"""
+
+
+def test_a_file_that_another_process_is_appending_to(file):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", SWMR_WRITER, file], **pipes) as writer:
+        try:
+            assert writer.stdout.readline() == b"ready\n"
+            with from_h5(file) as two, from_h5(file, batch_size=[]) as growing:
+                assert two["loss"].tolist() == growing["loss"].tolist() == [1, 2]
+                writer.stdin.write(b"\n")
+                assert writer.stdout.readline() == b"flushed\n"
+                assert (two[-1]["loss"], two["loss"].tolist()) == (5, [1, 5])
+                assert growing["loss"].tolist() == [1, 5, 3]
+        finally:
+            writer.kill()
+
+
+def test_a_forked_child_reads_but_does_not_write(file):
+    with rows().to_h5(file) as stored:
+
+        def child():
+            assert content(stored) == content(rows())
+            with pytest.raises(PermissionError, match="forked"):
+                stored[0] = {"a": 5.0}
+
+        assert in_fork(child) == 0
+
+
+def test_a_missing_filter_is_named(file):
+    with h5py.File(file, "w") as raw:
+        options = {"compression": 32008, "allow_unknown_filter": True}
+        raw.create_dataset("x", (4,), "i1", **options).id.write_direct_chunk((0,), b"1234")
+    with from_h5(file) as stored, pytest.raises(FormatError, match=r"'x'.*filter 32008"):
+        stored["x"]
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("holder", ["plain", "compressed", "records", "attribute"])
+def test_a_damaged_heap_never_hangs_a_reader(file, holder, mode):
+    texts = [f"text {n}" for n in range(5000)]
+    with h5py.File(file, "w") as raw:
+        if holder == "attribute":
+            raw.attrs["__tensordict__"] = '{"batch_size": [5000], "version": 1}'
+        elif holder == "records":
+            raw["text"] = np.array([(text,) for text in texts], [("s", h5py.string_dtype())])
+        else:
+            raw.create_dataset(
+                "text", data=texts, compression=4 if holder == "compressed" else None
+            )
+    data = bytearray(file.read_bytes())
+    start = data.index(b"GCOL") + 16
+    data[start : start + 512] = bytes(512)
+    file.write_bytes(data)
+
+    def read():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        with pytest.raises(FormatError, match="heap"):
+            from_h5(file, mode=mode)[1:]["text"]
+
+    assert in_fork(read) == 0

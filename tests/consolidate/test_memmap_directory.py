@@ -323,8 +323,8 @@ def test_from_schema_gives_zeros(tmp_path, storage):
 
 
 def test_from_schema_refuses_what_it_would_ignore():
-    with pytest.raises(ValueError, match="zarr"):
-        TensorDict.from_schema({}, storage="zarr")
+    with pytest.raises(ValueError, match="tape"):
+        TensorDict.from_schema({}, storage="tape")
     with pytest.raises(ValueError, match="CPU"):
         TensorDict.from_schema({}, storage="memmap", device="meta")
     with pytest.raises(TypeError, match="prefix"):

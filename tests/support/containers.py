@@ -12,7 +12,7 @@ from tensordict_core import IndexView
 
 IN_MEMORY = ["dense", "lazy", "lazy_last", "view", "typed", "typed_lazy", "tensorclass", "params"]
 PACKED = ["consolidated", "memmap"]
-REMOTE = ["h5", "store", "lazy_store"]
+REMOTE = ["h5", "zarr", "store", "lazy_store"]
 KINDS = IN_MEMORY + PACKED + REMOTE
 # Their keys are fixed: by a lock, or by the fields of a class.
 FIXED_KEYS = ["consolidated", "memmap", "tensorclass"]
@@ -75,6 +75,8 @@ def build(kind, td, folder=None, redis_address=None):
         return td.memmap(folder / f"memmap{next(_serial)}")
     if kind == "h5":
         return td.to_h5(folder / f"data{next(_serial)}.h5")
+    if kind == "zarr":
+        return td.to_zarr(folder / f"data{next(_serial)}.zarr")
     if kind == "store":
         return tensordict.TensorDictStore.from_tensordict(td, **redis_address)
     assert kind == "lazy_store"
@@ -92,7 +94,7 @@ def _maker(request, folder):
 
     make.kind = kind
     yield make
-    if kind == "h5":
+    if kind in ("h5", "zarr"):
         for handle in opened:
             handle.close()
 

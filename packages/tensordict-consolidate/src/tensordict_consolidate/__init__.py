@@ -20,11 +20,11 @@ _NAMES = {
     "consolidation": "consolidate is_consolidated",
     "formats.consolidated": "from_bytes from_consolidated to_bytes",
     "formats.safetensors": "from_safetensors to_safetensors",
-    "hdf5": "PersistentTensorDict allocate_h5 from_h5 to_h5",
     "memmap": """
         MemoryMappedTensor allocate_memmap load load_memmap make_memmap make_memmap_from_tensor
         memmap memmap_ memmap_like save
     """,
+    "persistent": "PersistentTensorDict allocate_arrays from_h5 from_zarr open_arrays",
     "store": "LazyStackedTensorDictStore StoreError StoreUnavailableError TensorDictStore",
     "transport": """
         RankMismatchError all_gather broadcast from_remote_init gather_and_stack init_remote recv
@@ -77,8 +77,8 @@ if TYPE_CHECKING:
     from tensordict_consolidate.common.future import TensorDictFuture
     from tensordict_consolidate.formats.consolidated import from_consolidated
     from tensordict_consolidate.formats.safetensors import from_safetensors, to_safetensors
-    from tensordict_consolidate.hdf5 import PersistentTensorDict, from_h5
     from tensordict_consolidate.memmap import MemoryMappedTensor, load, load_memmap, memmap, save
+    from tensordict_consolidate.persistent import PersistentTensorDict, from_h5, from_zarr
     from tensordict_consolidate.store import (
         LazyStackedTensorDictStore,
         StoreError,
@@ -111,6 +111,7 @@ __all__ = [
     "from_consolidated",
     "from_h5",
     "from_safetensors",
+    "from_zarr",
     "load",
     "load_checkpoint",
     "load_memmap",

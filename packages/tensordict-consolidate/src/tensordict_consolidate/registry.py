@@ -26,8 +26,8 @@ from tensordict_consolidate.formats.consolidated import ConsolidatedFile
 from tensordict_consolidate.formats.safetensors import is_index, open_safetensors, write_safetensors
 from tensordict_consolidate.formats.trailer import verify_data, write_trailer
 from tensordict_consolidate.formats.writing import write_file
-from tensordict_consolidate.hdf5 import from_h5, h5_format, write_h5
 from tensordict_consolidate.memmap import open_memmap, write_memmap
+from tensordict_consolidate.persistent import describe_arrays, file_class, open_arrays, write_arrays
 
 # What a file says about its entries, beside their values: by key, then by name.
 Attributes: TypeAlias = Mapping[KeyPath, Mapping[str, Any]]
@@ -64,7 +64,7 @@ class Opened(NamedTuple):
         td: The tensordict.
         version: That of our format, or ``None`` if other software wrote the data.
         has_checksums: Whether ``Format.verify`` has something to compare the data with.
-        attributes: The attributes of an HDF5 file, or the metadata of a safetensors file.
+        attributes: The attributes in HDF5 or Zarr, or the metadata of a safetensors file.
     """
 
     td: Any
@@ -139,9 +139,27 @@ def _is_hdf5(request: Request) -> bool:
     return any(request.has(_HDF5_SIGNATURE, start) for start in (0, *(512 << n for n in range(20))))
 
 
-def _open_hdf5(request: Request) -> Opened:
-    td = request.closing.enter_context(contextlib.closing(from_h5(request.path, mode="r")))
-    return Opened(td, *h5_format(td))
+def _is_zarr(request: Request) -> bool:
+    return any(os.path.isfile(os.path.join(request.path, n)) for n in ("zarr.json", ".zgroup"))
+
+
+def _array_format(name: str, suffixes: tuple[str, ...], recognise: Any, *options: str) -> Format:
+    """Return the row of HDF5 or of Zarr."""
+
+    def opened(request: Request, verify: bool = False) -> Any:
+        td = open_arrays(name, request.path, allow_pickle=request.allow_pickle, verify=verify)
+        return request.closing.enter_context(td)
+
+    return Format(
+        name,
+        suffixes,
+        recognise,
+        open=lambda request: Opened(*describe_arrays(opened(request))),
+        verify=lambda request, progress: opened(request, verify=True),
+        write=lambda td, path, **options: write_arrays(name, td, path, **options).close(),
+        options=("checksum", "attributes", *options),
+        keeps_attribute=lambda key, value: file_class(name).keeps_attribute(value),
+    )
 
 
 # Data is offered to the rows in this order. A consolidated file comes first, because it starts with
@@ -156,6 +174,7 @@ FORMATS = (
         write=_write_consolidated,
         options=("checksum",),
     ),
+    _array_format("zarr", (".zarr",), _is_zarr, "allow_pickle"),
     Format(
         "checkpoint",
         (),
@@ -187,15 +206,7 @@ FORMATS = (
         options=("attributes",),
         keeps_attribute=lambda key, value: not key and isinstance(value, str),
     ),
-    Format(
-        "h5",
-        (".h5", ".hdf5"),
-        recognise=_is_hdf5,
-        open=_open_hdf5,
-        verify=lambda request, progress: from_h5(request.path, mode="r", verify=True).close(),
-        write=write_h5,
-        options=("checksum",),
-    ),
+    _array_format("h5", (".h5", ".hdf5"), _is_hdf5),
 )
 
 

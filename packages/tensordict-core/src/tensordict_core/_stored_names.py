@@ -35,6 +35,7 @@ MOVED: Final[dict[str, str]] = {
     f"{_CONSOLIDATE}.memmap._mirror.FolderMirror": _UNUSED,
     f"{_CONSOLIDATE}.memmap._tree.Kind": _UNUSED,
     f"{_CONSOLIDATE}.memmap._tree.Objects": _UNUSED,
+    f"{_CONSOLIDATE}.hdf5._persistent._reopened": f"{_CONSOLIDATE}.persistent._reopened",
 }
 
 # Today's names of the functions that ``torch.load(weights_only=True)`` may call, under any name

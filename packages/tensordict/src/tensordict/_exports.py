@@ -20,7 +20,7 @@ HOMES: Final = (
 )
 
 _FACTORIES = """
-    from_any from_dict from_h5 from_namedtuple from_struct_array from_tuple
+    from_any from_dict from_h5 from_namedtuple from_struct_array from_tuple from_zarr
     get_defaults_to_none set_get_defaults_to_none default_is_leaf is_leaf_nontensor
     is_tensor_collection
 """

@@ -108,12 +108,12 @@ def drafting(target: Path, shown: PathLike) -> Iterator[Path]:
         # The name is random, so that no two writers share a draft even where locks do nothing.
         left = os.read(lock, _TOKEN_LENGTH).decode("ascii", "replace")
         if left.isalnum():
-            _remove(target.with_name(f"{stem}.{left}.tmp"))
+            remove(target.with_name(f"{stem}.{left}.tmp"))
         token = os.urandom(_TOKEN_LENGTH // 2).hex()
         os.lseek(lock, 0, os.SEEK_SET)
         os.write(lock, token.encode())
         draft = target.with_name(f"{stem}.{token}.tmp")
-        stack.callback(_remove, draft)
+        stack.callback(remove, draft)
         yield draft
 
 
@@ -126,7 +126,7 @@ def lock_file(path: PathLike) -> Iterator[int]:
     while True:
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR | getattr(os, "O_NOFOLLOW", 0), 0o666)
         try:
-            _flock(descriptor, "LOCK_EX")
+            flock(descriptor, "LOCK_EX")
             if identity_of(descriptor) != identity_of(os.fspath(path)):
                 continue  # The writer before this one has removed it.
             with contextlib.suppress(OSError):
@@ -137,13 +137,14 @@ def lock_file(path: PathLike) -> Iterator[int]:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
                 # Closing would not do: a child that was forked meanwhile shares the lock.
-                _flock(descriptor, "LOCK_UN")
+                flock(descriptor, "LOCK_UN")
             return
         finally:
             os.close(descriptor)
 
 
-def _flock(descriptor: int, *operations: str) -> None:
+def flock(descriptor: int, *operations: str) -> None:
+    """Do such as ``"LOCK_EX"``, where the system and the file system have locks."""
     if sys.platform != "win32":
         try:
             fcntl.flock(descriptor, sum(getattr(fcntl, name) for name in operations))
@@ -152,7 +153,8 @@ def _flock(descriptor: int, *operations: str) -> None:
                 raise
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
+    """Remove a file, a link or a directory, as far as that is possible."""
     with contextlib.suppress(OSError):
         if stat.S_ISDIR(path.lstat().st_mode):
             shutil.rmtree(path)
@@ -174,11 +176,11 @@ def _replaceable(target: Path, shown: PathLike) -> os.stat_result | None:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(shown))
     with contextlib.suppress(PermissionError), open(target, "rb", buffering=0) as file:
         try:
-            _flock(file.fileno(), "LOCK_SH", "LOCK_NB")
+            flock(file.fileno(), "LOCK_SH", "LOCK_NB")
         except BlockingIOError:
             cause = "It is open for writing, and those writes would be lost. Close it first"
             raise BlockingIOError(errno.EAGAIN, cause, os.fspath(shown)) from None
-        _flock(file.fileno(), "LOCK_UN")
+        flock(file.fileno(), "LOCK_UN")
     return status
 
 

@@ -41,18 +41,23 @@ def pickled(value: object, path: KeyPath, protocol: int) -> bytes:
         ) from error
 
 
-def unpickled(read: Callable[[], bytes], source: object, path: KeyPath, allowed: bool) -> Any:
-    """Load the pickle that ``read`` gives. One that is not allowed is not even read.
-
-    Raises:
-        FormatError: If it is not allowed, or does not load.
-    """
+def check_pickle_allowed(source: object, path: KeyPath, allowed: bool) -> None:
+    """Raise ``PickleRefusedError`` for an entry that holds a pickle, unless that is allowed."""
     if not pickles_allowed(allowed):
         raise PickleRefusedError(
             source,
             f"{show_key(path)} holds a pickle, and loading one can run any code. "
             "Only a reader that is given allow_pickle=True does that",
         )
+
+
+def unpickled(read: Callable[[], bytes], source: object, path: KeyPath, allowed: bool) -> Any:
+    """Load the pickle that ``read`` gives. One that is not allowed is not even read.
+
+    Raises:
+        FormatError: If it is not allowed, or does not load.
+    """
+    check_pickle_allowed(source, path, allowed)
     try:
         return pickle.loads(read())
     except Exception as error:  # A pickle can fail in any way.

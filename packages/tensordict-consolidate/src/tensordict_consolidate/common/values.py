@@ -44,6 +44,11 @@ def _data(text: str) -> bytes:
 
 
 def _array_parts(array: Any) -> list[Any]:
+    if array.dtype.names:
+        fields = {name: np.asarray(array)[name] for name in array.dtype.names}
+        return ["records", list(array.shape), fields]
+    if array.dtype.kind == "O":
+        return ["objects", list(array.shape), array.reshape(-1).tolist()]
     if array.dtype.kind not in _ARRAY_KINDS:
         raise LookupError
     return [array.dtype.str, list(array.shape), _text(array.tobytes())]
@@ -51,9 +56,22 @@ def _array_parts(array: Any) -> list[Any]:
 
 def _array(parts: list[Any]) -> Any:
     name, shape, text = parts
+    if name == "objects":
+        return np.fromiter(text, object, len(text)).reshape(shape)
+    if name == "records":
+        return _records(shape, text)
     if name[1] not in _ARRAY_KINDS or "," in name or len(shape) > MAX_DIMS or -1 in shape:
         raise ValueError("not a plain array")
     return np.frombuffer(_data(text), np.dtype(name)).reshape(shape).copy()
+
+
+def _records(shape: list[int], fields: dict[str, Any]) -> Any:
+    if any(list(field.shape[: len(shape)]) != shape for field in fields.values()):
+        raise ValueError("a field does not have the shape of its records")
+    array = np.empty(shape, [(name, x.dtype, x.shape[len(shape) :]) for name, x in fields.items()])
+    for name, field in fields.items():
+        array[name] = field
+    return array
 
 
 def _tensor_parts(tensor: torch.Tensor) -> list[Any]:

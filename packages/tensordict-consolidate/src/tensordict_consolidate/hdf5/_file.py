@@ -1,110 +1,300 @@
-"""An open file, and what all the groups of one handle have in common."""
+"""An open HDF5 file."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import errno
+import io
+import json
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+import re
+import shutil
+import sys
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
 
-import torch
+import numpy as np
+from torch import Size
 
-from tensordict_consolidate.common.errors import ForeignDataError, TruncatedError
-from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.hdf5._format import FILE_OPTIONS, LIBRARY_ERRORS, h5py
-from tensordict_consolidate.hdf5._write import Writer
+from tensordict_consolidate.common.arrays.file import ArrayFile, ReadOnlyError
+from tensordict_consolidate.common.arrays.format import OUR_ATTRIBUTES, STACK_ATTRIBUTE
+from tensordict_consolidate.common.arrays.leaf import Leaf
+from tensordict_consolidate.common.checks import parse_json
+from tensordict_consolidate.common.errors import (
+    ForeignDataError,
+    KeyPath,
+    TruncatedError,
+    UnstorableError,
+    brief,
+    show_key,
+)
+from tensordict_consolidate.common.extras import extra
+from tensordict_consolidate.common.files import is_url, local_path, replacing
+from tensordict_consolidate.common.sources import Source, open_source
+from tensordict_consolidate.hdf5._dataset import Dataset, encode
+from tensordict_consolidate.hdf5._heap import HeapGuard
 
-T = TypeVar("T")
+if sys.platform != "win32":
+    import resource
 
-MODES = ("r", "r+", "w", "w-", "x", "a")
-# An open dataset takes tens of kilobytes, and opening one takes longer than reading a few rows.
-_MOST_OPEN_DATASETS = 1024
-
-
-def open_file(filename: PathLike, mode: str, **options: Any) -> Any:
-    """Open an HDF5 file. A new one lists its keys in the order in which they were added."""
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {MODES}, got {mode!r}.")
-    path = os.path.abspath(filename)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ForeignDataError(path, "it is not a regular file")
-    try:
-        return h5py().File(path, mode, **FILE_OPTIONS, **options)
-    except LIBRARY_ERRORS as error:
-        if getattr(error, "errno", None) is not None:
-            raise
-        if "already open" in str(error):
-            raise OSError(f"Cannot open {path} in mode {mode!r} before it is closed.") from error
-        kind = TruncatedError if "truncated" in str(error) else ForeignDataError
-        raise kind(path, f"it is not a whole HDF5 file ({error})") from error
+# Keys keep their order. From version 1.8 on, HDF5 checksums the dtypes and shapes that it stores.
+_FILE_OPTIONS = {"track_order": True, "libver": ("v108", "latest")}
+_FILTER_OPTIONS = ("compression", "compression_opts", "shuffle")
+_MAX_DIMS = 32
+# Room for the heaps and the indices that a write may make grow.
+_SPARE_BYTES = 1 << 16
+# One request fetches this much, since HDF5 reads its metadata in many small pieces.
+_REQUEST_BYTES = 1 << 14
+# Another process may be just about to close the file. These are the seconds between attempts.
+_PAUSES = (0.005,) * 200
 
 
-class OpenFile:
-    """The file behind a ``PersistentTensorDict`` and its nested handles.
+class Hdf5File(ArrayFile):
+    """Links are followed. Each change is flushed, and is refused if the disk lacks room for it."""
 
-    Attributes:
-        columns: Whether foreign arrays of strings or records are read row by row.
-    """
+    backend, title, escape = "h5", "HDF5", "%key:"
+    reserved = re.compile(r"^\.?\Z|/")
+    known_options = (  # noqa: SIM905
+        "chunks compression compression_opts dapl dcpl fill_time fletcher32 maxshape rdcc_nbytes "
+        "rdcc_nslots rdcc_w0 scaleoffset shuffle track_times"
+    ).split()
+    encode = staticmethod(encode)
 
-    def __init__(
-        self, file: Any, writer: Writer, device: torch.device | None, columns: bool
+    _source: Source | None = None
+    _url: str | None = None
+    # The heaps of a file that we have just written need no guard.
+    _guard: HeapGuard | None = None
+
+    def open(self, location: Any, writable: bool, *, is_copy: bool = False) -> None:
+        source = open_source(local_path(location) if writable else location)
+        try:
+            if is_url(location):
+                buffered = io.BufferedReader(source, _REQUEST_BYTES)
+                self.attach(extra("h5py").File(buffered, "r"))
+                self._source, self._url, self._guard = source, location, HeapGuard(source)
+                weakref.finalize(self, self._file.close)
+            else:
+                source.close()
+                self.attach(_open_path(os.path.abspath(location), writable, is_copy))
+        except (OSError, ValueError, OverflowError, RuntimeError) as error:
+            if getattr(error, "errno", None) is not None:
+                raise
+            kind = TruncatedError if "truncated" in str(error) else ForeignDataError
+            raise kind(source.name, f"it is not a whole HDF5 file ({error})") from error
+        self.name = source.name if self._url else self.name
+        # HDF5 shares one opening within a process, and so reports the mode of the first.
+        self.is_writable &= writable
+
+    def attach(self, group: Any) -> None:
+        if not isinstance(group, extra("h5py").Group):
+            raise TypeError(f"backend='h5' takes a group of h5py, not a {type(group).__name__}.")
+        self._file, self._pid, self._guard = group.file, os.getpid(), HeapGuard()
+        self.root, self.name = group["."], self._file.filename
+        self.is_writable = self._file.mode != "r"
+
+    def create(
+        self, location: Any, fill: Callable[[], None], replace: bool, sync: bool | None
     ) -> None:
-        self.file, self.writer, self.device, self.columns = file, writer, device, columns
-        self.name: str = file.filename
-        self.is_writable: bool = file.mode != "r"
-        self.open_datasets = 0
-        self._pending: list[Callable[[], None]] | None = None
+        h5py, path = extra("h5py"), os.path.abspath(local_path(location))
+        with contextlib.ExitStack() as closing:
+            with replacing(location, sync=sync) as draft:
+                if not replace and os.path.isfile(path) and os.path.getsize(path):
+                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+                self.attach(closing.enter_context(h5py.File(draft, "w", **_FILE_OPTIONS)))
+                self.transaction(fill)
+                if sys.platform == "win32":
+                    closing.close()
+            # The draft is still open and locked, so no reader or writer has come in between.
+            self.attach(h5py.File(path, "r+", **_FILE_OPTIONS))
+            self._guard = None
 
-    def has_room(self) -> bool:
-        """Tell whether one more dataset may stay open."""
-        return self.open_datasets < _MOST_OPEN_DATASETS
-
-    def add_checksums(self) -> None:
-        """Give a checksum to each entry that is added from now on."""
-        self.writer = dataclasses.replace(self.writer, checksum=True)
+    def close(self) -> None:
+        if self._guard is not None:
+            self._guard.close()
+        if self.root is not None:
+            self.root = None
+            self._file.close()
 
     def check_open(self) -> None:
-        """Raise ``ValueError`` if the file is closed."""
-        if not self.file.id.valid:
-            raise ValueError(f"The HDF5 file {self.name} is closed.")
+        if self.root is not None and not self.root.id.valid:
+            self.root = None
+        super().check_open()
 
-    def check_writable(self) -> None:
-        """Raise if the file cannot be written."""
-        self.check_open()
-        if not self.is_writable:
-            raise ReadOnlyError(f"{self.name} is open read-only. To write, open it with mode='r+'.")
+    def check_writable(self, new_bytes: int = 0) -> None:
+        super().check_writable()
+        if os.getpid() != self._pid:
+            raise ReadOnlyError(
+                f"{self.name} was opened before this process was forked, and HDF5 allows one "
+                "writer. Send the rows to the process that opened it, or use Zarr."
+            )
+        # A write that fails half way can cost the whole file.
+        if new_bytes and os.path.isfile(self.name):
+            room = shutil.disk_usage(self.name).free
+            if (
+                sys.platform != "win32"
+                and (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) >= 0
+            ):
+                room = min(room, most - os.path.getsize(self.name))
+            if room < new_bytes + _SPARE_BYTES:
+                raise OSError(errno.ENOSPC, f"No room for {new_bytes} more bytes", self.name)
 
-    def transaction(self, action: Callable[[], T]) -> T:
-        """Run ``action``, then the row writes that it asked for, and flush."""
-        if self._pending is not None:
-            return action()
-        self._pending = []
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
         try:
-            result = action()
-            self.catch_up()
+            yield
         finally:
-            self._pending = None
-        if self.is_writable:
-            self.file.flush()
-        return result
+            if os.getpid() == self._pid:
+                self._file.flush()
 
-    def later(self, write: Callable[[], None]) -> None:
-        """Do a write once all the others of its transaction have been accepted."""
-        if self._pending is None:
-            self.transaction(write)
-        else:
-            self._pending.append(write)
+    def locate(self, group: Any) -> tuple[Any, str] | None:
+        path = self._url or os.path.abspath(group.file.filename)
+        return (path, group.name) if group.name and (self._url or os.path.isfile(path)) else None
 
-    def catch_up(self) -> None:
-        """Do the writes that wait, so that what comes next sees them."""
-        if self._pending:
-            writes, self._pending = self._pending, None
-            try:
-                for write in writes:
-                    write()
-            finally:
-                self._pending = []
+    def names(self, group: Any) -> list[str]:
+        h5, found = extra("h5py").h5, list[bytes]()
+        is_ordered = group.id.get_create_plist().get_link_creation_order()
+        order = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
+        group.id.links.iterate(found.append, idx_type=order)
+        return [name.decode(errors="surrogateescape") for name in found]
+
+    def stamp(self, group: Any, name: str) -> Hashable | None:
+        h5g, raw = extra("h5py").h5g, _raw(name)
+        if name != "." and not group.id.links.exists(raw):
+            return None
+        try:
+            found = h5g.get_objinfo(group.id, raw)
+        except (KeyError, OSError, RuntimeError, ValueError):
+            return object()  # It leads nowhere, as reading it will say.
+        return None if found.type == h5g.TYPE else (found.fileno, found.objno)
+
+    def check_current(self, node: Any, stamp: Hashable) -> None:
+        if self._source is not None and isinstance(node, extra("h5py").Dataset):
+            self._source.check_unchanged()
+
+    def child(self, group: Any, name: str, path: KeyPath) -> Any:
+        try:
+            node = group[_raw(name)]
+            is_group = isinstance(node, extra("h5py").Group)
+            is_stored_apart = not is_group and self._url and (node.is_virtual or node.external)
+            if is_stored_apart or (self._url and node.id.fileno != self.root.id.fileno):
+                return Leaf(self, path, "it lies in another file, and a URL gives only this one")
+            if is_group:
+                return node
+            node.dtype  # noqa: B018  NumPy may have none for it.
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            return Leaf(self, path, brief(error, 300))
+        return Dataset(self, node, path, self._guard)
+
+    def _read_attribute(self, node: Any, name: str) -> Any:
+        if self._guard is None or not node.attrs.get_id(name).dtype.hasobject:
+            return node.attrs[name]
+        return self._guard.read(node, lambda twin: twin.attrs[name])
+
+    def attribute(self, node: Any, name: str) -> Any:
+        if not extra("h5py").h5a.exists(node.id, name.encode()):
+            return None
+        value = self._read_attribute(node, name)
+        value = _raw(value) if isinstance(value, str) else value
+        return parse_json(value, self.name) if isinstance(value, bytes) else value.tolist()
+
+    def user_attributes(self, node: Any) -> dict[str, Any]:
+        names = [name for name in node.attrs if not str(name).startswith(OUR_ATTRIBUTES)]
+        found = {name: self._read_attribute(node, name) for name in names}
+        labels = extra("h5py").check_enum_dtype(getattr(node, "dtype", np.dtype(int)))
+        return {"enum": labels, **found} if labels else found
+
+    def set_attributes(self, node: Any, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            # A string of fixed length lies in the header, where the checksum of HDF5 covers it.
+            value = np.bytes_(json.dumps(value)) if isinstance(value, dict) else value
+            node.attrs[name] = np.array(value, np.int64) if name == STACK_ATTRIBUTE else value
+
+    @staticmethod
+    def keeps_attribute(value: Any) -> bool:
+        """Tell whether a value can be an attribute of another file. A reference cannot."""
+        if isinstance(value, (dict, extra("h5py").Empty)):
+            return not isinstance(value, dict)
+        if isinstance(value, list) and len(set(map(type, value))) > 1:
+            return False
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return False
+        if array.dtype.kind in "OU":
+            return all(isinstance(item, str) and "\0" not in item for item in array.flat)
+        return not array.dtype.hasobject
+
+    def check_entry(self, path: KeyPath, shape: Size) -> None:
+        if len(shape) > _MAX_DIMS:
+            raise UnstorableError(f"Cannot store {show_key(path)}: HDF5 allows 32 dimensions.")
+
+    def add_group(self, group: Any, name: str, attributes: Mapping[str, Any]) -> Any:
+        made = group.create_group(name, track_order=True)
+        self.set_attributes(made, attributes)
+        return made
+
+    @contextlib.contextmanager
+    def adding_array(
+        self, group: Any, name: str, shape: Size, dtype: np.dtype[Any], attributes: Any
+    ) -> Iterator[Any]:
+        options = self.options
+        if STACK_ATTRIBUTE in attributes or dtype.kind in "OS" or dtype.metadata:
+            options = {option: options[option] for option in _FILTER_OPTIONS if option in options}
+        # HDF5 has no chunks, and so no filters, for a scalar or an empty dataset.
+        if not shape or (0 in shape and "maxshape" not in options):
+            options = {}
+        dataset = group.create_dataset(name, tuple(shape), dtype, **options)
+        self.set_attributes(dataset, attributes)
+        yield dataset
+        # Left to its destructor, the last write would fail without a word.
+        dataset.flush()
+
+    def can_move(self, group: Any, target: Any) -> bool:
+        return bool(group.id.fileno == target.id.fileno)
+
+    def move(self, group: Any, name: str, target: Any, new_name: str) -> None:
+        self.delete(target, new_name)
+        h5py = extra("h5py")
+        in_utf8 = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        in_utf8.set_char_encoding(h5py.h5t.CSET_UTF8)
+        group.id.links.move(_raw(name), target.id, _raw(new_name), lcpl=in_utf8)
+
+    def delete(self, group: Any, name: str) -> None:
+        if group.id.links.exists(_raw(name)):
+            group.id.unlink(_raw(name))
+
+    def is_only_name(self, group: Any, name: str) -> bool:
+        h5g, dataset = extra("h5py").h5g, group[_raw(name)]
+        found = h5g.get_objinfo(group.id, _raw(name), follow_link=False)
+        is_own = found.type == h5g.DATASET and found.nlink == 1
+        return is_own and not (dataset.is_virtual or dataset.external)
 
 
-class ReadOnlyError(RuntimeError, PermissionError):
-    """A write to a file that was opened for reading."""
+def _raw(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _open_path(path: str, writable: bool, is_copy: bool) -> Any:
+    """Open a local file. HDF5 allows one writer or many readers, in this process too."""
+    h5py = extra("h5py")
+    for pause in _PAUSES:
+        try:
+            return h5py.File(path, "r+" if writable else "r", **_FILE_OPTIONS)
+        except BlockingIOError:
+            if is_copy:  # The writer has flushed, so this process can at least read.
+                return h5py.File(path, "r", locking=False)
+            time.sleep(pause)
+        except OSError as error:
+            if "locking flag" in str(error) and not writable:
+                return h5py.File(path, "r", locking=False)
+            if not re.search("already open|SWMR", str(error)):
+                raise
+            if writable and not is_copy:
+                break
+            return _open_path(path, False, True) if writable else h5py.File(path, "r", swmr=True)
+    cause = (
+        f"It is open elsewhere, and has to be closed before {'a write' if writable else 'a read'}"
+    )
+    raise BlockingIOError(errno.EAGAIN, cause, path)

@@ -88,6 +88,9 @@ class Wrapper(TensorCollection):
     def _get_at(self, key: str, index: Index) -> Entry:
         return self._source._get_at(key, index)
 
+    def _check_at(self, key: str, index: Index, value: Entry) -> None:
+        self._source._check_at(key, index, value)
+
     def _put_at(self, key: str, index: Index, value: Entry) -> None:
         self._source._put_at(key, index, value)
 

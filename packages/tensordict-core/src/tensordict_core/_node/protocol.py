@@ -118,6 +118,9 @@ class Storage:
         """
         raise NotImplementedError
 
+    def _check_at(self, key: str, index: Index, value: Entry) -> None:
+        """Raise if ``_put_at`` would refuse this. No leaf of the write has changed yet."""
+
     def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
         """Add a leaf of zeros to a remote backend, which may have a way not to build it first."""
         self._put(key, torch.zeros((), dtype=dtype, device=device).expand(shape).clone())

@@ -17,7 +17,7 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
-from tensordict_core._transfer import Transfer
+from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_core._values import as_entry, table_columns
 
@@ -36,6 +36,8 @@ class Admission(Batch):
         Raises:
             RuntimeError: If it does not start with the batch size.
         """
+        if self._remote:
+            transfer = BLOCKING  # The bytes are stored at once, before the caller could wait.
         if not isinstance(value, (Tensor, Node)):
             if isinstance(value, Mapping):
                 return self._admit_mapping(key, value, transfer)

@@ -14,7 +14,12 @@ class ArrayFiles(TensorLike):
     """Keeps the entries in a file, and reads or writes only the rows that are indexed."""
 
     def to_h5(
-        self, filename: PathLike, *, atomic: bool = False, checksum: bool = False, **kwargs: Any
+        self,
+        filename: PathLike,
+        *,
+        atomic: bool | None = None,
+        checksum: bool = False,
+        **kwargs: Any,
     ) -> Any:
         """Write an HDF5 file, and return it open for writing as a ``PersistentTensorDict``.
 
@@ -22,12 +27,13 @@ class ArrayFiles(TensorLike):
 
         Args:
             filename: The file.
-            atomic: Also sync it to the disk before it takes that name.
+            atomic: Whether the disk must have it before that. By default, if it replaces one.
             checksum: Store checksums for ``from_h5(verify=True)``.
             **kwargs: Options of ``h5py.Group.create_dataset``, such as ``compression="gzip"``.
 
         Raises:
             UnstorableError: If HDF5 cannot hold an entry.
+            BlockingIOError: If the old file is open for writing.
 
         Examples:
             >>> import torch
@@ -37,8 +43,46 @@ class ArrayFiles(TensorLike):
             ...     stored[[4, 0, 4]]["x"]
             tensor([4, 0, 4])
         """
-        write = consolidate_package().to_h5
-        return write(self, filename, atomic=atomic, checksum=checksum, **kwargs)
+        return self._to_arrays("h5", filename, atomic=atomic, checksum=checksum, **kwargs)
+
+    def to_zarr(
+        self,
+        filename: Any,
+        *,
+        allow_pickle: bool | None = None,
+        checksum: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Write a Zarr 3 store, and return it open for writing as a ``PersistentTensorDict``.
+
+        A directory is written under another name, and replaces an old store once it is whole.
+
+        Args:
+            filename: The directory, or a store object of zarr.
+            allow_pickle: Pickle the objects that have no other encoding.
+            checksum: Store checksums for ``from_zarr(verify=True)``.
+            **kwargs: Options of ``zarr.Group.create_array``, such as ``compressors``. ``chunks``
+                and ``shards`` cut the leading dimensions, and leave the others whole.
+
+        Raises:
+            UnstorableError: If Zarr cannot hold an entry.
+            FileExistsError: If the directory holds something other than a store.
+            BlockingIOError: If the old store is open for writing.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> td = TensorDict(x=torch.arange(5), batch_size=[5])
+            >>> with td.to_zarr("rows.zarr", chunks=(2,)) as stored:
+            ...     stored[[4, 0, 4]]["x"]
+            tensor([4, 0, 4])
+        """
+        options = {"allow_pickle": allow_pickle, "checksum": checksum, **kwargs}
+        return self._to_arrays("zarr", filename, **options)
+
+    def _to_arrays(self, backend: str, filename: Any, **options: Any) -> Any:
+        write = consolidate_package().PersistentTensorDict.from_dict
+        return write(self, filename, backend=backend, device=self._device, **options)
 
     @classmethod
     def from_h5(
@@ -58,8 +102,8 @@ class ArrayFiles(TensorLike):
         dimensions that its entries share.
 
         Args:
-            filename: The file.
-            mode: As for ``h5py.File``. ``"r+"`` allows writes.
+            filename: A path, or a URL that fsspec can read.
+            mode: ``"r+"`` allows writes. :class:`~tensordict.PersistentTensorDict` has the others.
             auto_batch_size: Infer the batch sizes even where they are stored.
             batch_dims: Infer them, with at most this many dimensions.
             batch_size: Use this one.
@@ -71,13 +115,56 @@ class ArrayFiles(TensorLike):
             FormatError: If the file is damaged, or a dataset does not start with ``batch_size``.
             TypeError: If ``batch_size`` is both given and to be inferred.
         """
-        stored = consolidate_package().from_h5(
+        stored = consolidate_package().open_arrays(
+            "h5",
             filename,
             mode=mode,
             auto_batch_size=auto_batch_size,
             batch_dims=batch_dims,
             batch_size=batch_size,
             non_tensor_as_stack=non_tensor_as_stack,
+            verify=verify,
+        )
+        return cls._adopt(stored)
+
+    @classmethod
+    def from_zarr(
+        cls,
+        filename: Any,
+        *,
+        mode: str = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: SizeLike | None = None,
+        non_tensor_as_stack: bool = True,
+        allow_pickle: bool | None = None,
+        verify: bool = False,
+    ) -> Any:
+        """Open any Zarr store as a ``PersistentTensorDict``, as :meth:`from_h5` opens a file.
+
+        Args:
+            filename: A local directory, or a store object of zarr.
+            mode: ``"r+"`` allows writes.
+            auto_batch_size: Infer the batch sizes even where they are stored.
+            batch_dims: Infer them, with at most this many dimensions.
+            batch_size: Use this one.
+            non_tensor_as_stack: Read another program's arrays of strings or records row by row.
+            allow_pickle: Read and write the entries that are pickles, which can run any code.
+            verify: Read all the data, and compare it with its checksums.
+
+        Raises:
+            FormatError: If the store is damaged, or an array does not start with ``batch_size``.
+            TypeError: If ``batch_size`` is both given and to be inferred.
+        """
+        stored = consolidate_package().open_arrays(
+            "zarr",
+            filename,
+            mode=mode,
+            auto_batch_size=auto_batch_size,
+            batch_dims=batch_dims,
+            batch_size=batch_size,
+            non_tensor_as_stack=non_tensor_as_stack,
+            allow_pickle=allow_pickle,
             verify=verify,
         )
         return cls._adopt(stored)

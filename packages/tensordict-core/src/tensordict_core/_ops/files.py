@@ -18,7 +18,7 @@ from tensordict_keys import NestedKey
 PathLike: TypeAlias = str | os.PathLike[str]
 Mode: TypeAlias = Literal["r", "r+"] | None
 
-_STORAGES = (None, "memmap", "h5", "shared", "redis", "dragonfly")
+_STORAGES = (None, "memmap", "h5", "zarr", "shared", "redis", "dragonfly")
 
 
 class Files(TensorLike):
@@ -364,11 +364,11 @@ class Files(TensorLike):
         Args:
             schema: For each key, the shape of one row and the dtype.
             batch_size: The leading dimensions of every entry.
-            storage: ``None`` for ordinary memory, ``"shared"``, ``"memmap"``, ``"h5"``, or
-                ``"redis"`` (also called ``"dragonfly"``).
+            storage: ``None`` for ordinary memory, ``"shared"``, ``"memmap"``, ``"h5"``,
+                ``"zarr"``, or ``"redis"`` (also called ``"dragonfly"``).
             device: The device of the result. A memory-mapped one is always on the CPU.
             **kwargs: ``prefix`` and ``existsok`` for a directory, ``filename`` and the options of
-                :meth:`to_h5`'s datasets, or the arguments of ``TensorDictStore.from_schema``.
+                :meth:`to_h5` or :meth:`to_zarr`, or those of ``TensorDictStore.from_schema``.
 
         Raises:
             ValueError: If ``storage`` is none of these, or cannot be on ``device``.
@@ -402,10 +402,10 @@ def _allocated(
         if device is not None and torch.device(device).type != "cpu":
             raise ValueError(f"Memory-mapped tensors are on the CPU, not on {device}.")
         return consolidate_package().allocate_memmap(model, **options)
-    if storage == "h5":
+    if storage in ("h5", "zarr"):
         if "filename" not in options:
-            raise TypeError("storage='h5' needs a filename.")
-        return consolidate_package().allocate_h5(model, device=device, **options)
+            raise TypeError(f"storage={storage!r} needs a filename.")
+        return consolidate_package().allocate_arrays(storage, model, device=device, **options)
     if options:
         raise TypeError(f"Unexpected keyword arguments {sorted(options)} for storage={storage!r}.")
     zeros = model._map(

@@ -184,6 +184,7 @@ class Writes(Admission):
             value = _fit(key, value, shape, len(index.size) if aligned else None)
         if self._remote and not isinstance(target, UnbatchedTensor):
             value = value.to(target.dtype).expand(shape)
+            self._check_at(key, index, value)
             plan.add(key, None, partial(self._put_at, key, index), value)
             return
         if target.layout is not value.layout or (index.items and value.layout is not torch.strided):
@@ -210,6 +211,7 @@ class Writes(Admission):
         index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
         column = column._broadcast_rows(index.size)._copy()
         if self._remote:
+            self._check_at(key, index, column)
             plan.add(key, None, partial(self._put_at, key, index), column)
             return
         target._check_write(index, column)

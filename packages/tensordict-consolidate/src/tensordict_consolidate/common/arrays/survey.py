@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Size, Tensor
 
+from tensordict_consolidate.common.arrays.group import Group
+from tensordict_consolidate.common.arrays.leaf import Leaf
 from tensordict_consolidate.common.checks import check_batch
 from tensordict_consolidate.common.checksums import no_checksum
-from tensordict_consolidate.common.errors import LimitError
-from tensordict_consolidate.hdf5._group import Group
-from tensordict_consolidate.hdf5._leaf import Leaf
+from tensordict_consolidate.common.errors import KeyPath, LimitError
 from tensordict_core import NonTensorStack
 
 # Links can make a small file a tree of any size.
@@ -25,24 +25,26 @@ class Survey:
         self._revisits = 0
 
     def check(self, node: Group) -> None:
-        """Refuse a dataset that does not start with the batch size of its group."""
+        """Refuse an array that does not start with the batch size of its group."""
         for item in self._items(node):
             if isinstance(item, Leaf):
-                check_batch(node._role(item)[1], node._batch_size, node._file.name, item.path)
+                check_batch(
+                    item.role(node._batch_size)[1], node._batch_size, node._file.name, item.path
+                )
             else:
                 self.check(item)
 
-    def restore(self, node: Group, parent: Group | None = None) -> None:
+    def restore(self, node: Group) -> None:
         """Give each group its stored batch size. Where that does not fit, infer one."""
-        self._settle(node, parent, None, keep_stored=True)
+        self._settle(node, None, None, keep_stored=True)
 
     def infer(self, node: Group, most: int | None) -> None:
         """Give each group the longest batch size that its entries share, up to ``most`` dims."""
         self._settle(node, None, most, keep_stored=False)
 
     def verify(self, node: Group) -> None:
-        """Compare every dataset with its checksum."""
-        if not node._file.writer.checksum:
+        """Compare every array with its checksum."""
+        if not node._file.checksum:
             raise no_checksum(node._file.name)
         for item in self._items(node):
             if isinstance(item, Leaf):
@@ -50,14 +52,25 @@ class Survey:
             else:
                 self.verify(item)
 
+    def attributes(self, node: Group) -> dict[KeyPath, dict[str, Any]]:
+        """Return the attributes that are not ours, by key."""
+        with node._file.reading(node._path):
+            found = {node._path: node._file.user_attributes(node._node)}
+            for item in self._items(node):
+                if isinstance(item, Group):
+                    found.update(self.attributes(item))
+                elif item.node is not None:
+                    found[item.path] = node._file.user_attributes(item.node)
+        return {path: attributes for path, attributes in found.items() if attributes}
+
     def _items(self, node: Group) -> list[Leaf | Group]:
         items: list[Leaf | Group] = list(node._items().values())
-        if node._group.id in self._seen:
+        if node._stamp in self._seen:
             self._revisits += len(items)
             if self._revisits > _MOST_REVISITS:
                 cause = f"its links repeat more than {_MOST_REVISITS} entries"
                 raise LimitError(node._file.name, cause)
-        self._seen.add(node._group.id)
+        self._seen.add(node._stamp)
         return items
 
     def _settle(
@@ -72,8 +85,8 @@ class Survey:
                 else:
                     silent.append(item)
             elif item.is_foreign_column:
-                columns += [item.shape] if node._file.columns else []
-            elif (role := item.role(Size(), False))[0] in (Tensor, NonTensorStack):
+                columns += [item.shape()] if node._file.columns else []
+            elif (role := item.role(Size()))[0] in (Tensor, NonTensorStack):
                 shapes.append(role[1])
         stored = None if node._facts is None else node._facts.batch_size
         if keep_stored and stored is not None and _common([stored, *shapes]) == stored:

@@ -1,6 +1,6 @@
-"""Reads and writes any rows of a dataset, and only those.
+"""Reads and writes any rows of an array, and only those.
 
-HDF5 takes slices and one increasing list. Every other index becomes a compact block of the
+Both libraries take slices and one increasing list. Every other index becomes a compact block of the
 distinct rows, and the place of each wanted row in that block.
 """
 
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tensordict_consolidate.common.arrays.format import Array
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_core.backend import Index, parse_index
 
-Array = NDArray[Any]
 Chunks = tuple[int, ...] | None
 
 # The time that HDF5 takes to select a list of rows grows faster than the list.
@@ -31,8 +30,8 @@ class _Block(NamedTuple):
     """The distinct rows of an index.
 
     Attributes:
-        shape: The leading dimensions of the block. The others are those of the dataset.
-        parts: Pairs of a selection in the dataset and its place in the block.
+        shape: The leading dimensions of the block. The others are those of the array.
+        parts: Pairs of a selection in the array and its place in the block.
         order: The flat position in the block of each row that was asked for.
     """
 
@@ -41,41 +40,44 @@ class _Block(NamedTuple):
     order: Array
 
 
-def read_rows(dataset: Any, shape: tuple[int, ...], index: Index) -> Array:
-    """Return ``dataset[index]`` as torch would index it."""
+def read_rows(leaf: Any, shape: tuple[int, ...], index: Index) -> Array:
+    """Return ``leaf[index]`` as torch would index it."""
     size = (*index.size, *shape[index.ndim :])
     if 0 in size:
-        return np.empty(size, dataset.dtype)
+        return np.empty(size, leaf.stored)
     # One element that is itself an array, of any length, would pass for a row.
-    if not (index.advanced or (index.items and dataset.dtype.hasobject)):
-        return np.asarray(dataset[_without_new_dims(index) or ...]).reshape(size)
-    block = _block_of(index, dataset.chunks)
+    if not (index.advanced or (index.items and leaf.stored.hasobject)):
+        return np.asarray(leaf[_selection(index)]).reshape(size)
+    block = _block_of(index, leaf.chunks)
     rest = shape[_dims_taken(index) :]
-    rows = np.empty((*block.shape, *rest), dataset.dtype)
+    rows = np.empty((*block.shape, *rest), leaf.stored)
     for selection, place in block.parts:
-        rows[place] = dataset[selection]
+        rows[place] = leaf[selection]
     return rows.reshape(math.prod(block.shape), *rest)[block.order].reshape(size)
 
 
-def write_rows(dataset: Any, shape: tuple[int, ...], index: Index, values: Array) -> None:
-    """Do ``dataset[index] = values``. Of the values for a repeated row, the last is kept."""
+def write_rows(leaf: Any, shape: tuple[int, ...], index: Index, values: Array) -> None:
+    """Do ``leaf[index] = values``. Of the values for a repeated row, the last is kept."""
     if not values.size:
         return
     if not index.advanced:
         new_dims = tuple(dim for dim, old in enumerate(index.dims) if old is None)
-        dataset[_without_new_dims(index) or ...] = values.squeeze(new_dims)
+        leaf[_selection(index)] = values.squeeze(new_dims)
         return
-    block = _block_of(index, dataset.chunks)
+    block = _block_of(index, leaf.chunks)
     rest = shape[_dims_taken(index) :]
     rows = np.empty((math.prod(block.shape), *rest), values.dtype)
     rows[block.order] = values.reshape(len(block.order), *rest)
     rows = rows.reshape(*block.shape, *rest)
     for selection, place in block.parts:
-        dataset[selection] = rows[place]
+        leaf[selection] = rows[place]
 
 
-def _without_new_dims(index: Index) -> tuple[Any, ...]:
-    return tuple([int(i) if isinstance(i, Tensor) else i for i in index.items if i is not None])
+def _selection(index: Index) -> tuple[Any, ...]:
+    """Spell out every bound, since the array may have grown past the batch size."""
+    items = [item for item in index.items if item is not None]
+    pairs: Any = itertools.zip_longest(items, index.source, fillvalue=slice(None))
+    return (*[slice(*at.indices(n)) if type(at) is slice else range(n)[at] for at, n in pairs], ...)
 
 
 def _takes_a_dim(item: Any) -> bool:

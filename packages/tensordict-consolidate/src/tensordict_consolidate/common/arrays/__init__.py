@@ -1,0 +1,1 @@
+"""What HDF5 files and Zarr stores share: groups are containers, and arrays are read by rows."""
