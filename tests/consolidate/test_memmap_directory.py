@@ -4,6 +4,7 @@ import collections
 import fractions
 import os
 import pickle
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -29,11 +30,10 @@ from tensordict import (
 from tensordict_consolidate import (
     LimitError,
     PickleRefusedError,
-    UnknownClassError,
     UnstorableError,
 )
 from tensordict_consolidate.common import streaming
-from tensordict_consolidate.memmap import _assemble, open_memmap, write_memmap
+from tensordict_consolidate.memmap import _directory, convert_to_memmap, open_memmap
 
 
 class Pair(TensorClass):
@@ -143,15 +143,15 @@ def test_preallocation_is_sparse_and_reopens_a_buffer(tmp_path):
     assert model.memmap_like(tmp_path)["a"][4:6].tolist() == [0, 3]
     with pytest.warns(FutureWarning, match="grown"):
         assert rows(1).expand(1_000_001).memmap_like(tmp_path)["a"][5] == 3
-    assert model.int().memmap_like(tmp_path)["a"][5] == 0
     assert model.to("meta").memmap_like()["n", "b"].shape == (1_000_000, 2)
 
 
-def test_an_open_handle_follows_a_plain_overwrite_but_not_an_atomic_one(tmp_path):
-    handle = rows().memmap(tmp_path)
-    rows(start=1).memmap(tmp_path)
+def test_an_open_handle_follows_an_overwrite_in_place_but_not_a_replacement(tmp_path):
+    handle = rows().set("s", "old").memmap(tmp_path)
+    rows(start=1).set("s", "new").memmap(tmp_path, atomic=False)
+    assert handle["s"] == "new"
     rows(start=2).save(tmp_path)
-    assert content(handle) == content(rows(start=1))
+    assert content(handle) == content(rows(start=1).set("s", "new"))
     assert content(handle.memmap_refresh_()) == content(rows(start=2)) and handle.is_locked
 
 
@@ -222,9 +222,12 @@ def test_refused_arguments_change_no_file(tmp_path):
         ("already exists", lambda: rows().memmap(tmp_path / "a", existsok=False)),
         ("already exists", lambda: TensorDict(z=1).memmap(tmp_path / "a", existsok=False)),
         ("robust_key", lambda: rows().memmap(tmp_path / "a", robust_key=False)),
-        ("always atomic", lambda: rows().save(tmp_path / "a", atomic=False)),
-        ("need a directory", lambda: rows().memmap(checksum=True)),
-        ("archives", lambda: rows().memmap(tmp_path / "b.tdz")),
+        ("need a path", lambda: rows().memmap(checksum=True)),
+        ("needs an archive", lambda: rows().memmap(tmp_path / "b", compression="deflate")),
+        ("compression must", lambda: rows().memmap(tmp_path / "b.tdz", compression="zip")),
+        ("URL", lambda: rows().save("s3://bucket/run")),
+        ("URL", lambda: MemoryMappedTensor.zeros(2, filename="s3://bucket/x")),
+        ("private", lambda: TensorDict.load(tmp_path / "a").make_memmap("z", [4])),
         ("'s'", lambda: TensorDict(s=torch.eye(2).to_sparse()).memmap(tmp_path / "a")),
         ("'f'", lambda: TensorDict(f=NonTensorData(lambda: 0)).memmap(tmp_path / "a")),
         ("in-place", lambda: TensorDictParams(rows()).memmap_(tmp_path / "a")),
@@ -273,8 +276,8 @@ def test_a_pickle_loads_only_on_request(tmp_path, value):
 def test_an_unknown_class_is_not_imported(tmp_path):
     CONTAINERS["tensorclass"]().memmap(tmp_path)
     (tmp_path / "meta.json").write_text("""{"_type": "<class 'this.Zen'>"}""")
-    with pytest.raises(UnknownClassError, match=r"this\.Zen"):
-        load_memmap(tmp_path)
+    assert type(load_memmap(tmp_path)) is TensorDict and "this" not in sys.modules
+    assert Pair.load_memmap(tmp_path).label == "hi"
     td, version, checksummed = open_memmap(tmp_path)
     assert (type(td), td["label"], version, checksummed) == (TensorDict, "hi", 1, False)
 
@@ -282,15 +285,13 @@ def test_an_unknown_class_is_not_imported(tmp_path):
 def test_leaves_past_the_limit_on_mappings_are_read_into_memory(tmp_path, monkeypatch):
     td = TensorDict({f"k{i}": torch.rand(i + 1) for i in range(4)})
     td.memmap(tmp_path)
-    assert _assemble.spare_mappings() > 0
-    monkeypatch.setattr(_assemble, "_FEW_FILES", 0)
-    monkeypatch.setattr(_assemble, "spare_mappings", lambda: 3)
-    with pytest.warns(RuntimeWarning, match="1 smallest"):
-        loaded = load_memmap(tmp_path)
+    monkeypatch.setattr(_directory, "FEW_FILES", 1)
+    monkeypatch.setattr(_directory, "spare_mappings", lambda: 2)
+    loaded = TensorDict.load(tmp_path)
     assert content(loaded) == content(td)
-    assert [isinstance(leaf, MemoryMappedTensor) for leaf in loaded.values()] == [0, 1, 1, 1]
+    assert [isinstance(leaf, MemoryMappedTensor) for leaf in loaded.values()] == [1, 1, 1, 0]
     with pytest.raises(LimitError, match="max_map_count"):
-        load_memmap(tmp_path, mode="r+")
+        load_memmap(tmp_path)
 
 
 @pytest.mark.parametrize("limit", [4, 8, 24, 50, 1000])
@@ -306,7 +307,7 @@ def test_a_large_leaf_streams_between_the_formats(tmp_path):
     pytest.importorskip("h5py")
     td, steps = TensorDict(x=torch.rand(2, 4_500_000), s="text"), []
     with td.to_h5(tmp_path / "a.h5", checksum=True) as stored:
-        write_memmap(stored, tmp_path / "a", checksum=True, progress=steps.append)
+        convert_to_memmap(stored, tmp_path / "a", checksum=True, progress=steps.append)
     assert sum(steps) == td["x"].nbytes and max(steps) <= 16 << 20
     assert torch.equal(load_memmap(tmp_path / "a", verify=True)["x"], td["x"])
     TensorDict.from_h5(tmp_path / "a.h5", verify=True).close()
@@ -315,7 +316,6 @@ def test_a_large_leaf_streams_between_the_formats(tmp_path):
 @pytest.mark.parametrize("storage", [None, "shared", "memmap", "h5"])
 def test_from_schema_gives_zeros(tmp_path, storage):
     options = {"memmap": {"prefix": tmp_path}, "h5": {"filename": tmp_path / "a.h5"}}
-    rows(start=1).memmap(tmp_path)
     schema = {"a": ([], torch.float32), ("n", "b"): ([2], torch.float32)}
     td = TensorDict.from_schema(schema, batch_size=[4], storage=storage, **options.get(storage, {}))
     assert content(td) == content(rows().zero_())

@@ -243,10 +243,8 @@ def test_a_save_that_stopped_after_its_commit_is_read_and_then_finished(tmp_path
     rows(start=1).set("s", "new").memmap(tmp_path / "%next")
     loaded = load_memmap(tmp_path)
     assert (loaded.saved_path, loaded["a"].filename) == (tmp_path, str(tmp_path / "a.memmap"))
-    with pytest.raises(RuntimeError, match="unfinished"):
-        loaded[0] = {"s": "lost"}
-    loaded["n"].make_memmap("c", [4])
     loaded[0] = {"a": 9.0, "s": "kept"}
+    loaded["n"].make_memmap("c", [4])
     assert not (tmp_path / "%next").exists()
     assert content(load_memmap(tmp_path)) == content(loaded)
 
@@ -327,8 +325,9 @@ def test_read_only_files_load_and_are_not_overwritten():
     def as_a_user(folder):
         if os.getuid() == 0:
             os.setuid(65534)
-        loaded = load_memmap(folder).add_(1)
-        assert content(loaded) == content(load_memmap(folder) + 1)
+        with pytest.warns(RuntimeWarning, match="read-only"):
+            loaded = load_memmap(folder).add_(1)
+        assert content(loaded) == content(TensorDict.load(folder) + 1)
         for action in (lambda: load_memmap(folder, mode="r+"), lambda: rows().memmap(folder)):
             with pytest.raises(PermissionError):
                 action()

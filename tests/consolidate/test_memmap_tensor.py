@@ -93,7 +93,7 @@ def test_a_pickle_holds_the_data_where_a_reference_would_give_other_values(file)
     assert torch.equal(pickle.loads(pickle.dumps(anonymous[3])), GRID[3])
     replaced = Mapped.from_tensor(GRID, filename=file)
     private = Mapped.from_filename(file, GRID.dtype, GRID.shape, mode="r")
-    assert len(pickle.dumps(private)) < 1000
+    assert len(ForkingPickler.dumps(private)) < 1000 < len(pickle.dumps(private))
     assert torch.equal(sent(private.mT), GRID.mT)
     private[0] = 5
     assert sent(private.mT)[0].unique().tolist() == [5]

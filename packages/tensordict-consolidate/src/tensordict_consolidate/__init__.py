@@ -21,8 +21,8 @@ _NAMES = {
     "formats.consolidated": "from_bytes from_consolidated to_bytes",
     "formats.safetensors": "from_safetensors to_safetensors",
     "memmap": """
-        MemoryMappedTensor allocate_memmap load load_memmap make_memmap make_memmap_from_tensor
-        memmap memmap_ memmap_like save
+        MemoryMappedTensor add_tensor append_memmap is_memmap_archive load load_memmap make_memmap
+        memmap pack_memmap read_memmap refresh_archive_checksums save unpack_memmap write_memmap
     """,
     "persistent": "PersistentTensorDict allocate_arrays from_h5 from_zarr open_arrays",
     "store": "LazyStackedTensorDictStore StoreError StoreUnavailableError TensorDictStore",
@@ -77,7 +77,18 @@ if TYPE_CHECKING:
     from tensordict_consolidate.common.future import TensorDictFuture
     from tensordict_consolidate.formats.consolidated import from_consolidated
     from tensordict_consolidate.formats.safetensors import from_safetensors, to_safetensors
-    from tensordict_consolidate.memmap import MemoryMappedTensor, load, load_memmap, memmap, save
+    from tensordict_consolidate.memmap import (
+        MemoryMappedTensor,
+        append_memmap,
+        is_memmap_archive,
+        load,
+        load_memmap,
+        memmap,
+        pack_memmap,
+        refresh_archive_checksums,
+        save,
+        unpack_memmap,
+    )
     from tensordict_consolidate.persistent import PersistentTensorDict, from_h5, from_zarr
     from tensordict_consolidate.store import (
         LazyStackedTensorDictStore,
@@ -108,15 +119,20 @@ __all__ = [
     "UnknownClassError",
     "UnstorableError",
     "VersionError",
+    "append_memmap",
     "from_consolidated",
     "from_h5",
     "from_safetensors",
     "from_zarr",
+    "is_memmap_archive",
     "load",
     "load_checkpoint",
     "load_memmap",
     "memmap",
+    "pack_memmap",
+    "refresh_archive_checksums",
     "save",
     "save_checkpoint",
     "to_safetensors",
+    "unpack_memmap",
 ]

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +27,7 @@ from tensordict_consolidate.formats.consolidated import ConsolidatedFile
 from tensordict_consolidate.formats.safetensors import is_index, open_safetensors, write_safetensors
 from tensordict_consolidate.formats.trailer import verify_data, write_trailer
 from tensordict_consolidate.formats.writing import write_file
-from tensordict_consolidate.memmap import open_memmap, write_memmap
+from tensordict_consolidate.memmap import convert_to_memmap, open_memmap
 from tensordict_consolidate.persistent import describe_arrays, file_class, open_arrays, write_arrays
 
 # What a file says about its entries, beside their values: by key, then by name.
@@ -120,6 +121,15 @@ def _write_consolidated(
     write_file(path, description, members, trailer, atomic=True, progress=progress)
 
 
+def _open_memmap(request: Request) -> Opened:
+    options = {"allow_pickle": request.allow_pickle, "outline": request.outline_only}
+    return Opened(*open_memmap(request.path, **options))
+
+
+def _verify_memmap(request: Request, progress: Progress) -> None:
+    open_memmap(request.path, verify=True, allow_pickle=request.allow_pickle, outline=True)
+
+
 def _open_safetensors(request: Request) -> Opened:
     td, version, metadata = open_safetensors(request.path, read=not request.outline_only)
     return Opened(td, version, attributes={(): metadata} if metadata else {})
@@ -189,12 +199,19 @@ FORMATS = (
         "memmap",
         (".mm", ".memmap", "/"),
         recognise=lambda request: request.source is None,
-        open=lambda request: Opened(*open_memmap(request.path, allow_pickle=request.allow_pickle)),
-        verify=lambda request, progress: open_memmap(
-            request.path, verify=True, allow_pickle=request.allow_pickle
-        ),
-        write=write_memmap,
-        options=("checksum",),
+        open=_open_memmap,
+        verify=_verify_memmap,
+        write=partial(convert_to_memmap, archive=False),
+        options=("checksum", "portable"),
+    ),
+    Format(
+        "archive",
+        (".tdz",),
+        recognise=lambda request: request.has(b"PK"),
+        open=_open_memmap,
+        verify=_verify_memmap,
+        write=partial(convert_to_memmap, archive=True),
+        options=("checksum", "portable"),
     ),
     Format(
         "safetensors",

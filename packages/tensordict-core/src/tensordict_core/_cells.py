@@ -45,6 +45,10 @@ class StoredCells:
         """Turn the only cell into ``count`` cells that hold its object, and return those."""
         raise NotImplementedError
 
+    def spread_elsewhere(self) -> StoredCells | None:
+        """Return a cell for each row, if another process has spread the only object."""
+        return None
+
     def __getitem__(self, position: int) -> Any:
         return self.read((position,))[0]
 

@@ -67,6 +67,7 @@ EXPORTS: Final = {
         PackLayout UnbatchedTensor __version__ as_tensordict_module
         load_checkpoint save_checkpoint
         from_safetensors to_safetensors
+        append_memmap is_memmap_archive pack_memmap refresh_archive_checksums unpack_memmap
         {_FACTORIES} {_FUNCTIONS} {_FUNCTIONAL} {_TENSORCLASS} {_UTILITIES} {_TYPED_MODULES}
     """,
     "tensordict.base": f"""

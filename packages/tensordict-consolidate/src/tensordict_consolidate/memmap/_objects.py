@@ -1,4 +1,4 @@
-"""The folder of a non-tensor entry.
+"""The folder of a non-tensor entry: JSON or a pickle, or else offsets and UTF-8.
 
 A value that JSON cannot hold is written twice: as a pickle for the PyPI release, and in our own
 encoding, if it has one, so that we need no pickle to read it.
@@ -6,109 +6,167 @@ encoding, if it has one, so that we need no pickle to read it.
 
 from __future__ import annotations
 
+import contextlib
 import os
-import zlib
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Size
 
 from tensordict_consolidate.common.checks import malformed, read_shape
-from tensordict_consolidate.common.checksums import damaged_leaf, json_checksum
-from tensordict_consolidate.common.errors import (
-    KeyPath,
-    TruncatedError,
-    UnstorableError,
-    show_key,
-)
+from tensordict_consolidate.common.checksums import crc32, damaged_leaf, json_checksum
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError
 from tensordict_consolidate.common.pickles import pickled, unpickled
+from tensordict_consolidate.common.strings import encode_row
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
+from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._meta import (
-    VERSION,
+    TEXT,
     Json,
     encoded,
     extension_of,
     kind_of,
     type_items,
 )
-from tensordict_consolidate.memmap._names import COLUMN_PICKLE, EXTENSION, META, SHARED_PICKLE
-from tensordict_consolidate.memmap._raw import file_checksum, regular_size
-from tensordict_consolidate.memmap._tree import Kind, Objects
+from tensordict_consolidate.memmap._names import (
+    COLUMN_PICKLE,
+    EXTENSION,
+    META,
+    OBJECT_FILE,
+    SHARED_PICKLE,
+    below,
+)
+from tensordict_consolidate.memmap._raw import Pieces, remove_file, replace_file
+from tensordict_consolidate.memmap._text import Rows, TextCells, text_names, write_text
 from tensordict_core import NonTensorStack
+from tensordict_core.backend import Kind
 
 
-def object_files(entry: Objects) -> dict[str, bytes]:
-    """Return the files of a non-tensor entry by name, with ``meta.json`` last.
+class Objects(NamedTuple):
+    """What a folder of objects holds.
+
+    Attributes:
+        kind: One of ``OBJECT_FOLDERS``.
+        size: The batch size of a column. Of one object, the dimensions after those of its parent.
+        cells: The object, or those of all rows.
+        extension: Our items of its ``meta.json``.
+    """
+
+    kind: str
+    size: Size
+    cells: Any
+    extension: Json
+
+    @property
+    def is_one(self) -> bool:
+        """Whether there is one object for all rows."""
+        return self.kind in (Kind.OBJECT, Kind.METADATA)
+
+
+def is_text(cells: Any, limit: int) -> bool:
+    """Tell whether a column takes more than ``limit`` bytes, and so suits offsets and UTF-8."""
+    room, in_memory = limit - 8 * len(cells), isinstance(cells, list)
+    if in_memory and set(map(type, cells)) <= {str}:
+        return room < 0 or sum(map(len, cells)) > room
+    try:
+        for value in cells:
+            room -= len(encode_row(value))
+            if room < 0 and not in_memory:
+                break
+    except UnstorableError:  # Whoever loads a pickle should learn of it at once, not at some row.
+        return False
+    return bool(room < 0)
+
+
+def json_files(objects: Objects, path: KeyPath, checksum: bool) -> dict[str, bytes]:
+    """Return the files of an entry in format version 1, with ``meta.json`` last.
 
     Raises:
         UnstorableError: If a value can be neither encoded nor pickled.
     """
-    is_column = entry.kind is Kind.COLUMN
-    values, files = entry.values, {}
-    data = NonTensorStack._of(values, entry.batch_size).tolist() if is_column else values[0]
-    extension: Json = {}
+    is_column, values, files = objects.kind == Kind.COLUMN, objects.cells, {}
+    data = NonTensorStack._of(values, objects.size).tolist() if is_column else values[0]
+    extension: Json = {"portable": True} if objects.extension.get("portable") else {}
+    meta = type_items(objects.kind)
     if is_column:
-        meta = {**type_items(entry.kind), "stack_dim": 0, "device": None}
-        extension["batch_size"] = list(entry.batch_size)
+        meta.update(stack_dim=0, device=None)
     else:
-        meta = {"_type": type_items(entry.kind)["_type"], "_metadata": None, "_is_non_tensor": True}
-        if extra := entry.batch_size[entry.parent_ndim :]:
-            extension["extra_dims"] = list(extra)
+        meta = {"_type": meta["_type"], "_metadata": None, "_is_non_tensor": True}
+    if is_column or objects.size:
+        extension["batch_size" if is_column else "extra_dims"] = list(objects.size)
     if set(map(type, values)) <= {str} or all(map(is_plain_json, values)):
         meta["data"] = data
     else:
-        dump = pickled(data if is_column else {"data": data}, entry.path, 4)
+        dump = pickled(data if is_column else {"data": data}, path, 4)
         files[COLUMN_PICKLE if is_column else SHARED_PICKLE] = dump
-        extension["pickle_crc32"] = zlib.crc32(dump)
+        extension["pickle_crc32"] = crc32(dump)
         if is_column:
             meta["data"] = COLUMN_PICKLE
-        if (portable := _without_pickle(values)) is not None:
-            extension["values"] = portable
-    if entry.checksummed:
+        with contextlib.suppress(UnstorableError):
+            extension["values"] = encode_values(values)
+    if checksum:
         extension["crc32"] = _checksum(meta, extension)
     if is_column:
-        meta[EXTENSION] = {"version": VERSION, **extension}
+        meta[EXTENSION] = {"version": 1, **extension}
     elif extension:
         # The PyPI release refuses any further item here, but lets this one hold anything.
-        meta["_metadata"] = {EXTENSION: {"version": VERSION, **extension}}
-    files[META] = encoded(meta, entry.path)
-    entry.stamp = zlib.crc32(files[META])
-    return files
+        meta["_metadata"] = {EXTENSION: {"version": 1, **extension}}
+    return {**files, META: encoded(meta, path)}
+
+
+def replace_with_json(where: str, objects: Objects, path: KeyPath) -> None:
+    """Rewrite a folder whose lock is held, in format version 1."""
+    files = json_files(objects, path, "crc32" in objects.extension)
+    for name, data in files.items():
+        replace_file(f"{where}/{name}", (data,))
+    _remove_all_but(where, files)
+
+
+def replace_with_text(where: str, old: Objects, size: Size, rows: Rows, appended: bool) -> None:
+    """Rewrite a folder whose lock is held, as offsets and UTF-8. The old files go last."""
+    generation = old.extension["generation"] + 1 if old.kind == TEXT else 0
+    crc = 0 if "crc32" in old.extension else None
+
+    def put(name: str, pieces: Pieces) -> Any:
+        return replace_file(f"{where}/{name}", pieces, sync=True, crc=crc)
+
+    write_text(put, size, rows, {"generation": generation, "appended": appended})
+    _remove_all_but(where, text_names(generation))
+
+
+def _remove_all_but(where: str, kept: Iterable[str]) -> None:
+    for name in set(filter(OBJECT_FILE.fullmatch, os.listdir(where))).difference(kept):
+        remove_file(f"{where}/{name}")
 
 
 def read_objects(
-    meta: Json,
-    where: str,
-    folder: str,
-    path: KeyPath,
-    parent: Size,
-    allow_pickle: bool,
-    verify: bool,
+    files: Files, folder: str, meta: Json, path: KeyPath, verify: bool = False
 ) -> Objects:
-    """Return the non-tensor entry in the directory ``where``, below that batch size."""
+    """Return what a folder of objects holds."""
     kind, extension = kind_of(meta), extension_of(meta)
-    source, is_column = os.path.join(where, META), kind is Kind.COLUMN
-    if verify and "crc32" in extension and extension["crc32"] != _checksum(meta, extension):
+    source, is_column = files.at(below(folder, META)), kind == Kind.COLUMN
+    if kind == TEXT:
+        size = read_shape(extension.get("batch_size"), source, path)
+        return Objects(kind, size, TextCells(files, folder, path, size, extension), extension)
+    verify = verify and "crc32" in extension
+    if verify and extension["crc32"] != _checksum(meta, extension):
         raise damaged_leaf(source, path)
     values, data = None, meta.get("data")
     if data == COLUMN_PICKLE if is_column else "data" not in meta:
-        file = os.path.join(where, COLUMN_PICKLE if is_column else SHARED_PICKLE)
+        name = below(folder, COLUMN_PICKLE if is_column else SHARED_PICKLE)
+        nbytes = files.require(name, None, path)
         # Our encoding counts only beside the pickle that it was written with.
-        is_ours = "pickle_crc32" in extension and (
-            extension["pickle_crc32"] == file_checksum(file, _size(file, path))
-        )
-        if verify and "crc32" in extension and not is_ours:
-            raise damaged_leaf(file, path)
+        is_ours = extension.get("pickle_crc32") == files.checksum(name, nbytes)
+        if verify and not is_ours:
+            raise damaged_leaf(files.at(name), path)
         if is_ours and type(extension.get("values")) is list:
             values = decode_values(extension["values"], source, path)
-        else:
-            data = load_pickle(file, path, allow_pickle, list if is_column else dict)
-            if not is_column:
-                if "data" not in data:
-                    raise malformed(file, path, "the pickle holds no value")
-                data = data["data"]
+        elif is_column:
+            data = load_pickle(files, name, path, list)
+        elif (data := load_pickle(files, name, path, dict).get("data", files)) is files:
+            raise malformed(files.at(name), path, "the pickle holds no value")
     if not is_column:
-        size = Size((*parent, *read_shape(extension.get("extra_dims", []), source, path)))
+        size = read_shape(extension.get("extra_dims", []), source, path)
         values, count = [data] if values is None else values, 1
     else:
         stored = extension.get("batch_size")
@@ -117,36 +175,21 @@ def read_objects(
         count = size.numel()
     if len(values) != count:
         raise malformed(source, path, f"{len(values)} values do not fill {list(size)}")
-    return Objects(folder, path, kind, values, size, len(parent), "crc32" in extension)
+    return Objects(kind, size, values, {k: v for k, v in extension.items() if k != "values"})
 
 
-def load_pickle(file: str, path: KeyPath, allow_pickle: bool, expected: type) -> Any:
+def load_pickle(files: Files, name: str, path: KeyPath, expected: type) -> Any:
     """Load a pickle of the expected type, if the caller has allowed that."""
-    _size(file, path)
-    value = unpickled(Path(file).read_bytes, file, path, allow_pickle)
+    size = files.require(name, None, path)
+    value = unpickled(lambda: files.read(name, size), files.at(name), path, files.allow_pickle)
     if not isinstance(value, expected):
-        raise malformed(file, path, f"its pickle does not hold a {expected.__name__}")
+        raise malformed(files.at(name), path, f"its pickle does not hold a {expected.__name__}")
     return value
-
-
-def _size(file: str, path: KeyPath) -> int:
-    size = regular_size(file)
-    if size is None:
-        raise TruncatedError(file, f"this file, which holds {show_key(path)}, is missing")
-    return size
-
-
-def _without_pickle(values: list[Any]) -> list[Any] | None:
-    try:
-        return encode_values(values)
-    except UnstorableError:
-        return None
 
 
 def _checksum(meta: Json, extension: Json) -> int:
     items = ("values", "pickle_crc32", "batch_size", "extra_dims")
-    facts = [meta.get("data"), *map(extension.get, items)]
-    return json_checksum(facts)
+    return json_checksum([meta.get("data"), *map(extension.get, items)])
 
 
 def _nesting(data: Any) -> Size:

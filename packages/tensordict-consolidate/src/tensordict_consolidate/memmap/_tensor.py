@@ -12,23 +12,27 @@ from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
 from tensordict_consolidate.common.dtypes import check_storable
-from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.files import PathLike, identity_of, local_path, replacing
 from tensordict_consolidate.common.mapped import (
     FileOrigin,
     MappedStorage,
     Mode,
+    bytes_of,
     map_anonymous,
     map_file,
+    mapped_inodes,
     origin_of,
+    plain_alias,
 )
 from tensordict_consolidate.common.streaming import chunks_of
-from tensordict_consolidate.memmap._placement import (
-    check_mode,
+from tensordict_consolidate.memmap._raw import (
     exists_error,
     lives_at,
+    refuse_open_writer,
     refuse_second_copy,
+    regular_size,
+    write_file,
 )
-from tensordict_consolidate.memmap._raw import write_pieces, writing
 from tensordict_consolidate.memmap._views import (
     Shape,
     as_shape,
@@ -38,7 +42,13 @@ from tensordict_consolidate.memmap._views import (
     strided_view,
     view,
 )
-from tensordict_core.backend import DeviceLike, disabled_torch_function, in_transform, nested_sizes
+from tensordict_core.backend import (
+    DeviceLike,
+    disabled_torch_function,
+    in_transform,
+    is_torch_save,
+    nested_sizes,
+)
 
 
 def _keeping_class(name: str) -> Any:
@@ -123,15 +133,15 @@ class MemoryMappedTensor(Tensor):
                 "MemoryMappedTensor.from_tensor is incompatible with tensor.requires_grad. "
                 "Call detach() first."
             )
-        path = None if filename is None else os.path.abspath(filename)
+        path = None if filename is None else absolute(filename)
         if shape is None and isinstance(input, MemoryMappedTensor) and lives_at(input, path):
             return input
         size = shape_of(input) if shape is None else as_shape((shape,))
         if not copy_data:
             return _create(size, input.dtype, path, existsok)
         check_storable(input, ("input",))
-        if path is not None:
-            refuse_second_copy(input, path, copy_existing)
+        if path is not None and not copy_existing:
+            refuse_second_copy(input, path)
         if isinstance(size, Tensor):
             rows = input.unbind(0) if input.is_nested else [input] * len(size)
             parts = [row.expand(sizes) for row, sizes in zip(rows, size.tolist(), strict=True)]
@@ -165,7 +175,7 @@ class MemoryMappedTensor(Tensor):
         """
         check_mode(mode)
         size = as_shape((shape,))
-        storage = map_file(os.path.abspath(filename), element_count(size) * dtype.itemsize, mode)
+        storage = map_file(absolute(filename), element_count(size) * dtype.itemsize, mode)
         return _indexed(mapped(view(storage, dtype, size)), index)
 
     @classmethod
@@ -175,21 +185,27 @@ class MemoryMappedTensor(Tensor):
         *,
         shape: Any = None,
         dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
         index: Any = None,
+        filename: PathLike | None = None,
     ) -> MemoryMappedTensor:
         """View a CPU storage without a copy, such as that of another memory-mapped tensor.
 
         Args:
-            storage: The bytes. If this class did not map them, a pickle holds a copy.
+            storage: The bytes. Unless it is known to map a file, a pickle holds a copy.
             shape: As in :meth:`from_filename`. By default one dimension over the whole storage.
-            dtype: By default ``torch.uint8``.
+            dtype: By default that of a typed storage, or ``torch.uint8``.
+            device: The CPU, if given.
             index: Return only ``tensor[index]``.
+            filename: The file that the storage maps from its start, with writes that reach it.
 
         Raises:
-            RuntimeError: If the storage is too small, or not on the CPU.
+            RuntimeError: If the storage is too small, not on the CPU, or does not map that file.
         """
+        _check_cpu(device)
         _check_cpu(storage.device)
-        dtype = dtype or torch.uint8
+        dtype = dtype or getattr(storage, "dtype", torch.uint8)
+        storage = _with_its_file(storage.untyped(), filename)
         size = as_shape((storage.nbytes() // dtype.itemsize if shape is None else shape,))
         if element_count(size) * dtype.itemsize > storage.nbytes():
             raise RuntimeError(f"A storage of {storage.nbytes()} bytes is too small for {shape}.")
@@ -219,13 +235,23 @@ class MemoryMappedTensor(Tensor):
             RuntimeError: If the file exists, or the device is another.
         """
         _check_cpu(device)
-        if size and shape is not None:
-            raise TypeError("Pass the shape either by position or by keyword, not both.")
-        path = None if filename is None else os.path.abspath(filename)
-        wanted = as_shape(size if shape is None else (shape,))
-        return _create(wanted, dtype or torch.get_default_dtype(), path, existsok)
+        path = None if filename is None else absolute(filename)
+        return _create(
+            _shape_given(size, shape), dtype or torch.get_default_dtype(), path, existsok
+        )
 
-    empty = zeros
+    @classmethod
+    def empty(cls, *size: Any, **options: Any) -> MemoryMappedTensor:
+        """Act as :meth:`zeros`, but with ``existsok=True`` a file that exists keeps its bytes."""
+        filename = options.get("filename")
+        if filename is None or not options.get("existsok") or not _is_plain_file(filename):
+            return cls.zeros(*size, **options)
+        _check_cpu(options.get("device"))
+        shape, dtype = _shape_given(size, options.get("shape")), options.get("dtype")
+        dtype = dtype or torch.get_default_dtype()
+        if os.path.getsize(filename) < (nbytes := element_count(shape) * dtype.itemsize):
+            os.truncate(filename, nbytes)
+        return cls.from_filename(filename, dtype, shape, mode="r+")
 
     @classmethod
     def full(cls, *size: Any, fill_value: complex, **options: Any) -> MemoryMappedTensor:
@@ -308,7 +334,14 @@ class MemoryMappedTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _recipe(self, protocol, between_processes=False)
+        origin = origin_of(self)
+        # A checkpoint outlives its source, and what is private keeps its values.
+        if isinstance(origin, FileOrigin) and origin.shared and not is_torch_save(protocol):
+            return _recipe(self, protocol, between_processes=False)
+        return _values_of(self).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin: Tensor = memo.setdefault(id(self), self.detach().clone())
@@ -331,6 +364,42 @@ def _indexed(tensor: MemoryMappedTensor, index: Any) -> MemoryMappedTensor:
     return rows
 
 
+def absolute(path: PathLike) -> str:
+    """Return a local path that no change of directory affects. A URL is refused."""
+    return os.path.abspath(local_path(path))
+
+
+def check_mode(mode: Mode) -> None:
+    """Raise ``ValueError`` for an unknown way to map a file."""
+    if mode not in (None, "r", "r+"):
+        raise ValueError(f"mode must be None, 'r' or 'r+', got {mode!r}.")
+
+
+def _shape_given(size: tuple[Any, ...], shape: Any) -> Shape:
+    if size and shape is not None:
+        raise TypeError("Pass the shape either by position or by keyword, not both.")
+    return as_shape(size if shape is None else (shape,))
+
+
+def _is_plain_file(path: PathLike) -> bool:
+    return regular_size(absolute(path)) is not None and not os.path.islink(path)
+
+
+def _with_its_file(storage: UntypedStorage, filename: PathLike | None) -> UntypedStorage:
+    """Return the same memory as a storage that knows its file, if it has one."""
+    pages = bytes_of(storage)
+    known = getattr(origin_of(pages), "path", None) or storage.filename
+    if filename is not None:
+        # A file system that is stacked on another may number its devices in two ways.
+        _, inode = identity_of(absolute(filename)) or (0, None)
+        inodes = {os.stat(known).st_ino} if known else mapped_inodes([pages])
+        if inodes is not None and inode not in inodes:
+            raise RuntimeError(f"The storage does not map {filename}, but {known or 'no file'}.")
+    if origin_of(pages) is not None or not (path := filename or known):
+        return storage
+    return map_file(absolute(path), storage.nbytes(), None)
+
+
 def _check_cpu(device: DeviceLike | None) -> None:
     if device is not None and torch.device(device).type != "cpu":
         raise RuntimeError(f"Only CPU tensors are supported, and {device} is another device.")
@@ -347,9 +416,12 @@ def _create(
         return mapped(view(storage, dtype, shape))
     if not existsok and os.path.lexists(path):
         raise exists_error(path)
-    with writing(os.path.realpath(path)) as file:
-        write_pieces(file, pieces, checksum=False)
-        file.truncate(nbytes)
+    if os.path.islink(path):
+        raise RuntimeError(f"{path} is a symbolic link. Remove it, or name its target.")
+    refuse_open_writer(path)
+    with replacing(path) as draft:
+        write_file(os.fspath(draft), pieces, at=0)
+        os.truncate(draft, nbytes)
     return mapped(view(map_file(path, nbytes, None), dtype, shape))
 
 
@@ -366,6 +438,15 @@ def _recipe(tensor: Tensor, protocol: int, between_processes: bool) -> Any:
         if tensor.is_contiguous() and tensor.data_ptr() == tensor.untyped_storage().data_ptr():
             return _open_rows, (*opener, tensor.dtype, nested_sizes(tensor).tolist())
     return tensor.detach().clone().__reduce_ex__(protocol)
+
+
+def _values_of(tensor: Tensor) -> Tensor:
+    """Return a plain tensor whose storage holds these values and no others."""
+    if tensor.is_nested or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().clone()
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    storage = plain_alias(tensor.untyped_storage(), start, start + tensor.nbytes).untyped_storage()
+    return view(storage, tensor.dtype, tensor.shape).requires_grad_(tensor.requires_grad)
 
 
 def _open_view(opener: Callable[..., UntypedStorage], args: Any, *layout: Any) -> Tensor:

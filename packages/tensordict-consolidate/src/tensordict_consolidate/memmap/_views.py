@@ -40,6 +40,10 @@ def strided_view(
     stride: Sequence[int],
 ) -> Tensor:
     """Return any view of a storage. No strides mean row-major."""
+    if torch.is_inference_mode_enabled():
+        # An inference tensor keeps no count of its writes, and takes none outside that mode.
+        with torch.inference_mode(False):
+            return strided_view(storage, dtype, offset, shape, stride)
     blank: Any = torch.empty(0, dtype=dtype, device="cpu")
     tensor: Tensor = blank.set_(storage, offset, shape, stride)
     if isinstance(storage, MappedStorage) and storage.first_view is None:

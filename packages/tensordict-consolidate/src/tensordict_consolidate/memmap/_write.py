@@ -1,282 +1,203 @@
-"""Writes a planned tree to its directory, so that an interruption never leaves a mixture.
-
-- A plain write first takes every ``meta.json`` away, and puts that of the root back last.
-- An atomic write builds the tree in a hidden subdirectory, syncs it, and renames it. From then on
-  readers use that copy, until its files are linked into their places. The directory itself is
-  never renamed, so it may be a mount point, or hold files that are not ours.
-"""
+"""Writes the files of a plan: to a directory, or through any other function that stores a file."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import os
-import shutil
 import stat
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
-from tensordict_consolidate.common.files import sync_directory, sync_file
+import torch
+
+from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
 from tensordict_consolidate.common.streaming import Progress, chunks_of
-from tensordict_consolidate.memmap._assemble import Tensors
-from tensordict_consolidate.memmap._inventory import Inventory
-from tensordict_consolidate.memmap._meta import level_text, record_of
-from tensordict_consolidate.memmap._names import DRAFT, META, NEXT
-from tensordict_consolidate.memmap._objects import object_files
-from tensordict_consolidate.memmap._placement import (
-    exists_error,
-    is_writable,
-    lives_at,
-    refuse_second_copy,
-)
+from tensordict_consolidate.common.strings import encode_rows
+from tensordict_consolidate.memmap._draft import Draft, link
+from tensordict_consolidate.memmap._meta import encoded, sealed
+from tensordict_consolidate.memmap._names import META, below
+from tensordict_consolidate.memmap._objects import is_text, json_files
+from tensordict_consolidate.memmap._plan import Plan, TensorFile
 from tensordict_consolidate.memmap._raw import (
+    Pieces,
     entry_at,
     file_checksum,
-    one_writer,
-    write_bytes,
-    write_pieces,
-    writing,
+    lives_at,
+    refuse_second_copy,
+    write_file,
 )
-from tensordict_consolidate.memmap._tensor import MemoryMappedTensor
-from tensordict_consolidate.memmap._tree import Folder, Leaf, Level, Objects, folders_of, leaves_of
+from tensordict_consolidate.memmap._text import text_names, write_text
+from tensordict_core.backend import Kind
+
+# Stores a file by its name, and returns its checksum if one is wanted.
+Put: TypeAlias = Callable[[str, Pieces], int | None]
+
+# A smaller column stays JSON, which the PyPI release reads.
+_JSON_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of ``memmap`` that bear on the write."""
+    """The arguments of ``TensorDict.memmap`` and its relatives, which core documents."""
 
     copy_existing: bool = False
-    existsok: bool = True
     num_threads: int = 0
-    atomic: bool = False
+    return_early: bool = False
+    share_non_tensor: bool = False
+    existsok: bool = True
+    archive: bool | None = None
+    compression: str | int | None = None
+    atomic: bool = True
     checksum: bool = False
+    portable: bool | None = None
     progress: Progress = None
-    # Whether a leaf that has no data takes over the content of a file that is there.
-    reopen: bool = False
 
 
 class Writer:
-    """One write of one tree. Making it refuses bad input, and touches nothing.
+    """One write of one plan. Making it refuses the objects that cannot be stored.
 
     Attributes:
-        kept: The leaves whose tensors already are the mappings of their files.
+        names: Those of all the files.
     """
 
-    def __init__(self, tree: Folder, root: str, options: Options) -> None:
-        self._root, self._options = root, options
-        self._folders = list(folders_of(tree))
-        self._leaves = leaves_of(tree)
-        self._texts = {folder: self._render(folder) for folder in self._folders}
-        self._files = {leaf.file for leaf in self._leaves if leaf.nbytes}
-        for folder, texts in self._texts.items():
-            self._files.update(os.path.join(folder.folder, name) for name in texts)
-        self.kept: Tensors = {}
-        for leaf in self._leaves:
-            if leaf.original is not None:
-                file = os.path.join(root, leaf.file)
-                if isinstance(leaf.original, MemoryMappedTensor) and lives_at(leaf.original, file):
-                    self.kept[leaf] = leaf.original
-                else:
-                    refuse_second_copy(leaf.original, file, options.copy_existing)
-
-    def run(self) -> None:
-        """Write the tree."""
-        root = self._root
-        if os.path.lexists(root) and not os.path.isdir(root):
-            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), root)
-        is_new = not os.path.isdir(root)
-        os.makedirs(root, exist_ok=True)
-        try:
-            with one_writer(root):
-                settle(root)
-                folders = dict.fromkeys(folder.folder for folder in reversed(self._folders))
-                old = Inventory(root, folders)
-                if not is_new:
-                    self._check_target(old, folders)
-                (self._write_atomically if self._options.atomic else self._overwrite)(old, folders)
-        except BaseException:
-            if is_new:
-                with contextlib.suppress(OSError):
-                    os.rmdir(root)
-            raise
-        if is_new and self._options.atomic:
-            sync_directory(os.path.dirname(root))
-
-    def _render(self, folder: Folder) -> dict[str, bytes]:
-        if isinstance(folder, Objects):
-            folder.checksummed = self._options.checksum
-            return object_files(folder)
-        return {META: level_text(folder)}
-
-    def _check_target(self, old: Inventory, folders: dict[str, None]) -> None:
-        if old.foreign:
-            raise FileExistsError(errno.EEXIST, "It does not describe a tensordict", old.foreign[0])
-        for folder in folders:
-            where = os.path.join(self._root, folder)
-            found = entry_at(where) if folder else None
-            if found is not None and not stat.S_ISDIR(found.st_mode):
-                raise NotADirectoryError(errno.ENOTDIR, "A file or a link is in the way", where)
-        kept = {part.file for leaf in self.kept for part in (leaf, leaf.table) if part}
-        for name in (*self._files, *old.files.keys() - self._files):
-            file = os.path.join(self._root, name)
-            if not os.path.lexists(file) or name in kept:
+    def __init__(self, plan: Plan, options: Options) -> None:
+        self._plan, self._options = plan, options
+        self._texts: dict[str, bytes] = {}
+        self._columns: list[str] = []
+        self.names = {file.name for file in plan.tensors if file.nbytes}
+        limit = _JSON_BYTES if options.portable is None else -1
+        for folder, (objects, path) in plan.objects.items():
+            may_be_text = objects.kind == Kind.COLUMN and not options.portable
+            if may_be_text and is_text(objects.cells, limit):
+                self._columns.append(folder)
+                self.names.update(below(folder, name) for name in (*text_names(0)[:2], META))
                 continue
-            if name in self._files and os.path.isdir(file):
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file)
-            if not self._options.existsok and os.path.basename(name) != META:
-                raise exists_error(file)
-            if not os.path.islink(file) and not is_writable(file):
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), file)
+            extension = {"portable": options.portable, **({"crc32": 0} if options.checksum else {})}
+            objects = objects._replace(cells=list(objects.cells), extension=extension)
+            plan.objects[folder] = objects, path
+            for name, text in json_files(objects, path, options.checksum).items():
+                self._texts[below(folder, name)] = text
+        self._render_levels()
+        self.names.update(self._texts)
 
-    def _overwrite(self, old: Inventory, folders: dict[str, None]) -> None:
-        reused = self._reusable(old)
-        old.invalidate()
-        old.remove_all_but(folders, self._files)
-        self._write_tree(self._root, folders, reused)
-        old.forget()
+    def _render_levels(self) -> None:
+        for folder, (meta, path) in self._plan.levels.items():
+            text = encoded(sealed(meta) if "shape" in meta else meta, path)
+            self._texts[below(folder, META)] = text
 
-    def _write_atomically(self, old: Inventory, folders: dict[str, None]) -> None:
-        draft = os.path.join(self._root, DRAFT)
-        try:
-            self._write_tree(draft, folders, set())
-            for name in self._files if old.folders else ():
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copymode(os.path.join(self._root, name), os.path.join(draft, name))
-            for folder in folders:
-                sync_directory(os.path.join(draft, folder))
-            os.replace(draft, os.path.join(self._root, NEXT))
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-        sync_directory(self._root)
-        settle(self._root)
+    def write_texts(self, put: Put) -> None:
+        """Write all but the tensors, whose checksums have to be known."""
+        for folder in self._columns:
+            objects, path = self._plan.objects[folder]
+            rows = encode_rows(objects.cells, path, allow_pickle=True)
+            within = partial(_within, put, folder)
+            write_text(within, objects.size, rows, {"generation": 0})
+            self._plan.objects[folder] = objects._replace(cells=None), path
+        if self._options.checksum:
+            self._render_levels()
+        for name, text in self._texts.items():
+            put(name, (text,))
 
-    def _reusable(self, old: Inventory) -> set[Leaf]:
-        """Return the leaves that go into their old files, where open handles will see them."""
-        sources = [leaf.source for leaf in self._leaves if leaf.source is not None]
-        tensors = [source.tensor for source in sources if source.tensor is not None]
-        origins = [origin_of(tensor) for tensor in tensors]
-        in_use = {origin.identity for origin in origins if isinstance(origin, FileOrigin)}
-        others = (tensor for tensor, origin in zip(tensors, origins, strict=True) if origin is None)
-        mapped_by_others = (mapped_inodes(others) if old.files else None) or ()
-        reused = set()
-        for leaf in self._leaves:
-            file, record = os.path.join(self._root, leaf.file), old.files.get(leaf.file)
-            found = entry_at(file) if leaf.nbytes and leaf not in self.kept else None
+    def to_directory(self, root: str, draft: Draft) -> None:
+        """Fill a draft of ``root``, and commit it."""
+        options, files = self._options, self._plan.tensors
+        for file in files:
+            if file.original is not None and lives_at(file.original, f"{root}/{file.name}"):
+                file.reuse, file.source = f"{root}/{file.name}", None
+            elif file.original is not None and not options.copy_existing:
+                refuse_second_copy(file.original, f"{root}/{file.name}")
+        kept = {file.name for file in files if file.reuse and file.original is not None}
+        draft.begin(self.names, options.existsok, kept)
+        in_place = set() if draft.is_new else self._take_over(root, draft)
+        draft.sync &= options.atomic
+        if in_place:
+            draft.old.invalidate()
+        jobs = [
+            partial(self.write_tensor, f, draft.path, draft.sync, f.name in in_place) for f in files
+        ]
+        run_jobs(jobs, options.num_threads)
+        self.write_texts(partial(self.put, draft.path, draft.sync))
+        draft.commit()
+
+    def _take_over(self, root: str, draft: Draft) -> set[str]:
+        """Decide which old files stay, and return the names of those that get new values."""
+        files = self._plan.tensors
+        sources = [file.source.tensor for file in files if file.source is not None]
+        # A source that is read on demand, or mapped by another library, may lie in these files.
+        is_known = not self._options.atomic and all(source is not None for source in sources)
+        in_use = mapped_inodes(sources) if is_known else None
+        in_place = set()
+        for file in files:
+            path, record = f"{root}/{file.name}", draft.old.files.get(file.name)
+            found = entry_at(path) if file.nbytes and file.reuse is None else None
             if found is None or not stat.S_ISREG(found.st_mode):
                 continue
-            if leaf.source is None:
-                if self._options.reopen and _continues(leaf, record, file, found.st_size):
-                    reused.add(leaf)
+            if file.source is None:
+                file.reuse = path  # Its rows have lost their metadata, and are not erased.
             elif (
-                # A source that is read on demand may be a view of any of these files.
-                len(tensors) == len(sources)
-                and (found.st_dev, found.st_ino) not in in_use
-                and found.st_ino not in mapped_by_others
-                and (found.st_nlink, found.st_size) == (1, leaf.nbytes)
-                and leaf.table is None
+                in_use is not None
+                and found.st_ino not in in_use
+                and (found.st_nlink, found.st_size) == (1, file.nbytes)
                 and record is not None
-                and (record.get("dtype"), record.get("shape")) == (str(leaf.dtype), [*leaf.shape])
+                and not record.get("is_nested")
+                and all(record.get(item) == file.record[item] for item in ("dtype", "shape"))
             ):
-                reused.add(leaf)
-        return reused
+                file.reuse = path
+                in_place.add(file.name)
+        # Whoever saves a writer's own tensors knows of that writer.
+        origins = [origin_of(source) for source in sources if source is not None]
+        own = [
+            origin.path for origin in origins if isinstance(origin, FileOrigin) and origin.shared
+        ]
+        draft.refuse_open_writers({*own, *(file.reuse for file in files)})
+        return in_place
 
-    def _write_tree(self, base: str, folders: dict[str, None], reused: set[Leaf]) -> None:
-        options = self._options
-        for folder in folders:
-            os.makedirs(os.path.join(base, folder), exist_ok=True)
-        jobs = [partial(self._write_leaf, leaf, base, leaf in reused) for leaf in self._leaves]
-        run_jobs(jobs, options.num_threads)
-        for described, texts in self._texts.items():
-            if options.checksum and isinstance(described, Level):
-                texts[META] = level_text(described)
-            for name, text in texts.items():
-                write_bytes(os.path.join(base, described.folder, name), text, sync=options.atomic)
+    def put(
+        self, base: str, sync: bool, name: str, pieces: Pieces, at: int | None = None
+    ) -> int | None:
+        """Write one file below ``base``."""
+        crc = 0 if self._options.checksum else None
+        return write_file(f"{base}/{name}", pieces, at=at, crc=crc, sync=sync)
 
-    def _write_leaf(self, leaf: Leaf, base: str, in_place: bool) -> None:
-        options, file = self._options, os.path.join(base, leaf.file)
-        if leaf in self.kept:
-            if options.atomic:
-                _link(os.path.join(self._root, leaf.file), file)
-                sync_file(file)
-            leaf.checksum = file_checksum(file, leaf.nbytes) if options.checksum else None
-        else:
-            write_leaf(leaf, file, options, in_place)
+    def pieces(self, file: TensorFile) -> Iterator[bytes | memoryview]:
+        """Yield the bytes of a tensor that has a source, and report them."""
+        for piece in () if file.source is None else chunks_of(file.source):
+            yield piece
+            if self._options.progress is not None:
+                self._options.progress(len(piece))
 
-
-def write_leaf(leaf: Leaf, file: str, options: Options, in_place: bool = False) -> None:
-    """Write the file of one leaf, and note its checksum. Without a source, it gets zeros."""
-    if not leaf.nbytes:
-        leaf.checksum = 0 if options.checksum else None
-        return
-    with writing(file, in_place=in_place, sync=options.atomic) as opened:
-        if leaf.source is not None:
-            pieces = chunks_of(leaf.source)
-            leaf.checksum = write_pieces(opened, pieces, options.checksum, options.progress)
-        elif os.fstat(opened.fileno()).st_size < leaf.nbytes:
-            opened.truncate(leaf.nbytes)
-
-
-def _continues(leaf: Leaf, record: dict[str, object] | None, file: str, size: int) -> bool:
-    """Tell whether a preallocated leaf takes over a file, whose rows must then be its own."""
-    if record is not None:
-        new, shape = record_of(leaf), record.get("shape")
-        if type(shape) is not list or shape[1:] != new["shape"][1:] or record.get("is_nested"):
-            return False
-        if record.get("dtype") != new["dtype"] or new["is_nested"]:
-            return False
-    if size < leaf.nbytes:
-        warnings.warn(
-            f"{file} has {size} bytes, and is grown to {leaf.nbytes} with zeros.",
-            FutureWarning,
-            stacklevel=2,
-        )
-    return True
+    def write_tensor(self, file: TensorFile, base: str, sync: bool, in_place: bool = False) -> None:
+        """Write one file of elements below ``base``, and note its checksum."""
+        path, crc = f"{base}/{file.name}", 0
+        if file.nbytes and file.reuse is not None:
+            link(file.reuse, path)
+        if file.nbytes and file.source is not None:
+            at = 0 if in_place else None
+            crc = self.put(base, sync, file.name, self.pieces(file), at) or 0
+        elif file.nbytes:
+            write_file(path, (), at=0)
+            if (size := os.path.getsize(path)) < file.nbytes:
+                if file.reuse is not None:
+                    message = f"{file.reuse} has {size} bytes, and is grown to {file.nbytes}."
+                    warnings.warn(message, FutureWarning, stacklevel=2)
+                os.truncate(path, file.nbytes)
+            if sync:
+                sync_file(path)
+            crc = file_checksum(path, file.nbytes) if self._options.checksum else 0
+        if self._options.checksum:
+            file.record[file.crc_item] = crc
 
 
-def settle(root: str) -> None:
-    """Finish an atomic write that is complete, and drop one that is not. Hold the lock for this."""
-    draft, complete = os.path.join(root, DRAFT), os.path.join(root, NEXT)
-    if os.path.isdir(draft):
-        shutil.rmtree(draft)
-    if not os.path.isdir(complete):
-        return
-    found = {
-        "" if where == complete else os.path.relpath(where, complete): names
-        for where, _, names in os.walk(complete)
-    }
-    files = [
-        os.path.join(folder, name)
-        for folder in reversed(found)
-        for name in sorted(found[folder], key=lambda name: name == META)
-    ]
-    old = Inventory(root, found)
-    old.invalidate()
-    old.remove_all_but(found, set(files))
-    for folder in found:
-        where = os.path.join(root, folder)
-        if folder and os.path.islink(where):
-            raise NotADirectoryError(errno.ENOTDIR, "A link is in the way", where)
-        os.makedirs(where, exist_ok=True)
-    for file in files:
-        _link(os.path.join(complete, file), os.path.join(root, file))
-    old.forget()
-    for folder in found:
-        sync_directory(os.path.join(root, folder))
-    os.replace(complete, draft)
-    sync_directory(root)
-    shutil.rmtree(draft)
+def _within(put: Put, folder: str, name: str, pieces: Pieces) -> int | None:
+    return put(below(folder, name), pieces)
 
 
-def _link(source: str, target: str) -> None:
-    """Give a file a second name, or copy it where the file system has no links."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(target)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
-        sync_file(target)
+def wait_for_devices(plan: Plan) -> None:
+    """Let the work of the caller's streams finish, which other threads do not wait for."""
+    tensors = [file.original for file in plan.tensors if file.original is not None]
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)

@@ -104,6 +104,8 @@ class NonTensorDataBase(DataField):
     @property
     def data(self) -> Any:
         """The object."""
+        if type(self._cells) is not list and self._was_spread():
+            return self.data
         return self._cells[self._at]
 
     @data.setter
@@ -115,12 +117,18 @@ class NonTensorDataBase(DataField):
         return NonTensorStack._of(self._flat(), self._batch_size) if self._batch_size else self
 
     def _flat(self) -> list[Any]:
+        if type(self._cells) is not list and self._was_spread():
+            return self._flat()
         return [self.data] * self._batch_size.numel()
 
     def _content(self) -> Any:
+        if type(self._cells) is not list and self._was_spread():
+            return self._content()
         return self._cells[self._at]
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
+        if type(self._cells) is not list and self._was_spread():
+            return self._with(convert)
         twin = self._holding_one(convert([self.data])[0], self._batch_size)
         if self._device is not None or self._names is not None:
             twin._device, twin._names = self._device, self._names
@@ -139,6 +147,8 @@ class NonTensorDataBase(DataField):
         return twin
 
     def _rebatch(self, move: Move) -> Any:
+        if type(self._cells) is not list and self._was_spread():
+            return self._rebatch(move)
         size = move.size_of(self._batch_size)
         if type(move) is Index and not move.advanced:
             result = view_of(self, size, move.items)
@@ -201,6 +211,8 @@ class NonTensorDataBase(DataField):
         return old is new or (not covers_all and same_object(old, new, True))
 
     def _check_write(self, index: Index, column: ObjectColumn) -> None:
+        if type(self._cells) is not list and self._was_spread():
+            return self._check_write(index, column)
         if isinstance(self._cells, list) or self._is_unchanged_by(index, column):
             return
         values, owner = self._replacement(index, column), owner_of(self)
@@ -214,6 +226,8 @@ class NonTensorDataBase(DataField):
             raise RuntimeError("These rows are all one stored row, and cannot take two objects.")
 
     def _written(self, index: Index, column: ObjectColumn) -> ObjectColumn:
+        if type(self._cells) is not list and self._was_spread():
+            return self._written(index, column)
         if self._is_unchanged_by(index, column):
             return self
         values, owner = self._replacement(index, column), owner_of(self)
@@ -226,6 +240,19 @@ class NonTensorDataBase(DataField):
         column = column._copy()
         spread_cells(self, owner._flat() if isinstance(cells, list) else cells.spread(count))
         return self._written(index, column)
+
+    def _was_spread(self) -> bool:
+        """Become a column, with all views, if another process has made the stored object one."""
+        cells = None if isinstance(self._cells, list) else self._cells.spread_elsewhere()
+        owner = self if cells is None else owner_of(self)
+        if (
+            cells is None
+            or isinstance(owner._cells, list)
+            or len(cells) != owner._batch_size.numel()
+        ):
+            return False
+        spread_cells(self, cells)
+        return True
 
     def _show(self, cells: Cells, rows: Tensor | None) -> None:
         """Show one cell in each row. It happens in place, so that every container sees it."""

@@ -114,7 +114,7 @@ def family_of(entry: Any) -> list[Any]:
 
 def detach(entry: Any) -> None:
     """Give ``entry`` and its views a cell of their own."""
-    cells = [entry.data]
+    cells = [entry._cells[entry._at]]
     entry._origin = None
     for view in family_of(entry):
         view._cells, view._at = cells, 0

@@ -31,29 +31,45 @@ class Files(TensorLike):
         *,
         num_threads: int = 0,
         return_early: bool = False,
+        share_non_tensor: bool = False,
         existsok: bool = True,
         robust_key: bool | None = True,
-        atomic: bool = False,
+        archive: bool | None = None,
+        compression: str | int | None = None,
+        atomic: bool = True,
         checksum: bool = False,
+        portable: bool | None = None,
     ) -> Self:
         """Write each tensor to a file of its own, and return a locked tensordict that maps them.
 
-        In-place writes to the result reach the files. An interrupted write leaves a directory that
-        refuses to load. Files in the directory that no save has made are left alone.
+        In-place writes to the result reach the files. Whatever happens, the directory holds the
+        whole old version or the whole new one. Files in it that no save has made are left alone.
 
         Args:
             prefix: The directory. By default ``saved_path``, or else anonymous shared memory.
-            copy_existing: Allow tensors that are mapped from other files to be copied.
+            copy_existing: Allow tensors that write through to other files to be copied.
             num_threads: Write this many files at a time.
             return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
+            share_non_tensor: Let the result load the pickles that other processes write there,
+                as ``allow_pickle`` does. Objects that need no pickle are always shared.
             existsok: Allow the files of an earlier save to be replaced.
             robust_key: Keys are always escaped in file names, so false is refused.
-            atomic: Keep the old data until the new is complete and synced to the disk.
-            checksum: Store checksums for ``load_memmap(verify=True)``.
+            archive: Write one zip file. By default, if ``prefix`` ends in ``.tdz``. The result
+                is then unlocked, and mapped privately.
+            compression: For an archive: ``"stored"``, ``"deflate"``, ``"bzip2"``, ``"lzma"``, or
+                a constant of ``zipfile``.
+            atomic: If false, nothing is synced, and each tensor that keeps its dtype and shape is
+                written into its old file, where those who map it see the new values. An
+                interruption then leaves a directory that refuses to load.
+            checksum: Store checksums for ``load_memmap(verify=True)``. An archive always has them.
+            portable: ``True`` keeps columns of strings as JSON, which the PyPI release reads.
+                ``False`` stores them as offsets and UTF-8. By default, only the large ones are.
 
         Raises:
             RuntimeError: If ``copy_existing`` or ``existsok`` forbids the write.
             UnstorableError: If an entry cannot be stored. No file has changed then.
+            BlockingIOError: If the old files are open for writing, from :meth:`memmap_like`,
+                :meth:`from_schema` or ``mode="r+"``.
             OSError: If a file cannot be written.
 
         Examples:
@@ -64,18 +80,7 @@ class Files(TensorLike):
             >>> TensorDict.load_memmap("rows")["x"]
             MemoryMappedTensor([0., 5., 0.])
         """
-        result = consolidate_package().memmap(
-            self,
-            prefix,
-            copy_existing,
-            num_threads=num_threads,
-            return_early=return_early,
-            existsok=existsok,
-            robust_key=robust_key,
-            atomic=atomic,
-            checksum=checksum,
-        )
-        return cast(Self, result)
+        return cast(Self, _write("memmap", **locals()))
 
     def memmap_(
         self,
@@ -84,28 +89,19 @@ class Files(TensorLike):
         *,
         num_threads: int = 0,
         return_early: bool = False,
+        share_non_tensor: bool = False,
         existsok: bool = True,
         robust_key: bool | None = True,
-        atomic: bool = False,
+        atomic: bool = True,
         checksum: bool = False,
+        portable: bool | None = None,
     ) -> Self:
         """Act as :meth:`memmap`, but replace the tensors of this container, lock it and return it.
 
         Raises:
             RuntimeError: If it holds a module's parameters, or is in an HDF5 file or a store.
         """
-        result = consolidate_package().memmap_(
-            self,
-            prefix,
-            copy_existing,
-            num_threads=num_threads,
-            return_early=return_early,
-            existsok=existsok,
-            robust_key=robust_key,
-            atomic=atomic,
-            checksum=checksum,
-        )
-        return cast(Self, result)
+        return cast(Self, _write("memmap_", **locals()))
 
     def memmap_like(
         self,
@@ -115,25 +111,18 @@ class Files(TensorLike):
         existsok: bool = True,
         num_threads: int = 0,
         return_early: bool = False,
+        share_non_tensor: bool = False,
         robust_key: bool | None = True,
+        archive: bool | None = None,
     ) -> Self:
         """Act as :meth:`memmap`, but give the tensors zeros, which take no space until written.
 
-        An existing file keeps its content if its dtype and its rows are those of the new
-        tensor, so this also reopens a buffer. Non-tensor entries take the values of this container.
-
-        Args:
-            prefix: The directory. By default ``saved_path``, or else anonymous shared memory.
-            copy_existing: Allow tensors that are mapped from other files to serve as models.
-            existsok: Allow the files of an earlier save to be reopened or replaced.
-            num_threads: Make this many files at a time.
-            return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
-            robust_key: As for :meth:`memmap`.
+        Rows that are stored there already stay, with their objects, so this also reopens a buffer.
+        New entries and further rows are added. Writes to the result reach an archive too.
 
         Raises:
-            RuntimeError: If ``copy_existing`` or ``existsok`` forbids the write.
-            UnstorableError: If an entry cannot be stored.
-            OSError: If a file cannot be made.
+            RuntimeError: If a stored entry has no place in this container, or another dtype or
+                shape of a row, or more rows. The other errors are those of :meth:`memmap`.
 
         Examples:
             >>> import torch
@@ -142,16 +131,7 @@ class Files(TensorLike):
             >>> buffer[-1]["obs"]
             MemoryMappedTensor([0., 0., 0.])
         """
-        result = consolidate_package().memmap_like(
-            self,
-            prefix,
-            copy_existing,
-            existsok=existsok,
-            num_threads=num_threads,
-            return_early=return_early,
-            robust_key=robust_key,
-        )
-        return cast(Self, result)
+        return cast(Self, _write("memmap_like", **locals()))
 
     def save(
         self,
@@ -160,23 +140,15 @@ class Files(TensorLike):
         *,
         num_threads: int = 0,
         return_early: bool = False,
+        share_non_tensor: bool = False,
         robust_key: bool | None = True,
+        archive: bool | None = None,
+        compression: str | int | None = None,
         atomic: bool = True,
         checksum: bool = False,
+        portable: bool | None = None,
     ) -> Self:
-        """Act as :meth:`memmap`, but keep the old data until the new is complete and on the disk.
-
-        Args:
-            prefix: The directory. An earlier save there is replaced.
-            copy_existing: Allow tensors that are mapped from other files to be copied.
-            num_threads: Write this many files at a time.
-            return_early: With ``num_threads > 1``, return a ``TensorDictFuture`` at once.
-            robust_key: As for :meth:`memmap`.
-            atomic: Must be true. :meth:`memmap` makes the other kind of write.
-            checksum: Store checksums for ``load_memmap(verify=True)``.
-
-        Raises:
-            ValueError: If ``atomic`` is false. The other errors are those of :meth:`memmap`.
+        """Act as :meth:`memmap`. An earlier save is always replaced.
 
         Examples:
             >>> import torch
@@ -185,17 +157,7 @@ class Files(TensorLike):
             >>> TensorDict.load("checkpoint")["step"].item()
             7
         """
-        result = consolidate_package().save(
-            self,
-            prefix,
-            copy_existing,
-            num_threads=num_threads,
-            return_early=return_early,
-            robust_key=robust_key,
-            atomic=atomic,
-            checksum=checksum,
-        )
-        return cast(Self, result)
+        return cast(Self, _write("save", **locals()))
 
     dumps = save
 
@@ -216,11 +178,35 @@ class Files(TensorLike):
             robust_key: As for :meth:`memmap`.
 
         Raises:
-            RuntimeError: If this container is not memory-mapped, the key is taken, or the shape
-                does not start with the batch size.
+            RuntimeError: If this container is not memory-mapped, the key is taken here or in the
+                directory, or the shape does not start with the batch size.
         """
-        make = consolidate_package().make_memmap
-        return cast(Tensor, make(self, key, shape, dtype=dtype, robust_key=robust_key))
+        return cast(Tensor, _package(robust_key).make_memmap(self, key, shape, dtype))
+
+    def make_memmap_from_storage(
+        self,
+        key: NestedKey,
+        storage: torch.UntypedStorage,
+        shape: Sequence[int] | Tensor,
+        *,
+        dtype: torch.dtype | None = None,
+        robust_key: bool | None = True,
+    ) -> Tensor:
+        """Act as :meth:`make_memmap`, for a tensor with the bytes of a storage.
+
+        Args:
+            key: Where to put it.
+            storage: It is viewed if it maps the file of the new entry, or if this container has no
+                directory. Otherwise it is copied to that file.
+            shape: As for :meth:`make_memmap`.
+            dtype: By default torch's default dtype.
+            robust_key: As for :meth:`memmap`.
+
+        Raises:
+            RuntimeError: If the storage writes through to another file, or as for
+                :meth:`make_memmap`.
+        """
+        return cast(Tensor, _package(robust_key).make_memmap(self, key, shape, dtype, storage))
 
     def make_memmap_from_tensor(
         self,
@@ -235,18 +221,15 @@ class Files(TensorLike):
 
         Args:
             key: Where to put it.
-            tensor: A dense or strided nested tensor.
+            tensor: A dense or nested tensor.
             copy_data: If false, take only its shape and its dtype.
-            existsok: Allow a stray file with the name of the new one to be replaced.
+            existsok: Allow a stray file with the name of the new one to be used.
             robust_key: As for :meth:`memmap`.
 
         Raises:
             RuntimeError: As for :meth:`make_memmap`.
         """
-        result = consolidate_package().make_memmap_from_tensor(
-            self, key, tensor, copy_data=copy_data, existsok=existsok, robust_key=robust_key
-        )
-        return cast(Tensor, result)
+        return cast(Tensor, _package(robust_key).add_tensor(self, key, tensor, copy_data, existsok))
 
     @classmethod
     def load_memmap(
@@ -259,45 +242,47 @@ class Files(TensorLike):
         robust_key: bool | None = True,
         subpath: NestedKey | None = None,
         mode: Mode = None,
+        num_threads: int = 0,
         allow_pickle: bool | None = None,
         verify: bool = False,
     ) -> Self:
-        """Map a directory that :meth:`memmap` or :meth:`save` wrote. The result is not locked.
+        """Map a directory, so that in-place writes reach its files. The result is not locked.
 
         Args:
-            prefix: The directory.
+            prefix: The directory, or the path or the URL of an archive.
             device: Copy the tensors there. ``"meta"`` gives only their shapes and dtypes.
             non_blocking: Do not wait for those copies.
             out: Put the entries into this container, in place of its own, and return it.
             robust_key: As for :meth:`memmap`.
             subpath: Load only this nested tensordict: a nested key, or keys joined by ``/``.
-            mode: With ``"r+"``, in-place writes reach the files. With ``"r"``, they stay in this
-                process. By default, ``"r+"`` for each file that can be written.
+            mode: With ``"r"``, in-place writes stay in this process. With ``"r+"``, they reach the
+                files, and no save replaces those while the result lives. By default they reach a
+                directory that can be written, and no archive.
+            num_threads: Decompress this many tensors of an archive at a time.
             allow_pickle: Load objects that are stored as pickles, which can run any code.
             verify: Read all the data, and compare it with its checksums.
 
         Raises:
             FileNotFoundError: If nothing was saved there.
-            FormatError: If the directory is damaged or incomplete, holds a pickle that is not
-                allowed, or names a class that is not defined. The message names the file.
+            FormatError: If the data is damaged or incomplete, or holds a pickle that is not
+                allowed. The message names the file.
+
+        Examples:
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> _ = TensorDict(head={"bias": torch.zeros(2)}).save("model", checksum=True)
+            >>> TensorDict.load_memmap("model", subpath="head", verify=True)["bias"]
+            MemoryMappedTensor([0., 0.])
         """
-        td = consolidate_package().load_memmap(
-            prefix,
-            device,
-            non_blocking,
-            out=out,
-            robust_key=robust_key,
-            subpath=subpath,
-            mode=mode,
-            allow_pickle=allow_pickle,
-            verify=verify,
+        td = _package(robust_key).read_memmap(
+            prefix, device, non_blocking, out, subpath, mode, num_threads, allow_pickle, verify
         )
         return cast(Self, td if out is not None else cls._adopt(td))
 
     @classmethod
-    def load(cls, prefix: PathLike, *args: Any, **kwargs: Any) -> Self:
-        """Another name for :meth:`load_memmap`."""
-        return cls.load_memmap(prefix, *args, **kwargs)
+    def load(cls, prefix: PathLike, *args: Any, mode: Mode = None, **kwargs: Any) -> Self:
+        """Act as :meth:`load_memmap`, but keep in-place writes in memory, unless ``mode="r+"``."""
+        return cls.load_memmap(prefix, *args, mode=mode or "r", **kwargs)
 
     def load_memmap_(
         self,
@@ -310,42 +295,30 @@ class Files(TensorLike):
     ) -> Self:
         """Act as :meth:`load_memmap` with ``out=self``. Nested containers stay the same objects.
 
-        Args:
-            prefix: The directory.
-            robust_key: As for :meth:`memmap`.
-            allow_pickle: Load objects that are stored as pickles, which can run any code.
-            mode: With ``"r+"``, in-place writes reach the files. With ``"r"``, they do not.
-            verify: Read all the data, and compare it with its checksums.
-
         Raises:
             RuntimeError: If this container is locked, and not because it is memory-mapped. The
                 other errors are those of :meth:`load_memmap`.
         """
-        return self.load_memmap(
-            prefix,
-            out=self,
-            robust_key=robust_key,
-            mode=mode,
-            allow_pickle=allow_pickle,
-            verify=verify,
-        )
+        options: Any = {"mode": mode, "allow_pickle": allow_pickle, "verify": verify}
+        return self.load_memmap(prefix, out=self, robust_key=robust_key, **options)
 
-    def load_(self, prefix: PathLike, *args: Any, **kwargs: Any) -> Self:
-        """Another name for :meth:`load_memmap_`."""
-        return self.load_memmap_(prefix, *args, **kwargs)
+    def load_(self, prefix: PathLike, *args: Any, mode: Mode = None, **kwargs: Any) -> Self:
+        """Act as :meth:`load` with ``out=self``. See :meth:`load_memmap_` for the arguments."""
+        return self.load_memmap_(prefix, *args, mode=mode or "r", **kwargs)
 
     def memmap_refresh_(self, *, allow_pickle: bool | None = None) -> Self:
-        """Load ``saved_path`` again, to see the entries and objects that others have written.
+        """Map ``saved_path`` again, to see new entries, appended rows, or a later save.
 
         Args:
             allow_pickle: As in :meth:`load_memmap`.
 
         Raises:
-            RuntimeError: If this container is not mapped from a directory.
+            RuntimeError: If this container does not write through to a directory.
         """
         if self._directory is None:
             raise RuntimeError(
-                "Cannot refresh a TensorDict that is not memory mapped or has no path associated."
+                "Cannot refresh a TensorDict that is not memory mapped or has no path associated. "
+                "One from load() is a private copy: load it again, or use load_memmap()."
             )
         return self.load_memmap_(self._directory, allow_pickle=allow_pickle)
 
@@ -367,8 +340,9 @@ class Files(TensorLike):
             storage: ``None`` for ordinary memory, ``"shared"``, ``"memmap"``, ``"h5"``,
                 ``"zarr"``, or ``"redis"`` (also called ``"dragonfly"``).
             device: The device of the result. A memory-mapped one is always on the CPU.
-            **kwargs: ``prefix`` and ``existsok`` for a directory, ``filename`` and the options of
-                :meth:`to_h5` or :meth:`to_zarr`, or those of ``TensorDictStore.from_schema``.
+            **kwargs: The arguments of :meth:`memmap_like`, which keeps the rows that are stored,
+                or ``filename`` and the options of :meth:`to_h5` or :meth:`to_zarr`, or those of
+                ``TensorDictStore.from_schema``.
 
         Raises:
             ValueError: If ``storage`` is none of these, or cannot be on ``device``.
@@ -394,6 +368,20 @@ class Files(TensorLike):
         return cls._adopt(_allocated(containers.dense(shapes, size), storage, device, kwargs))
 
 
+def _package(robust_key: bool | None) -> Any:
+    """Return the package that does the work, and refuse the old mode without escaped keys."""
+    if robust_key is not None and not robust_key:
+        raise ValueError(
+            "robust_key=False is not supported: keys are always escaped in file names. "
+            "Directories with unescaped names load without it."
+        )
+    return consolidate_package()
+
+
+def _write(call: str, self: Any, robust_key: bool | None, **options: Any) -> Any:
+    return _package(robust_key).write_memmap(call, self, **options)
+
+
 def _allocated(
     model: Any, storage: str | None, device: DeviceLike | None, options: dict[str, Any]
 ) -> Any:
@@ -401,7 +389,7 @@ def _allocated(
     if storage == "memmap":
         if device is not None and torch.device(device).type != "cpu":
             raise ValueError(f"Memory-mapped tensors are on the CPU, not on {device}.")
-        return consolidate_package().allocate_memmap(model, **options)
+        return model.memmap_like(**options)
     if storage in ("h5", "zarr"):
         if "filename" not in options:
             raise TypeError(f"storage={storage!r} needs a filename.")

@@ -159,9 +159,7 @@ class _Recipe:
                 entries[key] = numbers[id(value)]
             elif isinstance(value, Tensor):
                 entries[key] = numbers[id(value)] = len(self.tensors)
-                # A checkpoint holds the data of a memory map, and not the path to it.
-                copied = self._protocol <= _TORCH_SAVE_PROTOCOL and hasattr(value, "_is_memmap")
-                self.tensors.append(value.as_subclass(Tensor) if copied else value)
+                self.tensors.append(value)
             elif type(value) is containers.dense and value._packed is None:
                 entries[key] = numbers[id(value)] = self.add(value)
         directory = _directory_of(node, self._protocol)

@@ -1,0 +1,178 @@
+"""A column as offsets and UTF-8, which is all that format version 2 adds.
+
+These two files only ever grow. A row that is written in place goes to the end of a third, and its
+slot there points to it. Once that file is full, all three are merged into a new generation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Size
+
+from tensordict_consolidate.common.checks import malformed
+from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.files import sync_file
+from tensordict_consolidate.common.streaming import CHUNK_BYTES
+from tensordict_consolidate.common.strings import Offsets, StringCells, decode_row
+from tensordict_consolidate.memmap._files import Files
+from tensordict_consolidate.memmap._meta import TEXT, Json, encoded, type_items
+from tensordict_consolidate.memmap._names import EXTENSION, META, below
+from tensordict_consolidate.memmap._raw import WRITE_FLAGS, Pieces, replace_file
+
+# What ``encode_rows`` yields.
+Rows: TypeAlias = Iterable[tuple[Offsets, bytes]]
+# Before the bytes of a row that was written in place: its position, and their number.
+_RECORD = struct.Struct("=qq")
+_POINTER = struct.Struct("=q")
+_LEAST_EDIT_BYTES = 1 << 20
+
+
+def text_names(generation: int) -> tuple[str, str, str]:
+    """Return the names of the files with the offsets, the data and the edits."""
+    offsets, data, edits = (f"{part}.{generation}.memmap" for part in ("offsets", "data", "edits"))
+    return offsets, data, edits
+
+
+def text_meta(extension: Json) -> bytes:
+    """Return the ``meta.json`` of a column."""
+    return encoded({**type_items(TEXT), EXTENSION: {"version": 2, **extension}}, ())
+
+
+def write_text(
+    put: Callable[[str, Pieces], int | None], size: Size, rows: Rows, extension: Json
+) -> None:
+    """Write the files of a column one after the other. ``put`` may return their checksums."""
+    offsets, data, _ = text_names(extension["generation"])
+    with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as spool:
+
+        def texts() -> Iterator[bytes]:
+            spool.write(bytes(8))
+            for ends, text in rows:
+                spool.write(ends.tobytes())
+                yield text
+            spool.seek(0)
+
+        of_data = put(data, texts())
+        of_offsets = put(offsets, iter(lambda: spool.read(CHUNK_BYTES), b""))
+    extension = {**extension, "batch_size": list(size)}
+    if of_data is not None:
+        extension.update(crc32=of_data, offsets_crc32=of_offsets)
+    put(META, (text_meta(extension),))
+
+
+class TextCells(StringCells):
+    """The rows of such a column, with those that any process has written in place."""
+
+    def __init__(
+        self, files: Files, folder: str, path: KeyPath, size: Size, extension: Json
+    ) -> None:
+        source = files.at(folder)
+        numbers = [extension.get("generation"), extension.get("slots", 0)]
+        if not all(type(number) is int and 0 <= number < 1 << 58 for number in numbers):
+            raise malformed(source, path, "it does not describe a column of strings")
+        names = [below(folder, name) for name in text_names(extension["generation"])]
+        offsets = files.integers(names[0], size.numel() + 1, path)
+        nbytes = max(int(offsets[-1]), 0)
+        files.require(names[1], nbytes, path)
+        data = files.buffer(names[1], nbytes)
+        super().__init__(offsets, data, source, path, allow_pickle=files.allow_pickle)
+        self.extension, self._edits_file = extension, files.at(names[2])
+        self.edits: Any = b""
+        # The first integer is where the next record goes.
+        if slots := extension.get("slots", 0):
+            self.edits = files.buffer(names[2], files.require(names[2], 8 * (slots + 1), path))
+        self.slots = np.frombuffer(self.edits, np.int64, slots + bool(slots))[1:]
+
+    def peek(self, positions: Sequence[int]) -> list[Any]:
+        """Return the objects at some positions, for a caller that changes none."""
+        edited = self._edited(positions)
+        if not edited:
+            return super().peek(positions)
+        others = iter(super().peek([at for at in positions if at not in edited]))
+        rows = {
+            at: decode_row(data, self.source, self.path, allow_pickle=self.allow_pickle)
+            for at, data in edited.items()
+        }
+        return [self.held.get(at, rows[at]) if at in rows else next(others) for at in positions]
+
+    def raw(self, positions: Sequence[int]) -> list[Any]:
+        """Return the bytes of some rows."""
+        where, edited = np.array(positions, np.intp), self._edited(positions)
+        starts, stops = self.offsets.take(where), self.offsets[1:].take(where)
+        if ((starts < 0) | (stops < starts) | (stops > len(self.data))).any():
+            raise self._bad_offsets()
+        spans = zip(positions, starts.tolist(), stops.tolist(), strict=True)
+        return [edited[at] if at in edited else self.data[a:b] for at, a, b in spans]
+
+    def edit(self, rows: Mapping[int, bytes]) -> bool:
+        """Write some rows in place, unless there is no room. Hold the lock for this."""
+        records = [_RECORD.pack(at, len(row)) + row for at, row in rows.items()]
+        (end,) = _POINTER.unpack_from(self.edits)
+        stop, slots = end + sum(map(len, records)), len(self.slots)
+        if max(rows) >= slots or not 8 * slots < end < stop <= len(self.edits):
+            return False
+        with open(os.open(self._edits_file, WRITE_FLAGS), "wb") as file:
+            # In this order, a writer that is killed leaves no slot that points to free space.
+            file.write(_POINTER.pack(stop))
+            file.seek(end)
+            file.writelines(records)
+            following = None
+            for at, record in zip(rows, records, strict=True):
+                if at != following:
+                    file.seek(8 * (at + 1))
+                file.write(_POINTER.pack(end))
+                end, following = end + len(record), at + 1
+        return True
+
+    def merged(self, changes: Mapping[int, bytes]) -> Rows:
+        """Yield all rows, with some replaced, without decoding any."""
+        done = 0
+        for span in self.spans():
+            rows = [changes.get(at, row) for at, row in zip(span, self.raw(span), strict=True)]
+            ends = np.fromiter(map(len, rows), np.int64).cumsum() + done
+            done = int(ends[-1])
+            yield ends, b"".join(rows)
+
+    def spans(self) -> Iterator[range]:
+        """Yield all positions in runs, and let go of the pages that a run has used."""
+        for span in super().spans():
+            yield span
+            if isinstance(self.data.obj, mmap.mmap):
+                with contextlib.suppress(AttributeError):  # Windows has no such call.
+                    self.data.obj.madvise(mmap.MADV_DONTNEED)
+
+    def _edited(self, positions: Sequence[int]) -> dict[int, bytes]:
+        if not len(self.slots):
+            return {}
+        where = np.array(positions, np.intp)
+        where = where[where < len(self.slots)]
+        edited = {}
+        for at, start in zip(where.tolist(), self.slots.take(where).tolist(), strict=True):
+            if start:
+                first = start + _RECORD.size
+                inside = start > 0 and first <= len(self.edits)
+                owner, nbytes = _RECORD.unpack_from(self.edits, start) if inside else (None, 0)
+                if owner != at or not 0 <= nbytes <= len(self.edits) - first:
+                    raise self._bad_offsets()
+                edited[at] = self.edits[first : first + nbytes]
+        return edited
+
+
+def add_edits(where: str, cells: TextCells) -> None:
+    """Give a column a sparse file for edits, with room for about as many bytes as it has."""
+    extension = cells.extension
+    slots = len(cells) * (2 if extension.get("appended") else 1)
+    room = max(len(cells.data) + _RECORD.size * len(cells), _LEAST_EDIT_BYTES)
+    file = f"{where}/{text_names(extension['generation'])[2]}"
+    replace_file(file, (_POINTER.pack(8 * (slots + 1)),))
+    os.truncate(file, 8 * (slots + 1) + room)
+    sync_file(file)
+    replace_file(f"{where}/{META}", (text_meta({**extension, "slots": slots}),), sync=True)
