@@ -69,9 +69,11 @@ def test_malformed_metadata_raises_no_internal_error(name, as_pypi, data):
     if as_pypi:
         file = pypi_file(content, mutated(json.loads(index), data))
     else:
-        file = join_file(content, mutated(description, data), index)
+        file = join_file(
+            content, mutated(description, data), index, compact=data.draw(st.booleans())
+        )
     try:
-        loaded = stored.from_bytes(file)
+        loaded = stored.from_bytes(file, verify=False)
     except stored.FormatError:
         return
     assert plain(loaded) == plain(stored.from_bytes(loaded.to_bytes()))
@@ -103,7 +105,6 @@ def test_a_malformed_safetensors_structure_raises_no_internal_error(tmp_path_fac
         (lambda d: d["slabs"][0].__setitem__(1, [3]), "'id'.*batch size"),
         (lambda d: d["slabs"][0].__setitem__(0, "torch.qint8"), "dtype"),
         (lambda d: d["tree"][2].__setitem__(0, "t"), "distinct key"),
-        (lambda d: d["frames"][1].__setitem__(4, "this.Zen"), "'arm'.*not defined"),
         (lambda d: d.update(nbytes=10**6), "bytes of 1000000"),
     ],
 )
@@ -116,8 +117,8 @@ def test_an_impossible_description_names_the_file_and_the_cause(edit, cause, tmp
 
 
 def test_a_later_version_is_refused_by_name():
-    with pytest.raises(stored.VersionError, match="version 2"):
-        stored.from_bytes(join_file(*split_file(robot().to_bytes()), version=2))
+    with pytest.raises(stored.VersionError, match="version 3"):
+        stored.from_bytes(join_file(*split_file(robot().to_bytes()), version=3))
 
 
 def test_a_directory_is_not_a_consolidated_file(tmp_path):
@@ -126,7 +127,7 @@ def test_a_directory_is_not_a_consolidated_file(tmp_path):
 
 
 def test_offsets_that_leave_their_values_are_refused():
-    content = bytearray(CONTAINERS["jagged"]().to_bytes())
+    content = bytearray(CONTAINERS["jagged"]().to_bytes(checksum=False))
     stored.from_bytes(content)["j"].offsets()[-1] = 99
     with pytest.raises(stored.MetadataError, match="jagged tensor 'j'"):
         stored.from_bytes(content)
@@ -157,7 +158,7 @@ def test_verify_names_the_leaf_and_follows_a_new_save(tmp_path):
     packed.consolidate(path)
     assert stored.from_consolidated(path, verify=True)["u"].tolist() == [1, 2]
     with pytest.raises(stored.ChecksumError, match="checksum=True"):
-        stored.from_bytes(robot().to_bytes(), verify=True)
+        stored.from_bytes(robot().to_bytes(checksum=False), verify=True)
 
 
 @pytest.mark.parametrize(
@@ -177,18 +178,17 @@ def test_refused_input_is_named_and_leaves_the_file_alone(entry, tmp_path):
 @pytest.mark.parametrize("atomic", [False, True])
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_write_that_fails_half_way_never_loads(exists, atomic, tmp_path, monkeypatch):
-    path, chunks = tmp_path / "data", writing.Piece.chunks
+    path, chunks = tmp_path / "data", writing._chunks
     if exists:
         robot().consolidate(path)
 
-    def fill_the_disk(piece):
-        if piece.slab.start > 64:
-            raise OSError("No space left on device")
-        return chunks(piece)
+    def fill_the_disk(*arguments):
+        yield next(chunks(*arguments))
+        raise OSError("No space left on device")
 
-    monkeypatch.setattr(writing.Piece, "chunks", fill_the_disk)
+    monkeypatch.setattr(writing, "_chunks", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        robot().zero_().consolidate(path, atomic=atomic)
+        robot().zero_().consolidate(path, atomic=atomic, checksum=True)
     assert os.listdir(tmp_path) == (["data"] if exists else [])
     if exists and atomic:
         assert plain(stored.from_consolidated(path)) == plain(robot())
@@ -207,7 +207,7 @@ def test_saving_onto_the_mapped_file_keeps_the_source(tmp_path):
     assert plain(stored.from_consolidated(path)) == plain(swapped) == wanted
 
 
-@pytest.mark.parametrize("how", ["loaded", "buffered", "atomic", "removed"])
+@pytest.mark.parametrize("how", ["loaded", "buffered", "mapped", "in_place", "removed"])
 def test_its_own_filename_saves_what_the_tensordict_holds_now(how, tmp_path):
     path = tmp_path / "data"
     td = robot().consolidate(path, use_buffer=how == "buffered")
@@ -217,7 +217,8 @@ def test_its_own_filename_saves_what_the_tensordict_holds_now(how, tmp_path):
         path.unlink()
     for _ in range(2):
         td["t"].add_(1)
-        assert td.consolidate(path, atomic=how == "atomic") is td
+        again = td.consolidate(path, atomic=how != "in_place")
+        assert (again is td) == (how != "removed")
         assert plain(stored.from_consolidated(path)) == plain(td)
 
 

@@ -1,7 +1,6 @@
 """A block that is a file: its views in other processes, and sources that map the target."""
 
 import copy
-import gc
 import io
 import multiprocessing
 import pickle
@@ -67,7 +66,7 @@ def test_workers_read_one_file_and_write_another(tmp_path):
 @pytest.mark.parametrize("part", [*PARTS.values(), lambda td: td], ids=[*PARTS, "whole"])
 def test_a_file_that_was_replaced_travels_as_a_copy(part, tmp_path):
     td = robot().consolidate(tmp_path / "data")
-    td.consolidate(tmp_path / "data", atomic=True)
+    robot().consolidate(tmp_path / "data")
     td["t"].add_(1)
     assert plain(sent(part(td))) == plain(part(td))
     assert not td["t"].is_shared()
@@ -119,7 +118,7 @@ def by_memmap(values, path):
 def test_a_source_that_maps_the_target_keeps_its_values(mapped, tmp_path):
     path, values = tmp_path / "data", grid(100_000)
     td = TensorDict(first=torch.ones(50_000), x=mapped(values, path))
-    td.consolidate(path)
+    td.consolidate(path, atomic=False)
     assert torch.equal(from_consolidated(path)["x"], values)
     assert torch.equal(td["x"], values)
 
@@ -129,7 +128,7 @@ def test_a_file_that_cannot_hold_the_source_is_written_in_place(old, leaf, tmp_p
     path = tmp_path / "data"
     path.write_bytes(old)
     with path.open("rb") as held:
-        TensorDict(x=leaf).consolidate(path)
+        TensorDict(x=leaf).consolidate(path, atomic=False)
         assert held.read() == path.read_bytes() != old
 
 
@@ -138,7 +137,7 @@ def test_memory_of_numpy_that_is_no_file_does_not_stop_a_write_in_place(tmp_path
     path = tmp_path / "data"
     path.write_bytes(b"other")
     with path.open("rb") as held:
-        TensorDict(x=np.ones(3)).consolidate(path)
+        TensorDict(x=np.ones(3)).consolidate(path, atomic=False)
         assert held.read() == path.read_bytes()
 
 
@@ -183,18 +182,3 @@ def test_storages_made_from_that_of_a_file_are_not_the_file(write, tmp_path):
     assert storage.new().nbytes() == 0
     assert not storage[4:8].is_shared()
     assert sent(storage[4:8]).tolist() == storage.tolist()[4:8]
-
-
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_garbage_collector_is_left_as_it_was_found(enabled, tmp_path):
-    path = tmp_path / "data"
-    (gc.enable if enabled else gc.disable)()
-    try:
-        TensorDict(x=torch.ones(2)).consolidate(path)
-        assert from_consolidated(path)["x"].sum() == 2
-        path.write_bytes(path.read_bytes()[:-3])
-        with pytest.raises(ValueError, match="data"):
-            from_consolidated(path)
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()

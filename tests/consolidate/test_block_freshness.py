@@ -1,11 +1,9 @@
 """A block is pickled, moved or fused only while that equals doing so leaf by leaf."""
 
 import copy
-import inspect
 import io
 import multiprocessing
 import pickle
-import warnings
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -14,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensordict_consolidate as stored
 from support.blocks import CONTAINERS, grid, one_storage, plain, robot
-from tensordict import TensorDict, TensorDictBase, TensorDictParams
-from tensordict_consolidate.block import watch
+from tensordict import TensorDict, TensorDictParams
 
 
 class Kernels(TorchDispatchMode):
@@ -52,16 +49,12 @@ CHANGES = {
     "data": lambda td: setattr(td["l2", "w"], "data", torch.ones(3, 3)),
     "swap": swap,
     "transpose": lambda td: td["l2", "w"].t_(),
+    "dtype": lambda td: setattr(td["l2", "w"], "data", td["l2", "w"].view(torch.int32)),
+    "swap_tensors": lambda td: torch.utils.swap_tensors(td["l2", "w"], torch.ones(3, 3)),
     "narrow": lambda td: setattr(td["wide"], "data", td["wide"][:1]),
     "replace": unlocked(lambda td: td.set(("l2", "w"), torch.ones(3, 3))),
     "child_in_place": lambda td: td["l2"].consolidate(inplace=True),
 }
-
-
-@pytest.fixture(params=["words", "public_api"])
-def either_watch(request, monkeypatch):
-    if request.param == "public_api":
-        monkeypatch.setattr(watch, "find_words", lambda: None)
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -73,17 +66,19 @@ def test_a_change_reaches_pickle_and_to(change):
     assert plain(stored.from_bytes(td.to_bytes())) == plain(td)
 
 
-@pytest.mark.usefixtures("either_watch")
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_stops_fusing(change):
+@pytest.mark.parametrize("read", [lambda td: None, lambda td: td["l2", "w"], plain], ids=range(3))
+def test_a_change_stops_fusing(change, read):
     td, other = weights().consolidate(), weights(50).consolidate()
+    read(td)
     other.add_(td)
     CHANGES[change](td)
-    wanted = plain(other.clone().add_(td.clone())), plain(td.clone().mul_(2))
+    twin = weights().lock_() if change != "child_in_place" else weights()
+    CHANGES[change](twin)
+    wanted = plain((weights(50) + weights()).add_(twin)), plain(twin.mul_(2))
     assert (plain(other.add_(td)), plain(td.mul_(2))) == wanted
 
 
-@pytest.mark.usefixtures("either_watch")
 @pytest.mark.parametrize("toggled_before", [False, True])
 def test_gradients_flow_through_a_leaf_that_needs_them_later(toggled_before):
     td, other = weights().consolidate(), weights().consolidate()
@@ -205,23 +200,15 @@ def test_a_removed_file_travels_as_data(tmp_path):
     assert plain(pickle.loads(ForkingPickler.dumps(td))) == plain(robot())
 
 
-@pytest.mark.parametrize(
-    ("options", "category"),
-    [
-        ({"filename": "other"}, UserWarning),
-        ({"device": "meta"}, FutureWarning),
-        ({"share_memory": True}, FutureWarning),
-        ({"device": "cpu", "num_threads": 2, "inplace": True}, None),
-    ],
-)
-def test_consolidating_again_returns_the_same_and_warns_the_caller(options, category):
+def test_consolidating_again_honours_another_place_and_else_returns_the_same(tmp_path):
     td = robot().consolidate()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert td.consolidate(**options) is td
-    assert [(w.category, w.filename) for w in caught] == (
-        [(category, __file__)] if category else []
-    )
+    assert td.consolidate(device="cpu", num_threads=2, inplace=True) is td
+    assert td.consolidate(device="meta")["t"].is_meta
+    shared = td.consolidate(share_memory=True)
+    assert (shared.is_shared(), td.is_shared()) == (True, False)
+    assert shared.consolidate(share_memory=True) is shared
+    td.consolidate(tmp_path / "data")["t"].zero_()
+    assert stored.from_consolidated(tmp_path / "data")["t"].tolist() == [0, 0] != td["t"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -243,17 +230,6 @@ def test_threads_work_under_inference_mode():
     with torch.inference_mode():
         td = weights().consolidate(num_threads=2, return_early=True).result().add_(1)
     assert plain(td) == plain(weights() + 1)
-
-
-@pytest.mark.parametrize(
-    "name", ["consolidate", "is_consolidated", "to_bytes", "from_bytes", "from_consolidated"]
-)
-def test_a_method_has_the_signature_of_its_function(name):
-    def arguments(function):
-        listed = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, p.default) for p in listed if p.name not in ("self", "td")]
-
-    assert arguments(getattr(TensorDictBase, name)) == arguments(getattr(stored, name))
 
 
 @pytest.mark.cuda

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from support.containers import KINDS, build
+from support.containers import BLOCKS, KINDS, build
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 ROWS, COLUMNS = SIZE = (4, 2)
@@ -141,7 +141,10 @@ class Container(RuleBasedStateMachine):
 
     @invariant()
     def it_and_its_views_show_the_model(self):
-        assert_shows(self.td, self.model)
+        # Looking at a block itself would make all its leaves.
+        is_lazy = self.kind in ("unread_block", "partly_read_block", "cloned_block")
+        shown = self.td.clone() if is_lazy else self.td
+        assert_shows(shown, self.model)
         for view, index in self.views:
             assert_shows(view, rows_of(self.model, index))
 
@@ -308,7 +311,7 @@ class Container(RuleBasedStateMachine):
             assert "bonus" in result[1].keys()
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "shared", "consolidated_file"])
+@pytest.mark.parametrize("kind", [*KINDS, *BLOCKS, "shared", "consolidated_file"])
 def test_every_container_keeps_to_the_model(kind, tmp_path, request):
     address = request.getfixturevalue("redis_address") if "store" in kind else None
     examples = max(settings.default.max_examples // 12, 4)

@@ -136,13 +136,14 @@ def split_file(content):
     index = content[start:-8]
     crc, version, size, magic = struct.unpack("<IIQ8s", content[start - 24 : start])
     text = content[start - 24 - size : start - 24]
-    assert (version, magic, crc) == (1, b"\x89TDICT\r\n", zlib.crc32(text + index))
+    assert version in (1, 2)
+    assert (magic, crc) == (b"\x89TDICT\r\n", zlib.crc32(text + index))
     assert index.endswith(b"\t\n\t\n")
     return content[: start - 24 - size], json.loads(text), index
 
 
-def join_file(data, description, index, version=1):
-    text = json.dumps(description).encode()
+def join_file(data, description, index, version=1, compact=True):
+    text = json.dumps(description, separators=(",", ":") if compact else None).encode()
     footer = struct.pack("<IIQ8s", zlib.crc32(text + index), version, len(text), b"\x89TDICT\r\n")
     return data + text + footer + index + struct.pack("<q", len(index))
 

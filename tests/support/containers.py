@@ -12,6 +12,7 @@ from tensordict_core import IndexView
 
 IN_MEMORY = ["dense", "lazy", "lazy_last", "view", "typed", "typed_lazy", "tensorclass", "params"]
 PACKED = ["consolidated", "memmap"]
+BLOCKS = [
 REMOTE = ["h5", "zarr", "store", "lazy_store"]
 KINDS = IN_MEMORY + PACKED + REMOTE
 # Their keys are fixed: by a lock, or by the fields of a class.
@@ -65,8 +66,21 @@ def build(kind, td, folder=None, redis_address=None):
         return _typed_class(tensordict.TensorClass, td).from_tensordict(td)
     if kind == "params":
         return tensordict.TensorDictParams(td, no_convert=True)
-    if kind == "consolidated":
+    if kind in ("consolidated", "unread_block"):
         return td.consolidate()
+    if kind in ("partly_read_block", "read_block"):
+        block = TensorDict.from_bytes(td.to_bytes())
+        keys = list(td.keys(True, True))
+        for key in keys[::2] if kind == "partly_read_block" else ():
+            block.get(key)
+        return block if kind == "partly_read_block" else block.apply_(lambda leaf: leaf)
+    if kind == "cloned_block":
+        return td.consolidate().clone()
+    if kind == "columns":
+        td.consolidate(path := folder / f"block{next(_serial)}.td", portable=False)
+        return tensordict.from_consolidated(path)
+    if kind == "shared_block":
+        return td.consolidate(share_memory=True)
     if kind == "consolidated_file":
         return td.consolidate(folder / f"block{next(_serial)}.td")
     if kind == "shared":

@@ -18,7 +18,9 @@ _NAMES = {
     """,
     "common.future": "TensorDictFuture",
     "consolidation": "consolidate is_consolidated",
-    "formats.consolidated": "from_bytes from_consolidated to_bytes",
+    "formats.consolidated": "from_bytes from_consolidated",
+    "formats.streams": "read_stream write_stream",
+    "formats.writing": "to_bytes",
     "formats.safetensors": "from_safetensors to_safetensors",
     "memmap": """
         MemoryMappedTensor add_tensor append_memmap is_memmap_archive load load_memmap make_memmap
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     from tensordict_consolidate.common.future import TensorDictFuture
     from tensordict_consolidate.formats.consolidated import from_consolidated
     from tensordict_consolidate.formats.safetensors import from_safetensors, to_safetensors
+    from tensordict_consolidate.formats.streams import read_stream, write_stream
     from tensordict_consolidate.memmap import (
         MemoryMappedTensor,
         append_memmap,
@@ -130,9 +133,11 @@ __all__ = [
     "load_memmap",
     "memmap",
     "pack_memmap",
+    "read_stream",
     "refresh_archive_checksums",
     "save",
     "save_checkpoint",
     "to_safetensors",
     "unpack_memmap",
+    "write_stream",
 ]

@@ -11,8 +11,6 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from tensordict_consolidate import checkpoint
-from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.rebuild import with_classes
 from tensordict_consolidate.common.errors import (
     ChecksumError,
     ForeignDataError,
@@ -23,10 +21,9 @@ from tensordict_consolidate.common.errors import (
 from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
-from tensordict_consolidate.formats.consolidated import ConsolidatedFile
+from tensordict_consolidate.formats.consolidated import open_block, read_stored, verify_data
 from tensordict_consolidate.formats.safetensors import is_index, open_safetensors, write_safetensors
-from tensordict_consolidate.formats.trailer import verify_data, write_trailer
-from tensordict_consolidate.formats.writing import write_file
+from tensordict_consolidate.formats.writing import write_consolidated
 from tensordict_consolidate.memmap import convert_to_memmap, open_memmap
 from tensordict_consolidate.persistent import describe_arrays, file_class, open_arrays, write_arrays
 
@@ -101,24 +98,15 @@ class Format(NamedTuple):
 
 
 def _open_consolidated(request: Request) -> Opened:
-    with ConsolidatedFile(request.path) as file:
-        description = file.description
-        td = file.load(with_classes(description, request.path, strict=False), "read")
-        return Opened(td, file.version, description.checksums is not None)
+    assert request.source is not None
+    stored = read_stored(request.source)
+    td = open_block(request.source, stored, "read").root()
+    return Opened(td, stored.version, stored.checksums is not None)
 
 
 def _verify_consolidated(request: Request, progress: Progress) -> None:
-    with ConsolidatedFile(request.path) as file:
-        verify_data(file.description, file.read, file.path, progress)
-
-
-def _write_consolidated(
-    td: Any, path: str, *, checksum: bool = False, progress: Progress = None
-) -> None:
-    description, members = capture(td, streaming=True)
-    check_sources(description, members)
-    trailer = write_trailer(description, members, checksum)
-    write_file(path, description, members, trailer, atomic=True, progress=progress)
+    source: Any = request.source
+    verify_data(read_stored(source), source.read_at, source.name, progress)
 
 
 def _open_memmap(request: Request) -> Opened:
@@ -181,8 +169,8 @@ FORMATS = (
         recognise=lambda request: request.source is not None,
         open=_open_consolidated,
         verify=_verify_consolidated,
-        write=_write_consolidated,
-        options=("checksum",),
+        write=write_consolidated,
+        options=("checksum", "portable"),
     ),
     _array_format("zarr", (".zarr",), _is_zarr, "allow_pickle"),
     Format(

@@ -15,8 +15,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils import collate
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -112,9 +114,23 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def impl_address(tensor: Tensor) -> int:
-    """Return the address of the C++ object behind a tensor."""
-    return tensor._cdata
+def in_forward_ad() -> bool:
+    """Tell whether tensors can have tangents just now."""
+    return cast(bool, cast(Any, forward_ad)._current_level >= 0)
+
+
+def outside_modes(like: Tensor, make: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``make`` as if no transform or dispatch mode ran, in the inference mode of ``like``.
+
+    It is for tensors that are made late and then kept, which must not take on what ran just then.
+    """
+    inference = like.is_inference()
+    if inference is torch.is_inference_mode_enabled() and not (
+        in_transform() or _C._len_torch_dispatch_stack()
+    ):
+        return make(*arguments)
+    with outside_transforms(), _disable_current_modes(), torch.inference_mode(inference):
+        return make(*arguments)
 
 
 def transform_depth() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
@@ -26,6 +27,7 @@ def optional_import(module: str, extra_hint: str) -> Any:
         ) from None
 
 
+@functools.cache
 def consolidate_package() -> Any:
     """Return ``tensordict_consolidate``. This is the only call from core to a package above it."""
     return optional_import(

@@ -16,7 +16,7 @@ from tensordict_core._arguments import (
 from tensordict_core._cells import StoredCells
 from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._containers.object_stores import FixedCells
-from tensordict_core._containers.object_values import same_object
+from tensordict_core._containers.object_values import deep_copies, same_object
 from tensordict_core._containers.objects import ObjectColumn
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
@@ -32,6 +32,7 @@ from tensordict_core._modules.parallel import FieldsForTorch, rebuilds_for_torch
 from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, is_branch, move_entry
 from tensordict_core._node.overlap import overlaps_itself
+from tensordict_core._node.pending import PendingEntries
 from tensordict_core._node.protocol import Entry, Packed, Parts, Storage, Stub
 from tensordict_core._node.tree import (
     Kind,
@@ -45,18 +46,19 @@ from tensordict_core._node.tree import (
     restore_class,
     split,
 )
-from tensordict_core._pickle.trees import is_torch_save
+from tensordict_core._pickle.trees import is_torch_save, name_of_class
 from tensordict_core._registry import find_class, register_class
 from tensordict_core._stored_names import moved_names
 from tensordict_core._torch_private import (
     any_requires_grad,
     disabled_torch_function,
     foreach,
-    impl_address,
+    in_forward_ad,
     in_transform,
     nested_from_buffer,
     nested_sizes,
     no_subclass_dispatch,
+    outside_modes,
     ragged_dim,
     row_count,
     write_count,
@@ -83,6 +85,7 @@ __all__ = [
     "ObjectColumn",
     "Packed",
     "Parts",
+    "PendingEntries",
     "SizeLike",
     "Storage",
     "StoredCells",
@@ -99,12 +102,13 @@ __all__ = [
     "can_replace_leaves",
     "class_name",
     "class_of",
+    "deep_copies",
     "describe_tensor",
     "disabled_torch_function",
     "find_class",
     "foreach",
     "forget_block",
-    "impl_address",
+    "in_forward_ad",
     "in_transform",
     "is_branch",
     "is_dense_tensor",
@@ -117,11 +121,13 @@ __all__ = [
     "locked_error",
     "move_entry",
     "moved_names",
+    "name_of_class",
     "names_or_none",
     "nested_from_buffer",
     "nested_sizes",
     "no_subclass_dispatch",
     "optional_import",
+    "outside_modes",
     "overlaps_itself",
     "parse_index",
     "ragged_dim",

@@ -66,7 +66,7 @@ EXPORTS: Final = {
         TensorCollection TensorDict TensorDictBase TensorDictParams TensorDictStore TypedTensorDict
         PackLayout UnbatchedTensor __version__ as_tensordict_module
         load_checkpoint save_checkpoint
-        from_safetensors to_safetensors
+        from_safetensors to_safetensors read_stream write_stream
         append_memmap is_memmap_archive pack_memmap refresh_archive_checksums unpack_memmap
         {_FACTORIES} {_FUNCTIONS} {_FUNCTIONAL} {_TENSORCLASS} {_UTILITIES} {_TYPED_MODULES}
     """,

@@ -2,46 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Any, TypeAlias
 
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.block.description import (
-    JAGGED,
-    LAZY,
-    LEVEL,
-    NESTED,
-    UNBATCHED,
-    Description,
-    Frame,
-    Tree,
-    plan,
-    tensor_paths,
-)
+from tensordict_consolidate.block.cache import recall, remember
+from tensordict_consolidate.block.layout import LEVEL, Description, Form, Frame, Layout, Tree, plan
 from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
-from tensordict_consolidate.common.classes import is_typed
-from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.dtypes import DTYPES, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
-from tensordict_consolidate.common.objects import split_objects
-from tensordict_consolidate.common.ragged import nested_values
 from tensordict_consolidate.common.streaming import Source, unread_entries
 from tensordict_core import LazyStackedTensorDict, TensorDict, UnbatchedTensor
-from tensordict_core.backend import Node, Wrapper, jagged_parts, nested_sizes
+from tensordict_core.backend import Kind, Node, is_dense_tensor, split
 
-# The tensors of each slab. Only ``capture(..., streaming=True)`` puts a ``Source`` among them.
-Members: TypeAlias = list[list[Any]]
+# The tensors, by number. Only ``capture(..., streaming=True)`` puts a ``Source`` among them.
+Leaves: TypeAlias = list[Any]
+
+ONLY_TENSORS = frozenset({Tensor})
+_STORABLE = frozenset(DTYPES.values())
+_STRIDED = frozenset({(torch.strided, False)})
+_layout_and_meta = operator.attrgetter("layout", "is_meta")
 
 
-@without_collections
 def capture(
     root: Node, *, streaming: bool = False, exact: bool = False
-) -> tuple[Description, Members]:
+) -> tuple[Description, Leaves]:
     """Return the description of ``root`` over a new block, and the tensors to put in that block.
 
     Args:
-        root: Any container.
+        root: Any container. The description shows its cells, and not copies.
         streaming: Leave the tensors of a remote container unread.
         exact: Refuse what would come back as a plainer class, or without attributes of its own.
 
@@ -50,140 +42,123 @@ def capture(
         TooDeepError: If it is too deep, or contains itself.
     """
     walker = _Walker(streaming, exact)
-    tree = walker.container(root, 0)
-    slabs, nbytes = plan(list(walker.forms), [len(tensors) for tensors in walker.members])
-    frames = [Frame(*frame) for frame in walker.frames]
-    description = Description(tree, frames, slabs, walker.objects, nbytes, None, walker.has_ragged)
-    return description, walker.members
+    tree = walker.level(root, root._parts(), None, 0) if type(root) is TensorDict else None
+    key = (tree or walker.entry(root, 0), tuple(walker.forms))
+    layout = recall(key)
+    if layout is None:
+        slabs, nbytes = plan(key[1], list(map(len, walker.slabs)))
+        layout = Layout(key[0], slabs, nbytes, len(walker.frames), "the tensordict")
+        remember(key, layout, layout.footprint * 3 // 2)
+    frames = tuple(map(Frame._make, walker.frames))
+    leaves = list(itertools.chain.from_iterable(walker.slabs))
+    return Description(layout, frames, walker.objects), leaves
 
 
-def check_sources(description: Description, members: Members, *, allow_meta: bool = False) -> None:
+def check_sources(layout: Layout, leaves: Leaves, *, allow_meta: bool = False) -> None:
     """Refuse tensors that cannot be copied into a block, before anything is written.
 
     Raises:
         UnstorableError: Naming the first such tensor.
     """
-    strided = torch.strided
-    for at, (slab, tensors) in enumerate(zip(description.slabs, members, strict=True)):
-        if str(slab.dtype) in DTYPES and all(
-            type(t) is Tensor and t.layout is strided and not t.is_meta for t in tensors
-        ):
+    if (
+        ONLY_TENSORS.issuperset(map(type, leaves))
+        and _STRIDED.issuperset(map(_layout_and_meta, leaves))
+        and _STORABLE.issuperset(map(operator.itemgetter(0), layout.slabs))
+    ):
+        return
+    for number, leaf in enumerate(leaves):
+        if type(leaf) is Source or (allow_meta and leaf.is_meta):
             continue
-        for row, tensor in enumerate(tensors):
-            if type(tensor) is Source or (allow_meta and tensor.is_meta):
-                continue
-            wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-            has_bytes = str(slab.dtype) in DTYPES and tensor.layout is strided
-            if wraps or tensor.is_meta or not has_bytes:
-                path = tensor_paths(description)[at][row]
-                check_storable(tensor, path)
-                raise UnstorableError(
-                    f"Cannot store {show_key(path)}: a {type(tensor).__name__} has no bytes of "
-                    "its own. Convert it to a plain tensor first."
-                )
+        wraps = type(leaf).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if wraps or _layout_and_meta(leaf) not in _STRIDED or leaf.dtype not in _STORABLE:
+            check_storable(leaf, path := layout.path(number))
+            raise UnstorableError(
+                f"Cannot store {show_key(path)}: a {type(leaf).__name__} has no bytes of its own. "
+                "Convert it to a plain tensor first."
+            )
+
+
+def comes_back_as_it_is(node: Node) -> bool:
+    """Tell whether a container is no more than its class, its frame and its parts."""
+    inner = node._unwrapped()
+    if inner is node:
+        is_known = isinstance(node, (TensorDict, LazyStackedTensorDict))
+    else:
+        is_known = hasattr(node, "_around") and type(inner) in (TensorDict, LazyStackedTensorDict)
+    return is_known and all(name.startswith("_") for name in vars(node))
 
 
 class _Walker:
     def __init__(self, streaming: bool, exact: bool) -> None:
         self.streaming, self.exact = streaming, exact
-        self.has_ragged = False
         self.frames: dict[tuple[Any, ...], int] = {}
-        self.forms: dict[tuple[torch.dtype, Size], int] = {}
-        self.members: Members = []
-        self.objects: list[list[Any]] = []
+        self.forms: dict[Form, int] = {}
+        self.slabs: list[Leaves] = []
+        self.objects: list[Any] = []
 
-    def container(self, node: Node, depth: int) -> Tree:
-        if depth > MAX_DEPTH:
-            check_write_depth(depth)
-        if type(node) is TensorDict:
-            return self.level(node, node._parts(), None, depth)
-        if node._is_objects:
-            return self.column(node)
-        cls = _class_to_restore(node)
-        if self.exact and not _comes_back_as_it_is(node):
-            raise UnstorableError(f"A {type(node).__name__} is more than its entries.")
-        if not node._remote:
-            parts = node._parts()
-        elif self.streaming and node._stack_dim is None:
-            parts = unread_entries(node)
-        else:
-            parts = node._snapshot()._parts()
-        if node._stack_dim is None:
-            return self.level(node, parts, cls, depth)
-        dim, size, names = node._stack_dim, node._batch_size, node._names
+    def entry(self, entry: Any, depth: int) -> Tree:
+        if isinstance(entry, (Tensor, Source)):
+            return self.tensor(entry)
+        if self.exact and not (entry._is_objects or comes_back_as_it_is(entry)):
+            raise UnstorableError(f"A {type(entry).__name__} is more than its entries.")
+        (kind, size, names, device, dim, cls), parts = split(entry, read=False)
+        if kind in Kind.OBJECTS:
+            self.objects.append(parts["cells"])
+            return kind, self.frame(size, names, device, False, None), len(self.objects) - 1
+        if entry._remote:
+            is_unread = self.streaming and kind == Kind.DENSE
+            parts = unread_entries(entry) if is_unread else entry._snapshot()._parts()
+        elif kind == Kind.DENSE:
+            parts = entry._parts()
+        if kind == Kind.DENSE:
+            return self.level(entry, parts, cls, depth)
+        check_write_depth(depth)
         # The members have their own sizes, so that of the frame matters only if there are none.
         inner = Size(() if parts else (*size[:dim], *size[dim + 1 :]))
-        frame = self.frame(inner, None, node._device, node._locked, cls)
-        members = tuple([self.container(member, depth + 1) for member in parts.values()])
-        return (LAZY, frame, dim, names[dim] if names else None, members)
+        frame = self.frame(inner, None, device, entry._locked, cls)
+        members = tuple([self.entry(member, depth + 1) for member in parts.values()])
+        return kind, frame, dim, names[dim] if names else None, members
 
-    def level(self, node: Node, parts: dict[str, Any], cls: type | None, depth: int) -> Tree:
-        frames, forms, members = self.frames, self.forms, self.members
+    def level(self, node: Node, parts: dict[str, Any], cls: Any, depth: int) -> Tree:
+        if depth > MAX_DEPTH:
+            check_write_depth(depth)
+        frames, forms, slabs = self.frames, self.forms, self.slabs
         attributes = (node._batch_size, node._names, node._device, node._locked, cls)
         frame = frames.setdefault(attributes, len(frames))
         entries = []
         for value in parts.values():
             if type(value) is Tensor and not value.is_nested:
                 # ``dense`` written out: every leaf passes here.
-                form = (value.dtype, value.shape)
-                slab = forms.get(form)
-                if slab is None:
-                    slab = forms[form] = len(members)
-                    members.append([])
-                members[slab].append(value)
+                slab = forms.setdefault((value.dtype, value.shape), len(slabs))
+                if slab == len(slabs):
+                    slabs.append([value])
+                else:
+                    slabs[slab].append(value)
                 entries.append(slab)
-            elif isinstance(value, Node):
-                entries.append(self.container(value, depth + 1))
+            elif type(value) is TensorDict:
+                entries.append(self.level(value, value._data, None, depth + 1))
             else:
-                entries.append(self.unusual_tensor(value))
-        return (LEVEL, frame, tuple(parts), tuple(entries))
+                entries.append(self.entry(value, depth + 1))
+        return LEVEL, frame, tuple(parts), tuple(entries)
 
     def frame(self, *attributes: Any) -> int:
         return self.frames.setdefault(attributes, len(self.frames))
 
-    def column(self, entry: Any) -> Tree:
-        kind, values = split_objects(entry)
-        self.objects.append(values)
-        frame = self.frame(entry._batch_size, entry._names, entry._device, False, None)
-        return (kind, frame, len(self.objects) - 1)
-
     def dense(self, tensor: Tensor | Source) -> int:
-        slab = self.forms.setdefault((tensor.dtype, tensor.shape), len(self.members))
-        if slab == len(self.members):
-            self.members.append([])
-        self.members[slab].append(tensor)
+        slab = self.forms.setdefault((tensor.dtype, tensor.shape), len(self.slabs))
+        if slab == len(self.slabs):
+            self.slabs.append([])
+        self.slabs[slab].append(tensor)
         return slab
 
-    def unusual_tensor(self, leaf: Tensor | Source) -> Tree:
-        if isinstance(leaf, Source) or not leaf.is_nested:
-            if self.exact and not isinstance(leaf, UnbatchedTensor):
+    def tensor(self, leaf: Tensor | Source) -> Tree:
+        if isinstance(leaf, Source) or is_dense_tensor(leaf):
+            if self.exact:
                 raise UnstorableError(f"A {type(leaf).__name__} is more than its values.")
-            slab = self.dense(leaf)
-            return (UNBATCHED, slab) if isinstance(leaf, UnbatchedTensor) else slab
-        self.has_ragged = True
-        if leaf.layout is torch.jagged:
-            *parts, ragged_dim = jagged_parts(leaf)
-            slabs = [self.dense(part) for part in parts if isinstance(part, Tensor)]
-            return (JAGGED, ragged_dim, tuple(slabs))
-        shapes = tuple(map(tuple, nested_sizes(leaf).tolist())) if leaf.size(0) else ()
-        return (NESTED, self.dense(nested_values(leaf)), shapes)
-
-
-def _class_to_restore(node: Node) -> type | None:
-    """Views, stores and modules come back as plain containers. Typed ones and subclasses do not."""
-    if isinstance(node, Wrapper):
-        return type(node) if is_typed(type(node)) else None
-    is_subclass = isinstance(node, (TensorDict, LazyStackedTensorDict))
-    return type(node) if is_subclass and type(node) is not LazyStackedTensorDict else None
-
-
-def _comes_back_as_it_is(node: Node) -> bool:
-    if isinstance(node, Wrapper):
-        if not is_typed(type(node)) or type(node._source) not in (
-            TensorDict,
-            LazyStackedTensorDict,
-        ):
-            return False
-    elif not isinstance(node, (TensorDict, LazyStackedTensorDict)):
-        return False
-    return all(name.startswith("_") for name in vars(node))
+            return self.dense(leaf)
+        if isinstance(leaf, UnbatchedTensor):
+            return Kind.UNBATCHED, self.dense(leaf)  # Itself, since a fused write has to reach it.
+        level, parts = split(leaf)
+        if level.kind == Kind.JAGGED:
+            return level.kind, level.dim, tuple(map(self.dense, parts.values()))
+        return level.kind, self.dense(parts["values"]), tuple(map(tuple, parts["sizes"].tolist()))

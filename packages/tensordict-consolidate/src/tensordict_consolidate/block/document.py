@@ -1,287 +1,240 @@
-"""A description as JSON, and the one function that validates stored descriptions.
+"""A description as JSON, and the one function that validates a layout.
 
-Every reader of a block turns what it found into a document and calls ``validate``, before it makes
-any tensor. What passes cannot reach outside the block, share bytes or contradict a batch size.
+Every reader of a block calls ``validate`` before it makes any tensor, and so does every writer
+before it touches a file. What passes cannot reach outside the block, share bytes or contradict a
+batch size. The *head* of the text holds the layout and the frames, and is worked on only once.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Size
 
-from tensordict_consolidate.block.description import (
-    JAGGED,
-    LAZY,
-    LEVEL,
-    NESTED,
-    UNBATCHED,
-    Description,
-    Frame,
-    Slab,
-    Tree,
-    walk,
-)
+from tensordict_consolidate.block.cache import recall, remember
+from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Frame, Layout
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.classes import stored_name
-from tensordict_consolidate.common.errors import KeyPath, MetadataError, UnstorableError, brief
-from tensordict_consolidate.common.objects import COLUMN, OBJECT_KINDS
+from tensordict_consolidate.common.dtypes import DTYPES
+from tensordict_consolidate.common.errors import (
+    FormatError,
+    KeyPath,
+    UnstorableError,
+    brief,
+    show_key,
+)
 from tensordict_consolidate.common.ragged import common_shape, jagged_shape
 from tensordict_consolidate.common.values import decode_values, encode_values
+from tensordict_core.backend import Kind, class_name
 
-Decode: TypeAlias = Callable[[list[Any], KeyPath], list[Any]]
+Head: TypeAlias = tuple[Layout, tuple[Frame, ...]]
+ReadObjects: TypeAlias = Callable[[Any, object, KeyPath], Any]
 
-_TABLES = ("frames", "slabs", "objects")
-_ONLY_STR = frozenset({str})
-
-
-def frame_record(frame: Frame) -> list[Any]:
-    """Return a frame as a document holds it, but for its class."""
-    size, names, device, locked, _ = frame
-    return [list(size), names and list(names), device and str(device), locked]
+# The first field after the head. No string before it can look like this, and no object is there.
+OBJECTS = b',"objects":'
+_HEAD_FIELDS = (b'{"nbytes":', b',"frames":', b',"slabs":', b',"tree":')
+_FRAME_BYTES = 512
 
 
-def slab_record(slab: Slab) -> list[Any]:
-    """Return a slab as a document holds it."""
-    return [str(slab.dtype), list(slab.shape), slab.rows, slab.start]
+def as_json(value: Any) -> bytes:
+    """Return compact JSON in UTF-8. With escapes, two lone surrogates could become one pair."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), check_circular=False)
+    return text.encode(errors="surrogatepass")
 
 
-def encode(description: Description) -> bytes:
-    """Return a description as JSON text.
-
-    Raises:
-        UnstorableError: If a value has no encoding, or the text would pass the readers' limit.
-    """
-    if any(-1 in frame.batch_size for frame in description.frames):
-        raise UnstorableError("Cannot store a batch size with -1 outside a lazy stack.")
-    document = {
-        "nbytes": description.nbytes,
-        "frames": [[*frame_record(f), stored_name(f.cls)] for f in description.frames],
-        "slabs": [slab_record(slab) for slab in description.slabs],
-        "tree": description.tree,
-        "objects": _encoded_objects(description),
-        "checksums": description.checksums,
-    }
-    text = json.dumps(document, separators=(",", ":"), check_circular=False).encode()
-    checks.check_write_size(len(text), ())
-    return text
+def layout_text(layout: Layout) -> bytes:
+    """Return the slabs and the tree. Layouts with the same text are the same."""
+    if (text := recall(layout)) is None:
+        slabs = [(str(dtype), shape, rows, start) for dtype, shape, rows, start, *_ in layout.slabs]
+        text = as_json({"slabs": slabs, "tree": layout.tree(layout.root)})[1:-1]
+        remember(layout, text, len(text) + layout.footprint)
+    return text  # type: ignore[no-any-return]
 
 
-def decode(text: bytes, source: object) -> Description:
-    """Undo ``encode``. Classes are left as names.
+def write_head(layout: Layout, frames: tuple[Frame, ...]) -> bytes:
+    """Return the start of a description, up to ``OBJECTS``.
 
     Raises:
-        FormatError: If the text is not a valid description.
+        UnstorableError: If a reader would refuse it.
     """
-    return validate(
-        checks.parse_json(text, source),
-        source,
-        lambda values, path: decode_values(values, source, path),
-    )
+    if (head := recall((layout, frames))) is None:
+        records = [
+            [
+                list(size),
+                names and list(names),
+                device and str(device),
+                locked,
+                cls and class_name(cls),
+            ]
+            for size, names, device, locked, cls in frames
+        ]
+        try:
+            validate(layout, tuple([read_frame(record, "") for record in records]), "")
+        except FormatError as error:
+            raise UnstorableError(f"Cannot store what no reader accepts: {error.cause}.") from None
+        head = b'{"nbytes":%d,"frames":%b,%b' % (
+            layout.nbytes,
+            as_json(records),
+            layout_text(layout),
+        )
+        remember((layout, frames), head, len(head) + layout.footprint + _FRAME_BYTES * len(frames))
+    return head  # type: ignore[no-any-return]
 
 
-def validate(document: Any, source: object, decode_objects: Decode | None = None) -> Description:
-    """Check every part of a document, and return the description that it holds.
-
-    Args:
-        document: As parsed from JSON.
-        source: Where it came from, for messages.
-        decode_objects: Gives the values of a non-tensor entry, if they are encoded.
+def read_head(head: bytes, source: object) -> Head:
+    """Undo ``write_head``. Classes are left as names.
 
     Raises:
         FormatError: Naming ``source``, the entry and the cause.
     """
-    if type(document) is not dict or any(type(document.get(t)) is not list for t in _TABLES):
-        raise MetadataError(source, "its metadata does not describe a tensordict")
-    tree, nbytes = document.get("tree"), document.get("nbytes")
+    if (known := recall(head)) is None:
+        layout, frames = known = read_document(checks.parse_json(head + b"}", source), source)
+        remember(head, known, len(head) + layout.footprint + _FRAME_BYTES * len(frames))
+    return known  # type: ignore[no-any-return]
+
+
+def parse(text: bytes, source: object) -> tuple[Head, dict[str, Any]]:
+    """Return the validated head of a description, and its other fields as JSON gives them."""
+    head, found, rest = text.partition(OBJECTS)
+    known = recall(head)
+    if known or (found and all(field in head for field in _HEAD_FIELDS)):
+        return known or read_head(head, source), checks.parse_json(b'{"objects":' + rest, source)
+    document = checks.parse_json(text, source)  # Another program has laid it out in its own way.
+    return read_document(document, source), document
+
+
+def read_document(document: Any, source: object) -> Head:
+    """Check the head of a parsed description, and return what it holds."""
+    if type(document) is not dict or {type(document.get(f)) for f in ("frames", "slabs")} != {list}:
+        raise checks.malformed(source, (), "it does not describe a tensordict")
+    nbytes = document.get("nbytes")
     if type(nbytes) is not int or not 0 <= nbytes < 2**62:
-        raise MetadataError(source, f"{brief(nbytes)} is not a size of its data")
-    reader = _Reader(document, source, decode_objects)
-    if type(tree) is not list or not tree or tree[0] not in (LEVEL, LAZY, *OBJECT_KINDS):
-        raise reader.bad((), "it is not a container")
-    reader.entry(tree, ())
-    slabs = reader.all_slabs(nbytes)
-    frames = [reader.frame(at, ()) for at in range(len(document["frames"]))]
-    if len(reader.objects) != len(document["objects"]):
-        raise reader.bad((), "it has values that belong to no entry")
-    checksums = reader.checksums(slabs)
-    return Description(tree, frames, slabs, reader.objects, nbytes, checksums, reader.has_ragged)
+        raise checks.malformed(source, (), f"{brief(nbytes)} is not a size of its data")
+    frames = tuple([read_frame(record, source) for record in document["frames"]])
+    slabs = _read_slabs(document["slabs"], source)
+    layout = Layout(document.get("tree"), slabs, nbytes, len(frames), source)
+    validate(layout, frames, source)
+    return layout, frames
 
 
-def _encoded_objects(description: Description) -> list[list[Any]]:
+def read_frame(record: Any, source: object) -> Frame:
+    """Check the record of a frame."""
+    if type(record) is not list or len(record) != len(Frame._fields):
+        raise checks.malformed(source, (), f"{brief(record)} is not a frame")
+    size, names, device, locked, cls = record
+    if type(locked) is not bool or (cls is not None and (type(cls) is not str or not cls)):
+        raise checks.malformed(source, (), f"bad lock state {brief(locked)} or class {brief(cls)}")
+    size = checks.read_shape(size, source, ())
+    names = checks.read_names(names, len(size), source, ())
+    return Frame(size, names, checks.read_device(device, source, ()), locked, cls)
+
+
+def _read_slabs(records: list[Any], source: object) -> list[Any]:
+    """Check the types column by column, which costs no Python call for each slab."""
     try:
-        return [encode_values(rows) for rows in description.objects]
-    except UnstorableError:
-        # Paths cost a walk, so only the second attempt has them.
-        for path, entry in walk(description.tree):
-            if type(entry) is not int and entry[0] in OBJECT_KINDS:
-                try:
-                    encode_values(description.objects[entry[2]], path)
-                except UnstorableError as error:
-                    raise error from None
-        raise
-
-
-def _are_distinct_strings(keys: list[Any]) -> bool:
-    return _ONLY_STR.issuperset(map(type, keys)) and len(set(keys)) == len(keys)
-
-
-class _Reader:
-    """Reads each frame and slab where an entry first uses it, so that an error can name a key."""
-
-    def __init__(self, document: dict[str, Any], source: object, decode: Decode | None) -> None:
-        self.document, self.source, self.decode = document, source, decode
-        self.frames: dict[int, Frame] = {}
-        self.slabs: dict[int, tuple[Slab, KeyPath]] = {}
-        self.uses = [0] * len(document["slabs"])
-        # By frame, the slabs that are known to start with its batch size.
-        self.fitting: dict[int, set[int]] = {}
-        # Those of the last level, as the layers of a model repeat them.
-        self.good_keys: list[str] = []
-        self.objects: list[list[Any]] = []
-        self.has_ragged = False
-
-    def bad(self, path: KeyPath, cause: str) -> MetadataError:
-        return checks.malformed(self.source, path, cause)
-
-    def record(self, table: str, at: Any, length: int | None, path: KeyPath) -> list[Any]:
-        records = self.document[table]
-        if type(at) is not int or not 0 <= at < len(records):
-            raise self.bad(path, f"{brief(at)} is not one of the {table}")
-        record = records[at]
-        if type(record) is not list or length not in (None, len(record)):
-            raise self.bad(path, f"{brief(record)} is not a valid record of {table}")
-        return record
-
-    def frame(self, at: Any, path: KeyPath) -> Frame:
-        if type(at) is int and at in self.frames:
-            return self.frames[at]
-        size, names, device, locked, cls = self.record("frames", at, 5, path)
-        size = checks.read_shape(size, self.source, path)
-        names = checks.read_names(names, len(size), self.source, path)
-        if type(locked) is not bool or (cls is not None and (type(cls) is not str or not cls)):
-            raise self.bad(path, f"bad lock state {brief(locked)} or class {brief(cls)}")
-        device = checks.read_device(device, self.source, path)
-        self.frames[at], self.fitting[at] = Frame(size, names, device, locked, cls), set()
-        return self.frames[at]
-
-    def tensor(self, at: Any, path: KeyPath) -> Slab:
-        if type(at) is not int or at not in self.slabs:
-            dtype, shape, rows, start = self.record("slabs", at, 4, path)
-            dtype = checks.read_dtype(dtype, self.source, path)
-            shape = checks.read_shape(shape, self.source, path)
-            if type(rows) is not int or type(start) is not int or start % dtype.itemsize:
-                raise self.bad(path, f"bad count {brief(rows)} or misaligned start {brief(start)}")
-            self.slabs[at] = Slab(dtype, shape, rows, start), path
-        self.uses[at] += 1
-        return self.slabs[at][0]
-
-    def entry(self, entry: Tree, path: KeyPath) -> Sequence[int] | None:
-        """Check an entry, and return its shape, or ``None`` if it need not fit a batch size."""
-        if type(entry) is int:
-            return self.tensor(entry, path).shape
-        if type(entry) is list and entry:
-            kind, length = entry[0], len(entry)
-            if kind == LEVEL and length == 4:
-                return self.level(entry[1], entry[2], entry[3], path)
-            if kind == LAZY and length == 5:
-                return self.lazy(entry[1], entry[2], entry[3], entry[4], path)
-            if kind in OBJECT_KINDS and length == 3:
-                return self.column(kind, entry[1], entry[2], path)
-            if kind == JAGGED and length == 3:
-                return self.jagged(entry[1], entry[2], path)
-            if kind == NESTED and length == 3:
-                return self.nested(entry[1], entry[2], path)
-            if kind == UNBATCHED and length == 2:
-                self.tensor(entry[1], path)
-                return None
-        raise self.bad(path, f"{brief(entry)} is not an entry")
-
-    def level(self, frame: Any, keys: Any, entries: Any, path: KeyPath) -> Size:
-        if len(path) > checks.MAX_DEPTH:
-            checks.check_depth(path, self.source)
-        size = self.frame(frame, path).batch_size
-        if not (
-            type(keys) is list
-            and type(entries) is list
-            and len(keys) == len(entries)
-            and (keys == self.good_keys or _are_distinct_strings(keys))
+        names, shapes, counts, starts = zip(*records, strict=True) if records else [()] * 4
+        sizes = list(itertools.chain(counts, *shapes))
+        if (
+            {list}.issuperset(map(type, shapes))
+            and {int}.issuperset(map(type, (*sizes, *starts)))
+            and 0 <= min(sizes, default=0) <= max(sizes, default=0) < 2**62
+            and max(map(len, shapes), default=0) <= checks.MAX_DIMS
+            and all(counts)
         ):
-            raise self.bad(path, f"{brief(keys)} is not one distinct key for each entry")
-        self.good_keys = keys
-        fitting, uses = self.fitting[frame], self.uses
-        for key, entry in zip(keys, entries):
-            if type(entry) is int and entry in fitting:
-                uses[entry] += 1
-                continue
-            shape = self.entry(entry, (*path, key))
+            return list(zip(map(DTYPES.__getitem__, names), map(Size, shapes), counts, starts))
+    except (KeyError, TypeError, ValueError):
+        pass
+    while len(records) > 1:  # Halving finds the culprit in linear time.
+        _read_slabs(records[: len(records) // 2], source)
+        records = records[len(records) // 2 :]
+    cause = f"is not a dtype, a shape of up to {checks.MAX_DIMS} sizes, a count and a start"
+    raise checks.malformed(source, (), f"{brief(records[0])} {cause}")
+
+
+def validate(layout: Layout, frames: Sequence[Frame], source: object) -> None:
+    """Refuse a layout whose tensors overlap, leave the block or do not fit their batch size."""
+    end, before = 0, 0
+    for slab in sorted(layout.slabs, key=operator.itemgetter(3)):
+        dtype, shape, rows, start, first, size, step = slab
+        stop = start + (rows - 1) * step + size
+        # An empty tensor has strides too, and they must not overflow.
+        if len(shape) > checks.MAX_DIMS or (
+            not size and math.prod(filter(None, shape)) > checks.MAX_ELEMENTS
+        ):
+            cause = f"the shape {brief(shape)} is too large, or has over {checks.MAX_DIMS} sizes"
+        elif start < 0 or stop > layout.nbytes:
+            cause = f"its bytes {brief(start)} to {brief(stop)} lie outside the data"
+        elif start % dtype.itemsize:
+            cause = f"its start, {start}, is misaligned"
+        elif size and start < end:
+            cause = f"its bytes overlap those of {show_key(layout.path(before))}"
+        else:
+            end, before = (stop, first) if size else (end, before)
+            continue
+        raise checks.malformed(source, layout.path(first), cause)
+    _shape_of(layout.root, layout, frames, source, ())
+
+
+def _shape_of(
+    entry: Entry, layout: Layout, frames: Sequence[Frame], source: object, path: KeyPath
+) -> Sequence[int] | None:
+    """Check an entry, and return its shape, or ``None`` if it need not fit a batch size."""
+    kind, frame, parts, detail = entry
+    size = frames[frame].batch_size
+    if kind == LEVEL:
+        for key, part in parts.items():
+            if type(part) is not int:
+                shape = _shape_of(part, layout, frames, source, (*path, key))
+            elif size:
+                shape = layout.place(part)[0].shape
             if size and shape is not None:
-                checks.check_batch(shape, size, self.source, (*path, key))
-            if type(entry) is int:
-                fitting.add(entry)
-        return size
-
-    def lazy(self, frame: Any, dim: Any, name: Any, members: Any, path: KeyPath) -> list[int]:
-        checks.check_depth(path, self.source)
-        inner = list(self.frame(frame, path).batch_size)
-        if type(members) is not list or any(
-            type(member) is not list or member[:1] not in ([LEVEL], [LAZY]) for member in members
-        ):
-            raise self.bad(path, "its members are not tensordicts")
-        sizes = [self.entry(member, (*path, at)) or () for at, member in enumerate(members)]
-        if len({len(size) for size in sizes}) > 1:
-            raise self.bad(path, "its members differ in their number of batch dimensions")
-        if sizes:
-            inner = common_shape(sizes)
+                checks.check_batch(shape, size, source, (*path, key))
+    elif kind == Kind.LAZY:
+        if any(member.kind not in (LEVEL, Kind.LAZY) for member in parts.values()):
+            raise checks.malformed(source, path, "its members are not tensordicts")
+        sizes = [_shape_of(m, layout, frames, source, (*path, at)) or () for at, m in parts.items()]
+        (dim, name), inner = detail, common_shape(sizes) if sizes else size
+        if len(set(map(len, sizes))) > 1:
+            raise checks.malformed(source, path, "its members differ in their batch dimensions")
         if type(dim) is not int or not 0 <= dim <= len(inner) or not isinstance(name, str | None):
-            raise self.bad(path, f"bad stack dimension {brief(dim)} or name {brief(name)}")
-        return [*inner[:dim], len(members), *inner[dim:]]
+            raise checks.malformed(source, path, f"bad stack dimension and name {brief(detail)}")
+        return [*inner[:dim], len(parts), *inner[dim:]]
+    elif kind == Kind.JAGGED:
+        return jagged_shape([layout.place(p)[0][:2] for p in parts.values()], detail, source, path)
+    elif kind == Kind.NESTED:
+        rows = [checks.read_shape(list(s) if type(s) is tuple else s, source, path) for s in detail]
+        flat = layout.place(parts["values"])[0].shape
+        if len(set(map(len, rows))) > 1 or flat != (sum(map(Size.numel, rows)),):
+            raise checks.malformed(source, path, "the shapes of its rows do not add up to its data")
+        return [len(rows), *common_shape(rows)]
+    return None if kind == Kind.UNBATCHED else size
 
-    def column(self, kind: str, frame: Any, at: Any, path: KeyPath) -> Size:
-        size = self.frame(frame, path).batch_size
-        values = self.record("objects", at, None, path)
-        if at != len(self.objects) or len(values) != (size.numel() if kind == COLUMN else 1):
-            raise self.bad(path, f"its {len(values)} value(s) do not fit its rows, {list(size)}")
-        self.objects.append(self.decode(values, path) if self.decode else values)
-        return size
 
-    def jagged(self, dim: Any, slabs: Any, path: KeyPath) -> list[int]:
-        self.has_ragged = True
-        if type(slabs) is not list or len(slabs) not in (2, 3):
-            raise self.bad(path, "a jagged tensor has values, offsets and perhaps lengths")
-        parts = [self.tensor(slab, path) for slab in slabs]
-        return jagged_shape([(p.dtype, p.shape) for p in parts], dim, self.source, path)
+def write_values(description: Description, at: int) -> list[Any]:
+    """Return the values of a non-tensor entry, for JSON."""
+    return encode_values(list(description.objects[at]), description.layout.objects[at][0])
 
-    def nested(self, slab: Any, shapes: Any, path: KeyPath) -> list[int]:
-        flat, self.has_ragged = self.tensor(slab, path), True
-        if type(shapes) is not list:
-            raise self.bad(path, f"{brief(shapes)} is not a list of shapes")
-        sizes = [checks.read_shape(shape, self.source, path) for shape in shapes]
-        if len({len(size) for size in sizes}) > 1 or flat.shape != (sum(map(Size.numel, sizes)),):
-            raise self.bad(path, "the shapes of its rows do not add up to its data")
-        return [len(sizes), *common_shape(sizes)]
 
-    def all_slabs(self, nbytes: int) -> list[Slab]:
-        if len(self.slabs) != len(self.uses):
-            raise self.bad((), "it has tensors that belong to no entry")
-        extents = []
-        for at, (slab, path) in self.slabs.items():
-            if slab.rows != self.uses[at]:
-                raise self.bad(path, f"{self.uses[at]} entries share {brief(slab.rows)} tensors")
-            size = (
-                slab.leaf_bytes if slab.rows == 1 else slab.leaf_bytes + (slab.rows - 1) * slab.step
-            )
-            extents.append((slab.start, slab.start + size, path))
-        checks.check_extents(extents, nbytes, self.source)
-        return [self.slabs[at][0] for at in range(len(self.uses))]
+def read_objects(head: Head, records: Any, source: object, read: ReadObjects) -> Description:
+    """Return the description, with ``read(record, source, path)`` as the cells of each entry."""
+    layout, frames = head
+    if type(records) is not list or len(records) != len(layout.objects):
+        raise checks.malformed(source, (), "it does not have one record for each non-tensor entry")
+    objects = []
+    for record, (path, entry) in zip(records, layout.objects):
+        cells, size = read(record, source, path), frames[entry.frame].batch_size
+        if len(cells) != (size.numel() if entry.kind == Kind.COLUMN else 1):
+            raise checks.malformed(source, path, f"its values do not fit its rows, {list(size)}")
+        objects.append(cells)
+    return Description(layout, frames, objects)
 
-    def checksums(self, slabs: list[Slab]) -> list[list[int]] | None:
-        sums = self.document.get("checksums")
-        if sums is not None and (
-            type(sums) is not list
-            or [len(s) if type(s) is list else -1 for s in sums] != [slab.rows for slab in slabs]
-        ):
-            raise self.bad((), "it does not have one checksum for each tensor")
-        return sums
+
+def read_values(record: Any, source: object, path: KeyPath) -> list[Any]:
+    """Undo ``write_values``."""
+    if type(record) is not list:
+        raise checks.malformed(source, path, f"{brief(record)} is not a list of values")
+    return decode_values(record, source, path)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import Description, Slab
+from tensordict_consolidate.block.capture import Leaves
+from tensordict_consolidate.block.layout import Layout, Slab
 from tensordict_consolidate.block.memory import allocate
-from tensordict_consolidate.block.views import leaf_views, slab_view, typed
+from tensordict_consolidate.block.views import Views
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_core.backend import no_subclass_dispatch
 
@@ -26,21 +27,29 @@ _GATHER_BYTES = 256 << 10
 _FEWEST_TO_GATHER = 8
 
 
-def rows_per_gather(slab: Slab) -> int:
-    """Return how many tensors of a slab to gather at once. With 1, each goes on its own."""
-    rows = min(slab.rows, _GATHER_BYTES // max(slab.step, 1))
-    return rows if rows >= _FEWEST_TO_GATHER else 1
+def pieces_of(slab: Slab) -> list[Slab]:
+    """Cut a slab into those that are copied at once: many small tensors, or one that is not."""
+    dtype, shape, rows, start, first, size, step = slab
+    if rows == 1:
+        return [slab]
+    count = _GATHER_BYTES // max(step, 1)
+    count = count if min(count, rows) >= _FEWEST_TO_GATHER else 1
+    return [
+        Slab(dtype, shape, min(count, rows - row), start + row * step, first + row, size, step)
+        for row in range(0, rows, count)
+    ]
 
 
 def gather(target: Tensor, sources: Sequence[Tensor], non_blocking: bool = False) -> None:
     """Copy tensors into the rows of ``target``."""
     try:
-        stacked = torch.stack(tuple(sources))
+        if target.is_contiguous() and sources[0].device == target.device:
+            torch.stack(tuple(sources), out=target)
+        else:
+            target.copy_(torch.stack(tuple(sources)), non_blocking)
     except RuntimeError:  # They are on several devices, or of a dtype that has only ``copy_``.
         for row, source in zip(target.unbind(0), sources, strict=True):
             row.copy_(source.resolve_conj().resolve_neg(), non_blocking)
-    else:
-        target.copy_(stacked, non_blocking)
 
 
 @contextlib.contextmanager
@@ -61,22 +70,21 @@ def split_evenly(items: Sequence[T], sizes: Sequence[int], parts: int) -> list[l
 
 
 def new_block(
-    description: Description,
-    members: Members,
+    layout: Layout,
+    leaves: Leaves,
     device: torch.device,
     *,
     shared: bool = False,
     pinned: bool = False,
     num_threads: int = 0,
     non_blocking: bool = False,
-) -> tuple[Tensor, Members]:
-    """Return a block that holds a copy of ``members``, and the views of those copies."""
-    block = allocate(description.nbytes, device, shared=shared, pinned=pinned)
-    views = leaf_views(block, description.slabs)
+) -> Tensor:
+    """Return a block that holds a copy of ``leaves``."""
+    block = allocate(layout.nbytes, device, shared=shared, pinned=pinned)
     if block.is_meta:
-        return block, views
+        return block
     threads = max(num_threads, 1)
-    copies = list(_copies(block, description.slabs, members, views, threads))
+    copies = list(_copies(Views(block), layout, leaves, threads))
 
     def run(share: list[Copy]) -> None:
         with copying(block.is_inference()):
@@ -85,14 +93,14 @@ def new_block(
 
     if threads == 1:
         run(copies)
-        return block, views
+        return block
     shares = split_evenly(copies, [target.nbytes for _, target, _ in copies], threads)
     # Other threads queue their work on the default stream, which need not be the caller's.
-    devices = {block.device, *(tensor.device for tensors in members for tensor in tensors)}
+    devices = {block.device, *(tensor.device for tensor in leaves)}
     wait_for(devices)
     run_jobs([functools.partial(run, share) for share in shares], threads)
     wait_for(devices)
-    return block, views
+    return block
 
 
 def wait_for(devices: set[torch.device]) -> None:
@@ -102,24 +110,19 @@ def wait_for(devices: set[torch.device]) -> None:
             torch.accelerator.synchronize(device)
 
 
-def _copies(
-    block: Tensor, slabs: Sequence[Slab], members: Members, views: Members, threads: int
-) -> Iterator[Copy]:
-    share = max(len(block) // threads, _GATHER_BYTES)
-    for slab, sources, targets in zip(slabs, members, views, strict=True):
-        rows = rows_per_gather(slab) if slab.rows > 1 else 1
-        if rows > 1:
-            whole = slab_view(typed(block, slab.dtype), slab)
-            for at in range(0, slab.rows, rows):
-                yield gather, whole[at : at + rows], sources[at : at + rows]
+def _copies(views: Views, layout: Layout, leaves: Leaves, threads: int) -> Iterator[Copy]:
+    share, is_cpu = max(layout.nbytes // threads, _GATHER_BYTES), views.block.is_cpu
+    for slab in itertools.chain.from_iterable(map(pieces_of, layout.slabs)):
+        if slab.rows > 1:
+            yield gather, views.stacked(slab), leaves[slab.first : slab.first + slab.rows]
             continue
-        for target, source in zip(targets, sources, strict=True):
-            if not (source.is_cpu and block.is_cpu):
-                # Between devices, torch can lose the pending sign of a strided view.
-                source = source.resolve_conj().resolve_neg()
-            if threads > 1 and target.nbytes > share:
-                dim = slab.shape.index(max(slab.shape))
-                pieces = zip(target.chunk(threads, dim), source.chunk(threads, dim), strict=True)
-                yield from ((Tensor.copy_, *piece) for piece in pieces)
-            else:
-                yield Tensor.copy_, target, source
+        target, source = views.leaf(slab, slab.start), leaves[slab.first]
+        if not (is_cpu and source.is_cpu):
+            # Between devices, torch can lose the pending sign of a strided view.
+            source = source.resolve_conj().resolve_neg()
+        if threads > 1 and slab.size > share:
+            dim = slab.shape.index(max(slab.shape))
+            parts = zip(target.chunk(threads, dim), source.chunk(threads, dim), strict=True)
+            yield from ((Tensor.copy_, *part) for part in parts)
+        else:
+            yield Tensor.copy_, target, source

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,21 @@ from torch import Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.files import Identity, identity_of
-from tensordict_consolidate.common.mapped import Access, bytes_of, map_file
+from tensordict_consolidate.common.mapped import (
+    Access,
+    FileOrigin,
+    bytes_of,
+    map_descriptor,
+    map_file,
+)
+from tensordict_consolidate.common.sources import Source
 from tensordict_core.backend import moved_names
 
 # From here on page faults cost more than the copy, and huge pages take most of them away.
 # A virtual machine that hands free memory back to its host makes their first use dear again.
 _HUGE_BYTES = 8 << 20
 _WIDEST_DTYPE = 16
+_REQUEST_BYTES = 64 << 10
 
 
 class BackingFile(NamedTuple):
@@ -53,6 +62,8 @@ def allocate(
 def block_over(buffer: Any) -> Tensor:
     """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy."""
     data = memoryview(buffer).cast("B")
+    if data.readonly and len(data) < _HUGE_BYTES:
+        data = memoryview(bytearray(data))
     if len(data) and not data.readonly:
         block = torch.frombuffer(data, dtype=torch.uint8)
         if block.data_ptr() % _WIDEST_DTYPE == 0:
@@ -62,13 +73,41 @@ def block_over(buffer: Any) -> Tensor:
     return block
 
 
-def map_block(path: str, identity: Identity | None, nbytes: int, access: Access) -> Tensor:
-    """Return the start of a file as a block.
+class Download:
+    """A block that is filled from a source as its parts are needed. No part is fetched twice."""
+
+    def __init__(self, source: Source, nbytes: int) -> None:
+        self.source, self.block = source, allocate(nbytes)
+        self._missing = [(0, nbytes)]
+        self._lock = threading.Lock()
+
+    def fetch(self, start: int, stop: int) -> None:
+        """Make sure that the block has these bytes."""
+        # Small neighbours come along, as a request costs more than they do.
+        start, stop = start - start % _REQUEST_BYTES, stop + -stop % _REQUEST_BYTES
+        with self._lock:
+            for first, last in [gap for gap in self._missing if gap[0] < stop and start < gap[1]]:
+                low, high = max(first, start), min(last, stop)
+                self.source.read_into(self.block.numpy()[low:high], low)
+                self.source.check_unchanged()
+                self._missing.remove((first, last))
+                self._missing += [gap for gap in ((first, low), (high, last)) if gap[0] < gap[1]]
+
+
+def map_block(
+    file: str | Source, identity: Identity | None, nbytes: int, access: Access, known_as: str
+) -> Tensor:
+    """Return the start of a file as a block. The arguments are those of ``map_file``.
 
     Raises:
         FormatError: If another file has taken the place of the one with that identity.
     """
-    return bytes_of(map_file(path, nbytes, access, identity)) if nbytes else allocate(0)
+    if not nbytes:
+        return allocate(0)
+    if isinstance(file, str):
+        return bytes_of(map_file(file, nbytes, access, identity, known_as))
+    origin = FileOrigin(known_as, False, file.identity)
+    return bytes_of(map_descriptor(file.fileno(), known_as, nbytes, access, origin))
 
 
 __getattr__ = moved_names(__name__)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from tensordict_consolidate.block import document
-from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.description import Description
 from tensordict_consolidate.block.filling import new_block
-from tensordict_consolidate.block.packed import over_stored, packed_block
-from tensordict_consolidate.block.rebuild import with_classes
+from tensordict_consolidate.block.layout import Description
+from tensordict_consolidate.block.packed import PackedBlock, taken_apart
+from tensordict_consolidate.common.checks import check_write_size
 from tensordict_consolidate.common.dtypes import ALIGNMENT, CPU
 from tensordict_consolidate.common.errors import TruncatedError
 from tensordict_core import TensorCollection
@@ -30,21 +29,25 @@ def to_message(td: TensorCollection, *, device: torch.device | None = None) -> t
     Raises:
         UnstorableError: If an entry cannot be encoded.
     """
-    description, members = capture(td)
-    metadata, packed = document.encode(description), packed_block(td)
-    if packed is not None and packed.is_laid_out_as(description, members):
-        return metadata, packed.block if device is None else packed.block.to(device)
-    check_sources(description, members)
-    return metadata, new_block(description, members, device or td._device or CPU)[0]
+    description, data = taken_apart(td)
+    layout, frames, objects = description
+    values = [document.write_values(description, at) for at in range(len(objects))]
+    head = document.write_head(layout, frames)
+    metadata = b"%b%b%b}" % (head, document.OBJECTS, document.as_json(values))
+    check_write_size(len(metadata), ())
+    if isinstance(data, Tensor):
+        return metadata, data if device is None else data.to(device)
+    return metadata, new_block(layout, data, device or td._device or CPU)
 
 
 def read_message(metadata: bytes, source: object) -> Description:
-    """Validate metadata that has arrived. Its ``nbytes`` is the size of the block to expect.
+    """Validate metadata that has arrived.
 
     Raises:
-        FormatError: If it is invalid, or names a nested class that is not defined here.
+        FormatError: If it is invalid.
     """
-    return with_classes(document.decode(metadata, source), source)
+    head, fields = document.parse(metadata, source)
+    return document.read_objects(head, fields.get("objects"), source, document.read_values)
 
 
 def from_message(description: Description, block: Tensor, source: object = "the message") -> Any:
@@ -53,8 +56,10 @@ def from_message(description: Description, block: Tensor, source: object = "the 
     Raises:
         FormatError: If the block does not fit the description.
     """
-    if len(block) != description.nbytes:
-        raise TruncatedError(source, f"it has {len(block)} bytes, not {description.nbytes}")
+    if len(block) != (nbytes := description.layout.nbytes):
+        raise TruncatedError(source, f"it has {len(block)} bytes, not {nbytes}")
     if block.storage_offset() % ALIGNMENT:
         block = block.clone()
-    return over_stored(description, block, source)
+    packed = PackedBlock(description.with_frames(locked=False), block)
+    packed.check_offsets(source)
+    return packed.root()

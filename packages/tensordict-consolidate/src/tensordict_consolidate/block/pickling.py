@@ -1,7 +1,4 @@
-"""How a description and a block go into a pickle.
-
-Stored pickles name the functions here, so their names and arguments never change.
-"""
+"""How a description and a block go into a pickle."""
 
 from __future__ import annotations
 
@@ -12,50 +9,65 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.block.description import Description, Frame, Slab
-from tensordict_consolidate.block.document import frame_record, slab_record
-from tensordict_consolidate.block.memory import (
-    BackingFile,
-    block_over,
-    map_block,
-)
+from tensordict_consolidate.block import document
+from tensordict_consolidate.block.layout import Description, Frame, Layout
+from tensordict_consolidate.block.memory import BackingFile, block_over, map_block
 from tensordict_consolidate.common.dtypes import DTYPES
+from tensordict_consolidate.common.errors import TruncatedError, UnstorableError
 from tensordict_consolidate.common.files import Identity
 from tensordict_consolidate.common.mapped import MappedStorage, plain_alias
+from tensordict_core.backend import is_torch_save, name_of_class
 
-_VERSION = 1
-# ``torch.save`` uses a protocol up to this one, and knows only how to store and map tensors.
-_TORCH_SAVE_PROTOCOL = 3
-
-
-def to_state(description: Description) -> tuple[Any, ...]:
-    """Return a description in the plain types that ``torch.load(weights_only=True)`` takes."""
-    frames = [[*frame_record(frame), frame.cls] for frame in description.frames]
-    slabs = [slab_record(slab) for slab in description.slabs]
-    return (_VERSION, description.tree, frames, slabs, description.objects, description.nbytes)
+_VERSION = 2
+_SOURCE = "the pickle"
 
 
-def from_state(state: tuple[Any, ...]) -> Description:
-    """Undo ``to_state``."""
-    if state[0] != _VERSION:
+def to_state(description: Description, protocol: int) -> tuple[Any, ...] | None:
+    """Return a description in types that ``torch.load(weights_only=True)`` takes, if it can."""
+    layout, frames, objects = description
+    try:
+        head = document.write_head(layout, frames).decode("latin-1")
+    except UnstorableError:
+        return None
+    classes = [name_of_class(f.cls, protocol) if isinstance(f.cls, type) else f.cls for f in frames]
+    if is_torch_save(protocol):
+        objects = list(map(list, objects))
+    return _VERSION, head, classes, objects
+
+
+def from_state(state: tuple[Any, ...], nbytes: int) -> Description:
+    """Undo ``to_state``, for a block of that size. No frame is locked.
+
+    Raises:
+        pickle.UnpicklingError: If a later release made the pickle.
+    """
+    if state[0] == _VERSION:
+        _, head, classes, objects = state
+        layout, frames = document.read_head(head.encode("latin-1"), _SOURCE)
+        frames = tuple([Frame(*frame[:3], False, cls) for frame, cls in zip(frames, classes)])
+    elif state[0] == 1:
+        _, tree, records, slabs, objects, size = state
+        frames = tuple(
+            Frame(Size(batch), names and tuple(names), device and torch.device(device), False, cls)
+            for batch, names, device, _, cls in records
+        )
+        slabs = [(DTYPES[dtype], Size(shape), rows, start) for dtype, shape, rows, start in slabs]
+        layout = Layout(tree, slabs, size, len(frames), _SOURCE)
+    else:
         raise pickle.UnpicklingError(
             f"This consolidated tensordict was pickled in version {state[0]} of the format. "
             "Upgrade tensordict-consolidate."
         )
-    _, tree, frames, slabs, objects, nbytes = state
-    frames = [
-        Frame(Size(size), names and tuple(names), device and torch.device(device), locked, cls)
-        for size, names, device, locked, cls in frames
-    ]
-    slabs = [Slab(DTYPES[dtype], Size(shape), rows, start) for dtype, shape, rows, start in slabs]
-    return Description(tree, frames, slabs, objects, nbytes)
+    if nbytes != layout.nbytes:
+        raise TruncatedError(_SOURCE, f"its block has {nbytes} bytes, not {layout.nbytes}")
+    return Description(layout, frames, objects)
 
 
 def for_pickle(
     block: Tensor, dtype: torch.dtype, file: BackingFile | None, protocol: int
 ) -> object:
     """Return what to pickle in place of a block. It loads as a tensor, or a tensor and a file."""
-    if block.is_cpu and protocol > _TORCH_SAVE_PROTOCOL:
+    if block.is_cpu and not is_torch_save(protocol):  # That can store and map only tensors.
         return _Bytes(block, file)
     storage = block.untyped_storage()
     if storage.nbytes() > len(block):
@@ -101,4 +113,4 @@ def load_shared(block: Tensor) -> Tensor:
 
 def load_mapped(nbytes: int, path: str, identity: Identity, *how: bool) -> tuple[Tensor, Any]:
     """Return a block that travelled as the path of its file."""
-    return map_block(path, identity, nbytes, "r+"), BackingFile(path, identity, *how)
+    return map_block(path, identity, nbytes, "r+", path), BackingFile(path, identity, *how)

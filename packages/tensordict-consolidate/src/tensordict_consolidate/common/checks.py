@@ -34,7 +34,7 @@ MAX_DEPTH = 100
 MAX_DIMS = 64
 # Each level of a tree and of a value takes at most three levels of JSON.
 _MAX_JSON_DEPTH = 6 * MAX_DEPTH + 20
-_MAX_ELEMENTS = 2**58
+MAX_ELEMENTS = 2**58
 
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -137,7 +137,7 @@ def read_shape(value: Any, source: object, path: KeyPath) -> Size:
             raise malformed(source, path, f"{brief(value)} is not a shape")
         # An empty tensor has strides too, and they must not overflow.
         span *= size or 1
-    if span > _MAX_ELEMENTS:
+    if span > MAX_ELEMENTS:
         raise malformed(source, path, f"the shape {brief(value)} is too large")
     return Size(value)
 

@@ -205,15 +205,21 @@ def map_file(
             raise _replaced(path)
         if not stat.S_ISREG(found.st_mode) or found.st_size < nbytes:
             raise TruncatedError(path, f"it is not a file of at least {nbytes} bytes")
-        if access == "read":
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The given buffer is not writable")
-                storage = _over(mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_READ))
-        else:
-            storage = _map(path, descriptor, nbytes, shared)
+        origin = FileOrigin(name, shared, (found.st_dev, found.st_ino))
+        return map_descriptor(descriptor, path, nbytes, access, origin)
     finally:
         os.close(descriptor)
-    return _tagged(storage, FileOrigin(name, shared, (found.st_dev, found.st_ino)))
+
+
+def map_descriptor(
+    descriptor: int, path: str, nbytes: int, access: Access, origin: FileOrigin
+) -> UntypedStorage:
+    """Act as ``map_file``, for a file that is open and is known to be long enough."""
+    if access != "read":
+        return _tagged(_map(path, descriptor, nbytes, origin.shared), origin)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return _tagged(_over(mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_READ)), origin)
 
 
 def _map(path: str, descriptor: int, nbytes: int, shared: bool) -> UntypedStorage:

@@ -65,6 +65,9 @@ class Source(io.RawIOBase):
             part = view[done : done + _REQUEST_BYTES]
             part[:] = self.read_at(start + done, len(part))
 
+    def refresh(self) -> None:
+        """Look again at the size of a local file."""
+
     def check_unchanged(self) -> None:
         """Raise unless all reads so far saw one version. The end of a ``with`` block does this."""
 
@@ -118,6 +121,9 @@ class _LocalFile(Source):
             return os.pread(self._descriptor, count, start)
         os.lseek(self._descriptor, start, os.SEEK_SET)
         return os.read(self._descriptor, count)
+
+    def refresh(self) -> None:
+        self.size = os.fstat(self._descriptor).st_size
 
     def fileno(self) -> int:
         return self._descriptor

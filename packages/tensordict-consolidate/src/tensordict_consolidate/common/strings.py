@@ -6,6 +6,7 @@ value, a string with a lone surrogate) is the byte 0xFF, which no UTF-8 has, and
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -20,11 +21,24 @@ from tensordict_core.backend import StoredCells
 
 Offsets: TypeAlias = NDArray[np.int64]
 
+MAX_PORTABLE_ROWS = 1 << 14
+MAX_PORTABLE_TEXT = 1 << 20
+
 _NOT_TEXT = b"\xff"
 _ROWS_AT_ONCE = 8192
 _BYTES_AT_ONCE = 4 << 20
 _ONLY_STR = frozenset({str})
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+def goes_in_column(cells: Sequence[Any] | StoredCells, portable: bool | None) -> bool:
+    """Tell whether rows are stored as a column. With ``portable=None`` their size decides."""
+    if portable is not None:
+        return not portable
+    if len(cells) > MAX_PORTABLE_ROWS:
+        return True
+    sizes = (len(row) for rows in _batches(cells) for row in rows if type(row) in (str, bytes))
+    return any(total > MAX_PORTABLE_TEXT for total in itertools.accumulate(sizes))
 
 
 def encode_row(value: Any, path: KeyPath = (), *, allow_pickle: bool = False) -> bytes:

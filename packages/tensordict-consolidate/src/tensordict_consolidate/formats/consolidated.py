@@ -2,81 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-import stat
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.description import Description
-from tensordict_consolidate.block.memory import BackingFile, block_over, map_block
-from tensordict_consolidate.block.packed import over_stored, packed_block
-from tensordict_consolidate.block.rebuild import with_classes
-from tensordict_consolidate.common.errors import ForeignDataError
+import numpy as np
+
+from tensordict_consolidate.block import document
+from tensordict_consolidate.block.layout import Description
+from tensordict_consolidate.block.memory import BackingFile, Download, block_over, map_block
+from tensordict_consolidate.block.packed import PackedBlock
+from tensordict_consolidate.common.checksums import crc32, damaged_leaf, no_checksum
+from tensordict_consolidate.common.errors import (
+    ChecksumError,
+    ForeignDataError,
+    KeyPath,
+    TruncatedError,
+)
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.mapped import Access
-from tensordict_consolidate.formats.trailer import (
-    read_trailer,
-    verify_data,
-    write_trailer,
-)
-from tensordict_consolidate.formats.writing import pieces_of
-from tensordict_core import TensorCollection
+from tensordict_consolidate.common.sources import Source, open_source
+from tensordict_consolidate.common.streaming import Progress
+from tensordict_consolidate.common.strings import StringCells
+from tensordict_consolidate.formats.trailer import Read, Stored, column_spans, read_trailer
+from tensordict_consolidate.formats.writing import sums_of
+from tensordict_core.backend import StoredCells
 
-_TAIL_BYTES = 8 << 10
-# Opening a pipe would wait for its other end.
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-
-
-class ConsolidatedFile:
-    """A consolidated file, open until the end of a ``with`` block. Its trailer is valid.
-
-    Attributes:
-        description: Its classes are still names.
-        version: That of the format, or ``None`` if the PyPI release wrote the file.
-    """
-
-    def __init__(self, filename: PathLike) -> None:
-        self.path = path = os.fspath(filename)
-        self._descriptor = os.open(path, _READ_FLAGS)
-        try:
-            status = os.fstat(self._descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                hint = ": load_memmap opens a directory" if stat.S_ISDIR(status.st_mode) else ""
-                raise ForeignDataError(path, f"it is not a regular file{hint}")
-            self._identity = status.st_dev, status.st_ino
-            # A trailer is read backwards, in pieces. For a small one, this is the only read.
-            self._tail_start = max(status.st_size - _TAIL_BYTES, 0)
-            self._tail = self._fetch(self._tail_start, status.st_size - self._tail_start)
-            self.description, self.version = read_trailer(self.read, status.st_size, path)
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self._descriptor)
-
-    def read(self, start: int, count: int) -> bytes:
-        """Return ``count`` bytes from ``start``, or fewer at the end."""
-        at = start - self._tail_start
-        return self._tail[at : at + count] if at >= 0 else self._fetch(start, count)
-
-    def load(self, description: Description, access: Access) -> Any:
-        """Return the tensordict over a mapping of the file, given its description with classes."""
-        path = self.path if os.path.isabs(self.path) else os.path.realpath(self.path)
-        block = map_block(path, self._identity, description.nbytes, access)
-        has_checksums = bool(description.checksums)
-        file = BackingFile(path, self._identity, False, has_checksums, description.root.locked)
-        return over_stored(description, block, self.path, file, locks=True)
-
-    def _fetch(self, start: int, count: int) -> bytes:
-        os.lseek(self._descriptor, start, os.SEEK_SET)
-        data = os.read(self._descriptor, count)
-        while len(data) < count and (more := os.read(self._descriptor, count - len(data))):
-            data += more
-        return data
+_BUFFER = "the buffer"
+_READ_BYTES = 1 << 20
+_RETRIES = 3
 
 
 def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
@@ -87,12 +43,12 @@ def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
     a plain container; ``MyClass.from_consolidated`` gives it a class.
 
     Args:
-        filename: The file.
+        filename: The file, or a URL. Of that, an entry is fetched when it is first read.
         verify: Read all the data now, and compare it with the checksums of ``checksum=True``.
 
     Raises:
-        FormatError: If the file is damaged, unfinished or of another kind, if it names a class that
-            is not defined, or if ``verify`` finds a difference or no checksums.
+        FormatError: If the file is damaged, unfinished or of another kind, or if ``verify`` finds a
+            difference or no checksums.
         OSError: If it cannot be opened.
 
     Examples:
@@ -102,69 +58,152 @@ def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
         >>> from_consolidated("gains.td")["gain"]
         tensor([1., 1.])
     """
-    with ConsolidatedFile(filename) as file:
+    source = open_source(filename)
+    # A URL stays open for the entries that are still to be fetched.
+    with source if source.path else contextlib.nullcontext():
+        stored = read_stored(source)
+        packed = open_block(source, stored, "r")
         if verify:
-            verify_data(file.description, file.read, file.path)
-        return file.load(with_classes(_with_plain_root(file.description), file.path), "r")
+            data = packed.whole_block().numpy().data
+            _verify(stored, data, source.read_at, source.name)
+    layout, frame = packed.layout, packed.frames[packed.layout.root.frame]
+    if frame.cls is None:
+        return packed.root()
+    packed.frames = (*packed.frames, frame._replace(cls=None))
+    return packed.root(entry=layout.root._replace(frame=len(packed.frames) - 1))
 
 
-def to_bytes(td: TensorCollection, *, checksum: bool = False) -> bytes:
-    """Return what a consolidated file of ``td`` would contain. No pickle is involved.
+def read_stored(source: Source) -> Stored:
+    """Read and validate the trailer of a file."""
+    # The writer that maps a file may be exchanging its trailer just now, which takes a few steps.
+    for _ in range(_RETRIES if source.path else 0):
+        with contextlib.suppress(ChecksumError, ForeignDataError, TruncatedError):
+            return read_trailer(source.read_at, source.size, source.name)
+        source.refresh()
+    return read_trailer(source.read_at, source.size, source.name)
 
-    Args:
-        td: Any tensordict or tensorclass.
-        checksum: Store a checksum of each tensor, for ``from_bytes(..., verify=True)``.
+
+def open_block(source: Source, stored: Stored, access: Access) -> PackedBlock:
+    """Return the block of a file, from which its tensordict can be made."""
+    layout, frames = stored.head
+    name, file, download = source.name, None, None
+    if source.path is None:
+        download = Download(source, layout.nbytes)
+        block, columns = download.block, source.read_at
+    else:
+        path = name if os.path.isabs(name) else os.path.realpath(name)
+        block = map_block(source, source.identity, layout.nbytes, access, path)
+        has_checksums, was_locked = stored.checksums is not None, frames[layout.root.frame].locked
+        file = BackingFile(path, source.identity, False, has_checksums, was_locked)
+        columns = mapped_columns(source, stored.end if stored.version == 2 else 0, path)
+    packed = PackedBlock(_describe(stored, columns, name, download is None), block, file, download)
+    packed.check_offsets(name)
+    return packed
+
+
+def mapped_columns(file: str | Source, end: int, path: str) -> Read:
+    """Map a file for its columns. The mapping of the block would not do: torch may move it."""
+    return _reader(map_block(file, None, end, "r", path).numpy().data if end else memoryview(b""))
+
+
+def _reader(view: memoryview) -> Read:
+    return lambda start, count: view[start : start + count]
+
+
+def column_cells(read: Read, record: dict[str, Any], source: object, path: KeyPath) -> StringCells:
+    """Return the cells of a column."""
+    text, offsets = [read(span.start, span.stop - span.start) for span in column_spans(record)]
+    return StringCells(np.frombuffer(offsets, "<i8"), text, source, path)
+
+
+class _FetchedLater(StoredCells):
+    """A column of a URL. It is fetched when one of its rows is needed."""
+
+    def __init__(self, count: int, fetch: Callable[[], StringCells], source: Any) -> None:
+        self._count, self._fetch, self._source = count, fetch, source
+
+    @functools.cached_property
+    def _cells(self) -> StringCells:
+        cells = self._fetch()
+        self._source.check_unchanged()
+        return cells
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, positions: Sequence[int]) -> list[Any]:
+        return self._cells.read(positions)
+
+    def check(self, positions: Sequence[int], values: Sequence[Any]) -> None:
+        self._cells.check(positions, values)
+
+    def write(self, positions: Sequence[int], values: Sequence[Any]) -> None:
+        self._cells.write(positions, values)
+
+
+def _describe(stored: Stored, columns: Any, source: object, is_local: bool = True) -> Description:
+    def cells(record: Any, source: object, path: KeyPath) -> Any:
+        if stored.version is None:
+            return record
+        if type(record) is not dict or stored.version == 1:
+            return document.read_values(record, source, path)
+        fetch = functools.partial(column_cells, columns, record, source, path)
+        return fetch() if is_local else _FetchedLater(record["rows"], fetch, columns.__self__)
+
+    return document.read_objects(stored.head, stored.records, source, cells)
+
+
+def verify_data(stored: Stored, read: Read, source: object, progress: Progress = None) -> None:
+    """Compare each tensor and each column with its checksum, in bounded memory.
 
     Raises:
-        UnstorableError: If a tensor or a non-tensor value cannot be stored.
-
-    Examples:
-        >>> import torch
-        >>> from tensordict import TensorDict
-        >>> data = TensorDict(ids=torch.arange(3), split="train").to_bytes()
-        >>> TensorDict.from_bytes(data)["split"]
-        'train'
+        ChecksumError: Naming the first entry that differs, or if there are no checksums.
     """
-    description, members = capture(td)
-    check_sources(description, members)
-    trailer = write_trailer(description, members, checksum)
-    packed = packed_block(td)
-    if packed is not None and packed.is_laid_out_as(description, members):
-        return b"".join([packed.block.cpu().numpy().data, trailer])
-    chunks = [chunk for piece in pieces_of(description, members) for chunk in piece.chunks()]
-    return b"".join([*chunks, trailer])
+    layout = stored.head[0]
+    if stored.checksums is None:
+        raise no_checksum(source)
+    for number, (span, expected) in enumerate(zip(layout.spans, stored.checksums)):
+        if _checksum(read, span, progress) != expected:
+            raise damaged_leaf(source, layout.path(number))
+    _verify_columns(stored, read, source, progress)
 
 
-def from_bytes(data: bytes | bytearray | memoryview, *, verify: bool = False) -> Any:
-    """Undo ``to_bytes``, or read the content of a consolidated file.
-
-    The tensors are views of ``data`` if it is writable and starts at a multiple of 16 bytes, as a
-    ``bytearray`` does. Otherwise they are views of one copy. The root gets its typed class back
-    if that is defined.
-
-    Args:
-        data: Any contiguous buffer.
-        verify: Compare the tensors with the checksums of ``checksum=True``.
-
-    Raises:
-        FormatError: As for ``from_consolidated``.
-        TypeError: If ``data`` is not a contiguous buffer.
-    """
-    view, source = memoryview(data).cast("B"), "the buffer"
-
-    def read(start: int, count: int) -> bytes:
-        return view[start : start + count].tobytes()
-
-    description = read_trailer(read, len(view), source).description
-    if verify:
-        verify_data(description, read, source)
-    description = with_classes(description, source)
-    return over_stored(description, block_over(view[: description.nbytes]), source, locks=True)
+def _verify_columns(stored: Stored, read: Read, source: object, progress: Progress) -> None:
+    for record, (path, _) in zip(stored.records, stored.head[0].objects):
+        spans = column_spans(record) if type(record) is dict and stored.version == 2 else ()
+        if spans and [_checksum(read, span, progress) for span in spans] != record["checksums"]:
+            raise damaged_leaf(source, path)
 
 
-def _with_plain_root(description: Description) -> Description:
-    if description.root.cls is None:
-        return description
-    kind, _, *rest = description.tree
-    frames, plain = description.frames, description.root._replace(cls=None)
-    return description._replace(tree=[kind, len(frames), *rest], frames=[*frames, plain])
+def _checksum(read: Read, span: slice, progress: Progress) -> int:
+    crc = 0
+    for start in range(span.start, span.stop, _READ_BYTES):
+        crc = crc32(chunk := read(start, min(_READ_BYTES, span.stop - start)), crc)
+        if progress is not None:
+            progress(len(chunk))
+    return crc
+
+
+def _verify(stored: Stored, data: memoryview, read: Read, source: object) -> None:
+    """Act as ``verify_data``, given the block in memory."""
+    if stored.checksums is None or sums_of(stored.head[0], data) != stored.checksums:
+        verify_data(stored, _reader(data), source)
+    if stored.version == 2:
+        _verify_columns(stored, read, source, None)
+
+
+def from_bytes(data: Any, *, verify: bool | None = None, source: object = _BUFFER) -> Any:
+    """Do the work of :meth:`tensordict.TensorDictBase.from_bytes`."""
+    view = memoryview(data).cast("B")
+    read = _reader(view)
+    stored = read_trailer(read, len(view), source, is_file=False)
+    if verify or (verify is None and stored.checksums is not None):
+        _verify(stored, view, read, source)
+    block = block_over(view[: stored.head[0].nbytes])
+    if stored.version == 2 and type(data) is not bytes:
+        read = _reader(
+            memoryview(view[: stored.end].tobytes())
+        )  # The caller may use its buffer again.
+    packed = PackedBlock(_describe(stored, read, source), block)
+    packed.check_offsets(source)
+    return packed.root()

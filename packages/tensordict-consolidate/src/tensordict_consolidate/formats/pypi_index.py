@@ -9,19 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensordict_consolidate.block.description import (
-    JAGGED,
-    LAZY,
-    LEVEL,
-    Description,
-    Frame,
-    Slab,
-    Tree,
-)
+from tensordict_consolidate.block.cache import recall, remember
+from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Frame, Layout, Tree
 from tensordict_consolidate.common import checks
 from tensordict_consolidate.common.classes import class_in, tensorclass_text
 from tensordict_consolidate.common.errors import ForeignDataError, KeyPath, LimitError, brief
-from tensordict_consolidate.common.objects import COLUMN, METADATA, OBJECT
+from tensordict_core.backend import Kind
 
 MAX_STACKED_OBJECTS = 10_000_000
 
@@ -36,14 +29,23 @@ class _CannotHold(Exception):
 
 def write_index(description: Description, room: int) -> bytes:
     """Return the index, or one that the PyPI release refuses if it would misread the content."""
+    layout, frames, objects = description
     try:
-        text = _Writer(description).container(description.tree, is_root=True)
-        if len(text) > room:
+        pieces = recall((_Writer, layout, frames)) or _Writer(layout, frames).pieces()
+        if objects:
+            pieces = pieces.copy()
+            pieces[1::2] = [_objects(description, int(at)) for at in pieces[1::2]]
+        if len(index := b"".join(pieces)) > room:
             raise _CannotHold("this much metadata")
     except _CannotHold as error:
-        reason = quoted(f"only tensordict-consolidate reads a file with {error}")
-        text = f'{{"cls":{reason},{_EMPTY_STACK}{{}}}}'
-    return text.encode()
+        return refusal(str(error))
+    return index
+
+
+def refusal(content: str) -> bytes:
+    """Return an index with a class that the PyPI release lacks, whose name tells its user why."""
+    reason = quoted(f"only tensordict-consolidate reads a file with {content}")
+    return f'{{"cls":{reason},{_EMPTY_STACK}{{}}}}'.encode()
 
 
 def read_index(index: Any, nbytes: int, source: object) -> dict[str, Any]:
@@ -51,15 +53,9 @@ def read_index(index: Any, nbytes: int, source: object) -> dict[str, Any]:
     if type(index) is not dict or "cls" not in index:
         raise ForeignDataError(source, "it ends in JSON, but not that of a consolidated file")
     reader = _Reader(nbytes, source)
-    tree = reader.container(index, ())
+    tree = reader.container(index, (), None)
     tables = {"frames": reader.frames, "slabs": reader.slabs, "objects": reader.objects}
-    return {"nbytes": nbytes, "tree": tree, **tables}
-
-
-def _records(slab: Slab) -> list[str]:
-    head, step = f'["{slab.dtype}",{list(slab.shape)},', slab.step
-    tail = f",{step - slab.leaf_bytes}]"
-    return [f"{head}{start},{start + step}{tail}" for start in slab.starts()]
+    return {"nbytes": nbytes, "tree": tree, "end": reader.end, **tables}
 
 
 def _attributes(frame: Frame) -> str:
@@ -74,69 +70,84 @@ def _stack_attributes(dim: int, name: str | None, locked: bool) -> str:
 
 def _json(value: Any) -> str:
     try:
-        return json.dumps(value)
+        return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
         raise _CannotHold("a value that is not JSON") from None
+
+
+def _objects(description: Description, at: int) -> bytes:
+    _, (kind, frame, _, _) = description.layout.objects[at]
+    values, size = list(description.objects[at]), description.frames[frame].batch_size
+    text = (
+        _column(values, size) if kind == Kind.COLUMN else f"[{_json(values[0])},{list(size)},null]"
+    )
+    return text.encode(errors="backslashreplace")  # For a lone surrogate, that is JSON's escape.
+
+
+def _column(values: list[Any], size: Sequence[int]) -> str:
+    rows, nested = "", ""
+    if len(size) == 1:
+        rows = _json({at: [value, (), None] for at, value in enumerate(values)})[1:-1]
+    else:
+        step = len(values) // size[0]
+        parts = (values[at * step : (at + 1) * step] for at in range(size[0]))
+        nested = "".join([f',"{at}":{_column(part, size[1:])}' for at, part in enumerate(parts)])
+    return (
+        f'{{"cls":"NonTensorStack","non_tensors":{{{rows}}},"leaves":{{}},'
+        f'"cls_metadata":{_stack_attributes(0, None, False)}{nested}}}'
+    )
 
 
 class _Writer:
     """Writes text directly: building dictionaries for ``json`` takes three times as long."""
 
-    def __init__(self, description: Description) -> None:
-        self.frames, self.objects = description.frames, description.objects
-        self.take = [iter(_records(slab)).__next__ for slab in description.slabs]
-        self.attributes = [_attributes(frame) for frame in self.frames]
-        self.classes = [
-            quoted(tensorclass_text(frame.cls) or "TensorDict") for frame in self.frames
-        ]
+    def __init__(self, layout: Layout, frames: tuple[Frame, ...]) -> None:
+        self.layout, self.frames, self.records = layout, frames, []
+        for dtype, shape, rows, start, _, size, step in layout.slabs:
+            head, starts = f'["{dtype}",{list(shape)},', [start + row * step for row in range(rows)]
+            self.records += [f"{head}{at},{at + step},{step - size}]" for at in starts]
+        self.attributes = list(map(_attributes, frames))
+        self.classes = [quoted(tensorclass_text(frame.cls) or "TensorDict") for frame in frames]
 
-    def container(self, entry: Tree, is_root: bool = False) -> str:
-        kind = entry[0]
+    def pieces(self) -> list[bytes]:
+        """Return the index, in which every second piece is the position of objects to put there."""
+        text = self.container(self.layout.root, is_root=True).encode()
+        key, size = (_Writer, self.layout, self.frames), len(text) + self.layout.footprint
+        return remember(key, text.split(b"\0"), size)
+
+    def container(self, entry: Entry, is_root: bool = False) -> str:
+        kind, frame, parts, detail = entry
         if kind == LEVEL:
-            return self.level(entry, '"TensorDict"' if is_root else self.classes[entry[1]])
-        if kind == LAZY and entry[4]:
-            attributes = _stack_attributes(entry[2], entry[3], self.frames[entry[1]].locked)
-            members = "".join([f',"{at}":{self.container(m)}' for at, m in enumerate(entry[4])])
+            return self.level(entry, '"TensorDict"' if is_root else self.classes[frame])
+        if kind == Kind.LAZY and parts:
+            attributes = _stack_attributes(*detail, self.frames[frame].locked)
+            members = "".join([f',"{at}":{self.container(m)}' for at, m in parts.items()])
             return f'{{"cls":"LazyStackedTensorDict",{_EMPTY_STACK}{attributes}{members}}}'
-        if kind == COLUMN and self.objects[entry[2]] and self.frames[entry[1]].batch_size:
-            return self.column(self.objects[entry[2]], self.frames[entry[1]].batch_size)
+        if kind == Kind.COLUMN and all(self.frames[frame].batch_size or [0]):
+            return f"\0{detail}\0"
         raise _CannotHold(f"such a {kind} entry")
 
-    def level(self, entry: Tree, cls: str) -> str:
-        take, leaves, objects, nested = self.take, [], [], []
-        for key, child in zip(entry[2], entry[3]):
+    def level(self, entry: Entry, cls: str) -> str:
+        records, leaves, objects, nested = self.records, [], [], []
+        for key, child in entry.parts.items():
             if "<NJT" in key:
                 raise _CannotHold(f"the key {key!r}")
             if type(child) is int:
-                leaves.append(f"{quoted(key)}:{take[child]()}")
-            elif child[0] in (OBJECT, METADATA):
-                value, size = self.objects[child[2]][0], self.frames[child[1]].batch_size
-                objects.append(f"{quoted(key)}:[{_json(value)},{list(size)},null]")
-            elif child[0] == JAGGED:
-                values, offsets, *lengths = [take[slab]() for slab in child[2]]
+                leaves.append(f"{quoted(key)}:{records[child]}")
+            elif child.kind in (Kind.OBJECT, Kind.METADATA):
+                objects.append(f"{quoted(key)}:\0{child.detail}\0")
+            elif child.kind == Kind.JAGGED:
+                values, offsets, *lengths = [records[part] for part in child.parts.values()]
                 leaves.append(f"{quoted(_VALUES + key)}:{values}")
                 leaves += [f"{quoted(_LENGTHS + key)}:{record}" for record in lengths]
-                leaves.append(f"{quoted(_OFFSETS + key)}:{offsets[:-1]},{child[1]}]")
+                leaves.append(f"{quoted(_OFFSETS + key)}:{offsets[:-1]},{child.detail}]")
             elif key in _FIELDS:
                 raise _CannotHold(f"a child named {key!r}")
             else:
                 nested.append(f",{quoted(key)}:{self.container(child)}")
         return (
             f'{{"cls":{cls},"non_tensors":{{{",".join(objects)}}},"leaves":{{{",".join(leaves)}}},'
-            f'"cls_metadata":{self.attributes[entry[1]]}{"".join(nested)}}}'
-        )
-
-    def column(self, values: list[Any], size: Sequence[int]) -> str:
-        rows, nested = "", ""
-        if len(size) == 1:
-            rows = _json({at: [value, (), None] for at, value in enumerate(values)})[1:-1]
-        else:
-            step = len(values) // size[0]
-            parts = (values[at * step : (at + 1) * step] for at in range(size[0]))
-            nested = "".join([f',"{at}":{self.column(p, size[1:])}' for at, p in enumerate(parts)])
-        return (
-            f'{{"cls":"NonTensorStack","non_tensors":{{{rows}}},"leaves":{{}},'
-            f'"cls_metadata":{_stack_attributes(0, None, False)}{nested}}}'
+            f'"cls_metadata":{self.attributes[entry.frame]}{"".join(nested)}}}'
         )
 
 
@@ -146,7 +157,7 @@ class _Reader:
         self.frames: list[list[Any]] = []
         self.slabs: list[list[Any]] = []
         self.objects: list[list[Any]] = []
-        self.stacked = 0
+        self.stacked = self.end = 0
 
     def bad(self, path: KeyPath, cause: str) -> Exception:
         return checks.malformed(self.source, path, cause)
@@ -165,29 +176,40 @@ class _Reader:
             self.frames.append(list(record))
         return len(self.frames) - 1
 
-    def container(self, node: Any, path: KeyPath) -> Tree:
+    def container(self, node: Any, path: KeyPath, outer: Any) -> Tree:
         cls, objects, leaves, attributes, nested = self.fields(node, path)
         locked = attributes.get("is_locked") or False
         if cls == "NonTensorStack":
             array = self.stacked_objects(node, path)
-            return self.column(COLUMN, array.ravel().tolist(), list(array.shape))
+            return self.column(Kind.COLUMN, array.ravel().tolist(), list(array.shape))
         if cls == "LazyStackedTensorDict":
             if objects or leaves:
                 raise self.bad(path, "a lazy stack has entries of its own")
-            frame = self.frame([], None, None, locked, None)
-            members = [self.container(m, (*path, at)) for at, m in self.numbered(nested, path)]
             dim, name = attributes.get("stack_dim"), attributes.get("stack_dim_name")
-            return [LAZY, frame, dim, name, members]
+            inner: list[Any] = []
+            if (
+                not nested
+                and type(dim) is int
+                and type(outer) is list
+                and 0 in outer[dim : dim + 1]
+            ):
+                inner = [*outer[:dim], *outer[dim + 1 :]]
+            elif not nested:  # A stack with no member has no batch size there, and is read as [0].
+                dim = 0
+            frame = self.frame(inner, None, None, locked, None)
+            members = self.numbered(nested, path) if nested else []
+            trees = [self.container(member, (*path, at), None) for at, member in members]
+            return [Kind.LAZY, frame, dim, name, trees]
         if cls != "TensorDict" and not class_in(cls):
             raise self.bad(path, f"{brief(cls, 200)} is not a kind of container")
         size, names, device = (attributes.get(f) for f in ("batch_size", "names", "device"))
         frame = self.frame(size, names or None, device, locked, class_in(cls))
         entries = [
-            (key, self.column(OBJECT, *self.object_record(record, (*path, key))))
+            (key, self.column(Kind.OBJECT, *self.object_record(record, (*path, key))))
             for key, record in objects.items()
         ]
         entries += self.leaves(leaves, path)
-        entries += [(key, self.container(child, (*path, key))) for key, child in nested.items()]
+        entries += [(key, self.container(c, (*path, key), size)) for key, c in nested.items()]
         return [LEVEL, frame, [key for key, _ in entries], [entry for _, entry in entries]]
 
     def numbered(self, members: dict[str, Any], path: KeyPath) -> list[tuple[int, Any]]:
@@ -238,7 +260,7 @@ class _Reader:
                 raise self.bad((*path, key), "a jagged tensor lacks its values or its offsets")
             if name.startswith(_VALUES):
                 slabs = [self.slab(part, (*path, key)) for part in parts if part is not None]
-                entries.append((key, [JAGGED, parts[1][5] if len(parts[1]) > 5 else 1, slabs]))
+                entries.append((key, [Kind.JAGGED, parts[1][5] if len(parts[1]) > 5 else 1, slabs]))
         return entries
 
     def slab(self, record: Any, path: KeyPath) -> int:
@@ -253,5 +275,6 @@ class _Reader:
                 f"the bytes {brief(start)} to {brief(stop)}, less {brief(pad)} of padding, are not "
                 f"the {size} of its shape within the {self.nbytes} of data",
             )
+        self.end = max(self.end, stop)
         self.slabs.append([dtype, shape, 1, start])
         return len(self.slabs) - 1

@@ -1,6 +1,6 @@
-"""What follows the data in a consolidated file.
+"""What follows the tensors in a consolidated file.
 
-    [ data ][ gap ][ description ][ footer ][ index, MARK ][ length of index and MARK ]
+    [ tensors ][ columns ][ gap ][ description ][ footer ][ index, MARK ][ length of the last two ]
 
 The PyPI release reads the index alone. The mark is whitespace to it. To us it says that a footer
 must be there, so that damage to the footer cannot pass the file off as one without a description.
@@ -8,140 +8,225 @@ must be there, so that damage to the footer cannot pass the file off as one with
 
 from __future__ import annotations
 
-import os
+import itertools
 import struct
-import zlib
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 from tensordict_consolidate.block import document
-from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import Description, tensor_paths
+from tensordict_consolidate.block.layout import Description
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.checksums import (
-    altered_metadata,
-    checksum_of,
-    damaged_leaf,
-    no_checksum,
-)
-from tensordict_consolidate.common.collector import without_collections
+from tensordict_consolidate.common.checksums import altered_metadata, crc32
+from tensordict_consolidate.common.dtypes import ALIGNMENT
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
     TruncatedError,
+    UnstorableError,
 )
-from tensordict_consolidate.common.streaming import Progress, chunks_of
-from tensordict_consolidate.formats.pypi_index import read_index, write_index
+from tensordict_consolidate.common.streaming import CHUNK_BYTES
+from tensordict_consolidate.common.strings import encode_rows, goes_in_column
+from tensordict_consolidate.formats.pypi_index import read_index, refusal, write_index
+from tensordict_core.backend import Kind
 
-VERSION = 1
 MAGIC = b"\x89TDICT\r\n"
 LENGTH = struct.Struct("<q")
+# Ends a file whose trailer is being exchanged: where the file ends for now, the magic number, 0.
+DETOUR = struct.Struct("<Q8sq")
+OFFSET_BYTES = 8
 
 _MARK = b"\t\n\t\n"
 # The CRC-32 of the metadata, the version, the length of the description, and the magic number.
 _FOOTER = struct.Struct("<IIQ8s")
-_READ_BYTES = 1 << 20
+# Room for the digits of any position.
+_DIGITS = 20
 
 # Returns ``count`` bytes from ``start``, or fewer at the end.
-Read: TypeAlias = Callable[[int, int], bytes]
+Read: TypeAlias = Callable[[int, int], Any]
 
 
-class Trailer(NamedTuple):
-    """A validated trailer. ``version`` is ``None`` if the PyPI release wrote it."""
+class Trailer:
+    """A trailer that is about to be written. Most of what a reader would refuse is refused here.
 
-    description: Description
-    version: int | None
+    Args:
+        description: What the file holds.
+        portable: As in ``consolidate``.
+        kept: The records of a file whose columns stay where they are.
 
-
-def write_trailer(description: Description, members: Members, checksum: bool) -> bytes:
-    """Return all that follows the data. With ``checksum``, that takes reading each tensor.
+    Attributes:
+        end: Where the tensors and the columns end, as far as they have been written.
 
     Raises:
-        UnstorableError: If a non-tensor value has no encoding.
+        UnstorableError: If a value has no encoding, or a limit is passed.
     """
-    if checksum:
-        sums = [[checksum_of(chunks_of(tensor)) for tensor in tensors] for tensors in members]
-        description = description._replace(checksums=sums)
-    own = document.encode(description)
-    index = write_index(description, checks.MAX_METADATA_BYTES - len(_MARK)) + _MARK
-    footer = _FOOTER.pack(zlib.crc32(index, zlib.crc32(own)), VERSION, len(own), MAGIC)
-    return b"".join([own, footer, index, LENGTH.pack(len(index))])
+
+    def __init__(self, description: Description, portable: bool | None, kept: Any = None) -> None:
+        layout, frames, objects = self.description = description
+        self.head, self.end = document.write_head(layout, frames), layout.nbytes
+        self.records: list[Any] = []
+        for at, (_, entry) in enumerate(layout.objects):
+            if kept is not None and type(kept[at]) is dict:
+                self.records.append(kept[at])
+                self.end = column_spans(kept[at])[1].stop
+            elif entry.kind == Kind.COLUMN and goes_in_column(objects[at], portable):
+                self.records.append(None)
+            else:
+                self.records.append(document.write_values(description, at))
+        self.version = 1 if {list}.issuperset(map(type, self.records)) else 2
+        room = checks.MAX_METADATA_BYTES - len(_MARK)
+        index = write_index(description, room) if self.version == 1 else refusal("string columns")
+        self.index = index + _MARK
+
+    def columns(self) -> Iterator[bytes]:
+        """Yield the bytes of the columns, in bounded memory, and note where they lie."""
+        layout, _, objects = self.description
+        for at in [at for at, record in enumerate(self.records) if record is None]:
+            size, text_sum, offsets_sum = 0, 0, 0
+            with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as offsets:
+                offsets.write(bytes(OFFSET_BYTES))
+                for ends, text in encode_rows(objects[at], layout.objects[at][0]):
+                    offsets.write(ends.astype("<i8", copy=False))
+                    size, text_sum = size + len(text), crc32(text, text_sum)
+                    yield text
+                yield bytes(-size % ALIGNMENT)
+                offsets.seek(0)
+                while chunk := offsets.read(CHUNK_BYTES):
+                    offsets_sum = crc32(chunk, offsets_sum)
+                    yield chunk
+            record = {"start": self.end, "size": size, "rows": len(objects[at])}
+            self.records[at] = record | {"checksums": [text_sum, offsets_sum]}
+            self.end = column_spans(record)[1].stop
+
+    def finish(self, sums: list[int] | None, size: int = 0) -> tuple[int, bytes]:
+        """Return where the rest starts, and its bytes, for a file of at least ``size`` bytes."""
+        layout = self.description.layout
+        records = document.as_json(self.records) if self.records else b"[]"
+        checksums = b"null" if sums is None else layout.checksums_text % tuple(sums)
+        text = b'%b,"objects":%b,"checksums":%b,"offset":' % (self.head, records, checksums)
+        offset, last = self.end, b"%d}" % self.end
+        spare = size - (
+            offset + len(text) + len(last) + _FOOTER.size + len(self.index) + LENGTH.size
+        )
+        if spare > 0:  # Spaces take up what a longer number might need, and a gap takes the rest.
+            offset += max(spare - _DIGITS, 0)
+            last = (b"%d}" % offset).rjust(len(last) + min(spare, _DIGITS))
+        text += last
+        if len(text) > checks.MAX_METADATA_BYTES:
+            raise UnstorableError(
+                f"Cannot store keys and non-tensor values of {len(text)} bytes: readers "
+                f"accept {checks.MAX_METADATA_BYTES}. With portable=False, columns do not count."
+            )
+        footer = _FOOTER.pack(crc32(self.index, crc32(text)), self.version, len(text), MAGIC)
+        return offset, b"".join((text, footer, self.index, LENGTH.pack(len(self.index))))
 
 
-def ends_as_ours(path: str) -> bool:
-    """Tell from its last bytes alone whether a file was written here."""
-    with open(path, "rb", buffering=0) as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - LENGTH.size - len(_MARK), 0))
-        return file.read(len(_MARK)) == _MARK
+def column_spans(record: dict[str, Any]) -> tuple[slice, slice]:
+    """Return the bytes of the text of a column, and those of its offsets."""
+    start, size = record["start"], record["size"]
+    offsets = start + size + -size % ALIGNMENT
+    return slice(start, start + size), slice(offsets, offsets + OFFSET_BYTES * (record["rows"] + 1))
 
 
-@without_collections
-def read_trailer(read: Read, size: int, source: object) -> Trailer:
+class Stored(NamedTuple):
+    """A trailer that was read. The records are still to be decoded.
+
+    Attributes:
+        head: The layout and the frames, validated.
+        records: Those of the non-tensor entries. Columns are known to lie within the file.
+        checksums: That of each tensor, if there are any.
+        version: That of the format, or ``None`` if the PyPI release wrote it.
+        end: Where the tensors and the columns end.
+        size: Where the file ends.
+    """
+
+    head: document.Head
+    records: Any
+    checksums: list[int] | None
+    version: int | None
+    end: int
+    size: int
+
+
+def read_trailer(read: Read, size: int, source: object, is_file: bool = True) -> Stored:
     """Read and validate the trailer of ``size`` bytes. No leaf data is read.
 
+    Only a file may have a gap, which is left where a larger one was written over.
+
     Raises:
-        FormatError: If they are not a complete and intact consolidated file.
+        FormatError: If they are not one complete and intact consolidated file.
     """
-    end = size - LENGTH.size
-    last = read(end, LENGTH.size) if end > 0 else b""
-    length = LENGTH.unpack(last)[0] if len(last) == LENGTH.size else -1
-    if not 0 < length <= end or read(end - length, 1) != b"{":
-        cause = "its writer did not finish" if length == 0 else "it is cut short"
+    last = read(size - DETOUR.size, DETOUR.size) if size >= DETOUR.size else bytes(DETOUR.size)
+    for_now, magic, length = DETOUR.unpack(last)
+    if is_detour := (magic, length) == (MAGIC, 0) and is_file and LENGTH.size < for_now < size:
+        size = for_now
+        (length,) = LENGTH.unpack(read(size - LENGTH.size, LENGTH.size))
+    start = size - LENGTH.size - length
+    if length <= 0 or start < 0 or read(start, 1) != b"{":
+        cause = "its writer did not finish" if length == 0 < size else "it is cut short"
         raise ForeignDataError(
-            source, f"its {size} bytes do not end as a consolidated file: it is none, or {cause}"
+            source,
+            f"its {size} bytes do not end as a consolidated file: it is none, other bytes follow "
+            f"it, or {cause}",
         )
     checks.check_metadata_size(length, source)
-    start = end - length
-    index = read(start, length)
-    footer = read(start - _FOOTER.size, _FOOTER.size) if start >= _FOOTER.size else b""
-    has_footer = footer.endswith(MAGIC)
-    if index.endswith(_MARK):
-        if not has_footer:
-            raise MetadataError(source, "its magic number is damaged")
-        return Trailer(_read_own(read, start - _FOOTER.size, footer, index, source), VERSION)
-    parsed = read_index(checks.parse_json(index, source), start, source)
-    description = document.validate(parsed, source)
-    if has_footer and all(slab.start + slab.leaf_bytes < start for slab in description.slabs):
-        raise altered_metadata(source, ())
-    return Trailer(description, None)
-
-
-def verify_data(
-    description: Description,
-    read: Read,
-    source: object,
-    progress: Progress = None,
-) -> None:
-    """Compare each tensor with its checksum, in bounded memory.
-
-    Raises:
-        ChecksumError: Naming the first tensor that differs, or if there are no checksums.
-    """
-    if description.checksums is None:
-        raise no_checksum(source)
-    for at, (slab, sums) in enumerate(zip(description.slabs, description.checksums, strict=True)):
-        size = slab.leaf_bytes
-        for row, (start, expected) in enumerate(zip(slab.starts(), sums, strict=True)):
-            crc = 0
-            for done in range(0, size, _READ_BYTES):
-                chunk = read(start + done, min(_READ_BYTES, size - done))
-                crc = zlib.crc32(chunk, crc)
-                if progress is not None:
-                    progress(len(chunk))
-            if crc != expected:
-                raise damaged_leaf(source, tensor_paths(description)[at][row])
-
-
-def _read_own(read: Read, end: int, footer: bytes, index: bytes, source: object) -> Description:
-    crc, version, length, _ = _FOOTER.unpack(footer)
-    checks.check_version(version, VERSION, source)
-    if length > end:
+    index, before = read(start, length), start - _FOOTER.size
+    footer = read(before, _FOOTER.size) if before >= 0 else bytes(_FOOTER.size)
+    crc, version, length, magic = _FOOTER.unpack(footer)
+    if index[-len(_MARK) :] != _MARK:
+        return _read_foreign(bytes(index), start, size, magic == MAGIC, source, is_file)
+    if magic != MAGIC:
+        raise MetadataError(source, "its magic number is damaged")
+    if version != 1:
+        checks.check_version(version, 2, source)
+    if (offset := before - length) < 0:
         raise TruncatedError(source, f"its description of {length} bytes starts before it does")
     checks.check_metadata_size(length, source)
-    text = read(end - length, length)
-    if zlib.crc32(index, zlib.crc32(text)) != crc:
+    text = bytes(read(offset, length))
+    if crc32(index, crc32(text)) != crc:
         raise altered_metadata(source, ())
-    description = document.decode(text, source)
-    if description.nbytes > end - length:
-        raise TruncatedError(source, f"it has {end - length} bytes of {description.nbytes} of data")
-    return description
+    head, fields = document.parse(text, source)
+    records, sums, end = fields.get("objects"), fields.get("checksums"), head[0].nbytes
+    if version == 2:
+        end = _end_of_columns(records, end, source)
+    if end > offset:
+        raise TruncatedError(source, f"it has {offset} bytes of {end} of data")
+    if fields.get("offset", offset if is_file else end) != offset and not is_detour:
+        raise _shifted(source)
+    if sums is not None:
+        if type(sums) is not list or [type(s) is list and len(s) for s in sums] != head[0].counts:
+            raise checks.malformed(source, (), "it does not have one checksum for each tensor")
+        sums = list(itertools.chain.from_iterable(sums))
+    return Stored(head, records, sums, version, end, size)
+
+
+def _read_foreign(
+    index: bytes, start: int, size: int, has_footer: bool, source: object, is_file: bool
+) -> Stored:
+    parsed = read_index(checks.parse_json(index, source), start, source)
+    layout, _ = head = document.read_document(parsed, source)
+    end = max([slab.start + slab.size for slab in layout.slabs], default=0)
+    if has_footer and end < start:
+        raise altered_metadata(source, ())
+    if not is_file and parsed["end"] != start:
+        raise _shifted(source)
+    return Stored(head, parsed["objects"], None, None, start, size)
+
+
+def _shifted(source: object) -> ForeignDataError:
+    return ForeignDataError(
+        source,
+        "its data does not start at its first byte: other bytes precede it, or some are lost",
+    )
+
+
+def _end_of_columns(records: Any, end: int, source: object) -> int:
+    for record in records if type(records) is list else ():
+        if type(record) is dict:
+            sums = record.get("checksums")
+            numbers = [record.get(field) for field in ("start", "size", "rows")]
+            numbers += sums if type(sums) is list and len(sums) == 2 else [None]
+            if any(type(n) is not int or n < 0 for n in numbers) or numbers[0] != end:
+                raise checks.malformed(source, (), "a column does not follow what is before it")
+            end = column_spans(record)[1].stop
+    return end

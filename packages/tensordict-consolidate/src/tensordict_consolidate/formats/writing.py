@@ -1,175 +1,240 @@
-"""Writes a consolidated file.
+"""Writes a consolidated file, and the same bytes as a message.
 
-- The whole trailer is made first, so input that is refused touches no file.
-- The length at the end is cleared first and written last, so an interrupted write is refused.
-- A file never shrinks, because a reader that maps it would be killed.
-- Data goes through ``write`` and not a mapping, so a full disk is an error and not a crash.
+Data goes through ``write`` and not a mapping, so a full disk is an error and not a crash.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import functools
+import itertools
+import operator
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from tensordict_consolidate.block.capture import Members
-from tensordict_consolidate.block.description import Description, Slab
-from tensordict_consolidate.block.filling import (
-    copying,
-    gather,
-    rows_per_gather,
-    split_evenly,
-    wait_for,
-)
+from torch import Tensor
+
+from tensordict_consolidate.block.filling import copying, gather, pieces_of, split_evenly, wait_for
+from tensordict_consolidate.block.layout import Description, Layout, Slab
 from tensordict_consolidate.block.memory import allocate
-from tensordict_consolidate.block.views import slab_view, typed
-from tensordict_consolidate.common.files import Identity, identity_of, replacing
+from tensordict_consolidate.block.packed import taken_apart
+from tensordict_consolidate.block.views import Views
+from tensordict_consolidate.common.checksums import crc32
+from tensordict_consolidate.common.dtypes import ALIGNMENT, aligned, byte_view
+from tensordict_consolidate.common.files import drafting, replacing, sync_descriptor
 from tensordict_consolidate.common.future import run_jobs
+from tensordict_consolidate.common.sources import open_source
 from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
 from tensordict_consolidate.formats.targets import must_replace
-from tensordict_consolidate.formats.trailer import LENGTH
+from tensordict_consolidate.formats.trailer import DETOUR, LENGTH, MAGIC, Trailer, read_trailer
+from tensordict_core import TensorCollection
 
 _BUFFER_BYTES = 64 << 10
+# What was just summed is still in the processor's cache when it is written.
+_SUMMED_BYTES = 256 << 10
+_PADDING = [bytes(size) for size in range(ALIGNMENT)]
 
 
-class Piece(NamedTuple):
-    """Neighbouring tensors of one slab, which are written together."""
-
-    slab: Slab
-    tensors: Sequence[Any]
-
-    def chunks(self) -> Iterator[bytes | memoryview]:
-        """Yield the bytes, padding included, in bounded memory."""
-        slab = self.slab
-        if slab.rows == 1:
-            yield from chunks_of(self.tensors[0])
-            yield bytes(slab.step - slab.leaf_bytes)
-            return
-        with copying(False):
-            staged = allocate(slab.rows * slab.step)
-            gather(slab_view(typed(staged, slab.dtype), slab._replace(start=0)), self.tensors)
-        yield staged.numpy().data
+def _pieces(layout: Layout) -> list[Slab]:
+    """Cut the tensors into pieces, in the order of their bytes."""
+    slabs = sorted(layout.slabs, key=operator.itemgetter(3))
+    return list(itertools.chain.from_iterable(map(pieces_of, slabs)))
 
 
-def pieces_of(description: Description, members: Members) -> list[Piece]:
-    """Cut the data area into pieces, in the order of their bytes."""
-    pieces = []
-    for slab, tensors in zip(description.slabs, members, strict=True):
-        dtype, shape, count, start = slab
-        step = slab.step
-        if count == 1 and step:
-            pieces.append(Piece(slab, tensors))
+def _chunks(pieces: Iterable[Slab], leaves: Any, sums: list[int] | None) -> Iterator[Any]:
+    """Yield the bytes of some pieces in bounded memory, and enter their checksums in ``sums``."""
+    for piece in pieces:
+        _, _, rows, _, first, size, step = piece
+        some = leaves[first : first + rows]
+        if rows > 1 and size and Source not in map(type, some):
+            with copying(False):
+                staged = allocate(rows * step)
+                gather(Views(staged).stacked(piece._replace(start=0)), some)
+            data = staged.numpy().data
+            if sums is not None:
+                sums[first : first + rows] = [
+                    crc32(data[at : at + size]) for at in range(0, len(data), step)
+                ]
+            yield data
             continue
-        rows = 1 if Source in map(type, tensors) else rows_per_gather(slab)
-        for at in range(0, count if step else 0, rows):
-            some = tensors[at : at + rows]
-            pieces.append(Piece(Slab(dtype, shape, len(some), start + at * step), some))
-    return sorted(pieces, key=lambda piece: piece.slab.start)
+        for number, leaf in enumerate(some, first):
+            for data in chunks_of(leaf):
+                if sums is None:
+                    yield data
+                    continue
+                for at in range(0, len(data), _SUMMED_BYTES):
+                    sums[number] = crc32(part := data[at : at + _SUMMED_BYTES], sums[number])
+                    yield part
+            yield _PADDING[step - size]
 
 
-def write_file(
+def sums_of(layout: Layout, block: memoryview) -> list[int]:
+    """Return the checksum of each tensor of a block."""
+    return list(map(crc32, map(block.__getitem__, layout.spans)))
+
+
+def _data(layout: Layout, data: Any, checksum: bool) -> tuple[Iterable[Any], list[int] | None]:
+    """Return the bytes of a block or of some leaves, and the list that gets their checksums."""
+    if not isinstance(data, Tensor):
+        sums = [0] * layout.count if checksum else None
+        return _chunks(_pieces(layout), data, sums), sums
+    if not checksum:
+        return chunks_of(data), None
+    block = byte_view(data)
+    return [block], sums_of(layout, block)
+
+
+def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> bytes:
+    """Do the work of :meth:`tensordict.TensorDictBase.to_bytes`."""
+    description, data = taken_apart(td)
+    trailer = Trailer(description, portable)
+    chunks, sums = _data(description.layout, data, checksum)
+    chunks = [*chunks, *(trailer.columns() if trailer.version == 2 else ())]
+    chunks.append(trailer.finish(sums)[1])
+    return b"".join(chunks)
+
+
+def write_consolidated(
+    td: Any, path: str, *, checksum: bool = False, portable: Any = None, progress: Progress = None
+) -> None:
+    """Write any container in bounded memory, and map nothing."""
+    description, data = taken_apart(td, streaming=True)
+    with writing(path, Trailer(description, portable), data, checksum, progress=progress):
+        pass
+
+
+@contextlib.contextmanager
+def writing(
     path: str,
-    description: Description,
-    members: Members,
-    trailer: bytes,
+    trailer: Trailer,
+    data: Any,
+    checksum: bool,
     *,
-    atomic: bool = False,
+    atomic: bool = True,
     keep_larger: bool = False,
     num_threads: int = 0,
     progress: Progress = None,
-) -> Identity | None:
-    """Write the file, and return its identity.
+) -> Iterator[str]:
+    """Write the file, and yield the name that it has until the block ends. No other writer runs.
 
     Args:
-        path: Where to write. An existing file is written in place, unless it is larger than the
-            new one or ``must_replace`` says so. A new file then takes its name.
-        description: Where each tensor goes.
-        members: The tensors.
-        trailer: What follows them.
-        atomic: Always write a new file, and sync it before it takes the name.
-        keep_larger: Write in place into a larger file too, which keeps its size.
+        path: Where it goes.
+        trailer: What follows the tensors.
+        data: The tensors, or a block that holds them.
+        checksum: Store one for each tensor.
+        atomic: If false, write into the file that is there, unless that is larger than the new one
+            or ``must_replace`` says otherwise.
+        keep_larger: Write into a larger file too. It keeps its size, or its readers would crash.
         num_threads: How many threads write.
         progress: Called with the number of bytes after each write.
     """
-    pieces = pieces_of(description, members)
-    write = functools.partial(_write, pieces, description.nbytes, trailer, num_threads, progress)
-    try:
-        old = os.stat(path)
-    except FileNotFoundError:
-        old = None
-    size = description.nbytes + len(trailer)
-    if atomic or (
-        old is not None
-        and (must_replace(path, old, members) or (old.st_size > size and not keep_larger))
-    ):
-        with replacing(path, sync=atomic) as draft:
-            return write(str(draft))
-    try:
-        return write(path)
-    except BaseException:
-        if old is None:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        raise
+    write = functools.partial(_write, trailer, data, checksum, num_threads, progress)
+    if not atomic:
+        with drafting(Path(path), path):
+            if _fits_in_place(path, trailer, data, checksum, keep_larger):
+                write(path)
+                yield path
+                return
+    with replacing(path) as draft:
+        write(str(draft))
+        yield str(draft)
 
 
-def rewrite_trailer(path: str, nbytes: int, trailer: bytes) -> None:
-    """Replace what follows the data of a file."""
-    _write([], nbytes, trailer, 0, None, path)
+def _fits_in_place(path: str, trailer: Trailer, data: Any, checksum: bool, any_size: bool) -> bool:
+    if not os.path.exists(path) or must_replace(path, [data] if isinstance(data, Tensor) else data):
+        return False
+    # A rehearsal, so that input which is refused touches no file.
+    trial = copy.copy(trailer)
+    trial.records = trailer.records.copy()
+    collections.deque(trial.columns(), 0)
+    offset, rest = trial.finish([2**32 - 1] * trial.description.layout.count if checksum else None)
+    return any_size or os.path.getsize(path) <= offset + len(rest)
 
 
 def _write(
-    pieces: list[Piece],
-    nbytes: int,
-    trailer: bytes,
-    num_threads: int,
-    progress: Progress,
-    path: str,
-) -> Identity | None:
-    with _open(path) as file:
-        old_size = os.fstat(file.fileno()).st_size
-        size = max(old_size, nbytes + len(trailer))
-        if old_size:
+    trailer: Trailer, data: Any, checksum: bool, num_threads: int, progress: Progress, path: str
+) -> None:
+    layout = trailer.description.layout
+    chunks, sums = _data(layout, data, checksum)
+    with open(path, "r+b", buffering=_BUFFER_BYTES) as file:
+        if old_size := file.seek(0, os.SEEK_END):
+            # The length is cleared first and written last, so an interrupted write is refused.
             file.seek(max(old_size - LENGTH.size, 0))
-            file.write(bytes(min(old_size, LENGTH.size)))
-            file.flush()
-        if size > old_size:
-            # It now ends in zeros, whatever the data looks like at the point of an interruption.
-            file.truncate(size)
-        if num_threads > 1:
-            _write_on_threads(path, pieces, num_threads)
+            file.write(bytes(LENGTH.size))
+            file.truncate(max(old_size, layout.nbytes + LENGTH.size))
+        if num_threads > 1 and not isinstance(data, Tensor):
+            _write_on_threads(path, _pieces(layout), data, sums, num_threads)
         else:
-            _write_pieces(file, pieces, progress)
-        file.seek(nbytes)
-        for left in range(size - nbytes - len(trailer), 0, -_BUFFER_BYTES):
-            file.write(bytes(min(left, _BUFFER_BYTES)))
-        file.write(trailer)
-        return identity_of(file.fileno())
+            _put(file, 0, chunks, progress)
+        _put(file, layout.nbytes, trailer.columns(), progress)
+        offset, rest = trailer.finish(sums, old_size)
+        gap = range(offset - trailer.end, 0, -_BUFFER_BYTES)  # No old data stays behind in it.
+        _put(file, trailer.end, (bytes(min(left, _BUFFER_BYTES)) for left in gap), None)
+        file.write(rest)
 
 
-def _open(path: str) -> BinaryIO:
-    def create(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_CREAT, 0o666)
-
-    return open(path, "r+b", buffering=_BUFFER_BYTES, opener=create)
-
-
-def _write_pieces(file: BinaryIO, pieces: list[Piece], progress: Progress) -> None:
-    file.seek(pieces[0].slab.start if pieces else 0)
-    for piece in pieces:
-        for chunk in piece.chunks():
-            written = file.write(chunk)
-            if progress is not None:
-                progress(written)
+def _put(file: BinaryIO, start: int, chunks: Iterable[Any], progress: Progress) -> None:
+    file.seek(start)
+    for chunk in chunks:
+        written = file.write(chunk)
+        if progress is not None:
+            progress(written)
 
 
-def _write_on_threads(path: str, pieces: list[Piece], num_threads: int) -> None:
-    def write(share: list[Piece]) -> None:
-        with _open(path) as file:
-            _write_pieces(file, share, None)
+def _write_on_threads(path: str, pieces: list[Slab], leaves: Any, sums: Any, count: int) -> None:
+    def write(share: list[Slab]) -> None:
+        with open(path, "r+b", buffering=_BUFFER_BYTES) as file:
+            _put(file, share[0].start, _chunks(share, leaves, sums), None)
 
-    wait_for({tensor.device for piece in pieces for tensor in piece.tensors})
-    shares = split_evenly(pieces, [p.slab.rows * p.slab.step for p in pieces], num_threads)
-    run_jobs([functools.partial(write, share) for share in shares], num_threads)
+    wait_for({leaf.device for leaf in leaves})
+    shares = split_evenly(pieces, [piece.rows * piece.step for piece in pieces], count)
+    run_jobs([functools.partial(write, share) for share in shares], count)
+
+
+def exchange_trailer(
+    path: str, identity: Any, description: Description, sums: Any, portable: bool | None
+) -> bool:
+    """Give a file that is mapped a new trailer, unless it has been replaced or needs new columns.
+
+    Replacing the file would cut off all who write through to it. So the trailer is written twice,
+    each time while a detour at the end of the file points to another one that is whole.
+    """
+    with drafting(Path(path), path), open_source(path) as old:
+        if old.identity != identity:
+            return False
+        stored = read_trailer(old.read_at, old.size, path)
+        trailer = Trailer(description, portable is not False, stored.records)
+        if (
+            None in trailer.records
+            or trailer.end != stored.end
+            or (portable and trailer.version > 1)
+        ):
+            return False
+        offset, rest = trailer.finish(sums, stored.size)
+        size, spare = offset + len(rest), max(offset + len(rest), old.size)
+        detour = aligned(spare + len(rest))
+        steps = [
+            (detour, DETOUR.pack(stored.size, MAGIC, 0)),
+            (spare, rest),
+            (detour, DETOUR.pack(spare + len(rest), MAGIC, 0)),
+            (offset, rest),
+        ]
+        if size == old.size and old.read_at(offset, len(rest)) == rest:
+            steps = []
+        with open(path, "r+b", buffering=0) as file:
+            for done, (start, chunk) in enumerate(steps):
+                try:
+                    with open(file.fileno(), "wb", closefd=False) as buffered:  # No short writes.
+                        _put(buffered, start, [chunk], None)
+                    sync_descriptor(file.fileno())
+                except OSError:  # The disk is full. The old trailer has not been touched yet.
+                    if done < len(steps) - 1:
+                        file.truncate(old.size)
+                    raise
+            file.truncate(size)
+            sync_descriptor(file.fileno())
+    return True

@@ -38,7 +38,9 @@ class Stub(NamedTuple):
 class Packed(Protocol):
     """The block of memory that holds every tensor of a consolidated container."""
 
-    has_objects: bool
+    @property
+    def has_objects(self) -> bool:
+        """Whether the container has non-tensor entries."""
 
     def reduce(self, root: Any, protocol: int) -> tuple[Any, ...] | None:
         """Return the pickle recipe of ``root``, or ``None`` to pickle it leaf by leaf."""
@@ -48,6 +50,9 @@ class Packed(Protocol):
 
     def pin(self, root: Any) -> Any | None:
         """Return ``root`` over a pinned copy of the block, or ``None`` if it cannot."""
+
+    def clone(self, root: Any) -> Any | None:
+        """Return ``root.clone()``, or ``None`` if it has no quicker way."""
 
     def runs(self, others: Sequence[Packed]) -> list[list[Tensor]] | None:
         """Return one flat tensor per dtype, for this block and then for each of ``others``.

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, Self, TypeVar, cast, overload
 
 import torch
 
-from tensordict_core._arguments import DeviceLike
+from tensordict_core._arguments import DeviceLike, as_device
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._upward import consolidate_package
 
@@ -55,6 +55,7 @@ class Consolidation(TensorLike):
         metadata: bool = ...,
         atomic: bool = ...,
         checksum: bool = ...,
+        portable: bool | None = ...,
     ) -> Self: ...
 
     @overload
@@ -79,24 +80,23 @@ class Consolidation(TensorLike):
         share_memory: bool = False,
         pin_memory: bool = False,
         metadata: bool = False,
-        atomic: bool = False,
+        atomic: bool = True,
         checksum: bool = False,
+        portable: bool | None = None,
     ) -> Any:
         """Return a locked copy whose tensors are all views of one block of memory.
 
         Pickling, ``to`` and sending then move that block whole, and in-place arithmetic runs as
         one kernel per dtype. The copies are detached. Unlocking the result ends all this.
 
-        A tensordict that is consolidated already is returned as it is, with these exceptions.
-        Its own ``filename`` brings that file up to date, and any other gets a ``UserWarning`` and
-        is not written. ``pin_memory`` alone gives a pinned copy, given an accelerator. Another
-        ``device``, or ``share_memory`` for a block that is not shared, gets a ``FutureWarning``.
-        ``td.contiguous().consolidate(...)`` always makes a new block.
+        A tensordict that is consolidated already is returned as it is, and its own ``filename``
+        brings that file up to date. Another ``filename``, another ``device``, ``share_memory`` or
+        ``pin_memory`` alone gives a new one. ``td.contiguous().consolidate()`` always does.
 
         Args:
-            filename: Make this file the block, so that writes to the result reach it. An existing
-                file is overwritten in place, which shows in whatever maps it. One that is larger,
-                or that holds the source's tensors, is replaced, and its readers keep their data.
+            filename: Make this file the block, so that writes to the tensors of the result reach
+                it. Its objects cannot change. An existing file is replaced once the new one is
+                complete and synced, and whoever has loaded it keeps the old values.
             num_threads: How many threads copy. One thread writes CPU tensors to a file, unless
                 ``return_early`` is set.
             device: Where the block goes. By default the tensordict's device, or else the CPU.
@@ -104,22 +104,26 @@ class Consolidation(TensorLike):
             inplace: Replace the tensors of this tensordict, lock it and return it.
             return_early: With more than one thread, return a ``TensorDictFuture`` at once.
             use_buffer: With ``filename``, keep the block in shared memory and write the file from
-                it, in place even if it is larger. Later writes do not reach the file.
+                it. Later writes do not reach the file.
             share_memory: Put the block in shared memory.
             pin_memory: Put the block in pinned memory.
             metadata: Both values give the same result: the structure always travels with the
                 block, which is what ``True`` asks for.
-            atomic: Keep an existing file until the new one is complete and synced.
+            atomic: If false, write into an existing file, which shows in whatever maps it. One that
+                holds the source's tensors, or is larger and ``use_buffer`` is not set, is replaced.
             checksum: Store a checksum of each tensor in the file, for ``verify=True``. A write to
                 the result outdates it, until ``consolidate(filename)`` is called on that result.
+            portable: ``True`` writes version 1 of the format, which the PyPI release reads.
+                ``False`` stores the rows of non-tensor entries as columns, which are read one at a
+                time. By default only large ones are.
 
         Raises:
             UnstorableError: If a tensor is sparse or quantized, or a file cannot hold a non-tensor
                 value. An existing file is left as it was.
             RuntimeError: If ``filename`` comes with a device other than the CPU, ``return_early``
                 with ``use_buffer`` or ``non_blocking``, or ``pin_memory`` without an accelerator.
-            ValueError: If ``pin_memory`` comes with another placement, ``atomic`` or ``checksum``
-                without a file, or the tensordict is over 100 levels deep.
+            ValueError: If ``pin_memory`` comes with another placement, ``checksum`` or
+                ``portable`` without a file, or the tensordict is over 100 levels deep.
             BlockingIOError: If ``filename`` is an HDF5 file that is open for writing.
 
         Examples:
@@ -131,20 +135,21 @@ class Consolidation(TensorLike):
             >>> td.add_(1)["head", "b"]
             tensor([1., 1.])
         """
+        del metadata
         return consolidate_package().consolidate(
             self,
             filename,
-            num_threads=num_threads,
-            device=device,
+            num_threads=num_threads or 0,
+            device=as_device(device),
             non_blocking=non_blocking,
             inplace=inplace,
             return_early=return_early,
             use_buffer=use_buffer,
             share_memory=share_memory,
             pin_memory=pin_memory,
-            metadata=metadata,
             atomic=atomic,
             checksum=checksum,
+            portable=portable,
         )
 
     def is_consolidated(self) -> bool:
@@ -159,11 +164,12 @@ class Consolidation(TensorLike):
         """Act as :func:`tensordict.from_consolidated`, and give the root this class."""
         return cls._adopt_block(consolidate_package().from_consolidated(filename, verify=verify))
 
-    def to_bytes(self, *, checksum: bool = False) -> _Bytes:
+    def to_bytes(self, *, checksum: bool = True, portable: bool | None = None) -> _Bytes:
         """Return what a consolidated file would contain, for a socket or a queue.
 
         Args:
-            checksum: Store a checksum of each tensor, for ``from_bytes(..., verify=True)``.
+            checksum: Store a checksum of each tensor, which ``from_bytes`` compares.
+            portable: As in ``consolidate``.
 
         Raises:
             UnstorableError: If a tensor or a non-tensor value cannot be stored without pickle.
@@ -175,15 +181,21 @@ class Consolidation(TensorLike):
             >>> TensorDict.from_bytes(message)["note"]
             'hello'
         """
-        return cast(_Bytes, consolidate_package().to_bytes(self, checksum=checksum))
+        return cast(
+            _Bytes, consolidate_package().to_bytes(self, checksum=checksum, portable=portable)
+        )
 
     @classmethod
-    def from_bytes(cls, data: _Bytes | bytearray | memoryview, *, verify: bool = False) -> Self:
+    def from_bytes(
+        cls, data: _Bytes | bytearray | memoryview, *, verify: bool | None = None
+    ) -> Self:
         """Undo ``to_bytes``. The tensors are views of ``data`` if it is writable.
 
         Args:
-            data: Any contiguous buffer.
-            verify: Compare the tensors with the checksums of ``checksum=True``.
+            data: Any contiguous buffer that holds one message, and nothing else. It is copied
+                once if it is read-only, or does not start at a multiple of 16 bytes.
+            verify: Whether to compare the tensors with their checksums. By default it does, if
+                there are any.
 
         Raises:
             FormatError: If the data is damaged or of another kind.

@@ -20,6 +20,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.overlap import has_addresses
 from tensordict_core._ops.casts import Casts
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
@@ -48,7 +49,8 @@ class Copies(Casts):
         if not recurse:
             return self._copy()
         if memory_format is None:
-            return self._cloned(_deep_copy)
+            twin = self._packed.clone(self) if self._packed and has_addresses() else None
+            return self._cloned(_deep_copy) if twin is None else twin
         return self._map(
             lambda leaf: leaf.clone(memory_format=memory_format), NO_DEFAULT, _deep_copy
         )

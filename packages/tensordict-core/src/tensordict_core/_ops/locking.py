@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tensordict_core._errors import locked_error
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.pending import PendingEntries
 
 # Called with the container of the block, and with whether the block raised.
 Undo: TypeAlias = Callable[[Any, bool], object]
@@ -120,7 +121,9 @@ class Locking(Node):
         if self._remote:
             return
         me = weakref.ref(self)
-        for value in (self._data or self._parts()).values():
+        data: Any = self._data
+        is_pending = type(data) is PendingEntries
+        for value in data.made_for(self) if is_pending else (data or self._parts()).values():
             if type(value) is not Tensor and isinstance(value, Locking):
                 value._lock(me)
 

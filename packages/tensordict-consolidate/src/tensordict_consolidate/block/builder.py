@@ -1,0 +1,174 @@
+"""Puts a tensordict together over a block. Each entry is made when it is first read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Size, Tensor
+
+from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Frame
+from tensordict_consolidate.block.memory import BackingFile, Download
+from tensordict_consolidate.block.views import Views
+from tensordict_consolidate.common.dtypes import CPU
+from tensordict_consolidate.common.mapped import plain_alias
+from tensordict_consolidate.common.ragged import check_jagged_rows
+from tensordict_core import TensorDict
+from tensordict_core.backend import (
+    FixedCells,
+    Kind,
+    Level,
+    Node,
+    PendingEntries,
+    build,
+    find_class,
+    outside_modes,
+    restore_class,
+)
+
+# Gives the tensor of a number.
+Leaf: TypeAlias = Callable[[int], Tensor]
+
+_OBJECTS_ARE_FIXED = (
+    "The tensors of this tensordict are written through to a consolidated file, where its objects "
+    "cannot follow them. Change a clone() and consolidate that, or use a memmap directory."
+)
+
+
+class Builder:
+    """The source of the pending entries of one tensordict.
+
+    Args:
+        description: Its cells become those of the tensordict.
+        block: The bytes, as a flat ``uint8`` tensor.
+        file: The file that the block was written to or read from.
+        download: What fills the block, if it comes from a URL.
+
+    Attributes:
+        frames: Those of the description, with the device of the block and the classes found.
+    """
+
+    last_read: object = None
+
+    def __init__(
+        self,
+        description: Description,
+        block: Tensor,
+        file: BackingFile | None = None,
+        download: Download | None = None,
+    ) -> None:
+        self.layout, self.frames, self.objects = description
+        self.block, self.file, self.download, self.views = block, file, download, Views(block)
+        self._offsets: list[Tensor] = []
+        for frame in self.frames:
+            if frame[2] is not None or frame[4] is not None:
+                self.frames = tuple(map(self._placed, self.frames))
+                break
+        if file is not None and file.writes_through:
+            self.objects = [FixedCells(cells, _OBJECTS_ARE_FIXED) for cells in self.objects]
+
+    def _placed(self, frame: Frame) -> Frame:
+        size, names, device, locked, cls = frame
+        found = find_class(cls) or cls if type(cls) is str else cls
+        return Frame(size, names, device and self.block.device, locked, found)
+
+    def whole_block(self) -> Tensor:
+        """Return the block, with all its bytes."""
+        if self.download is not None:
+            self.download.fetch(0, self.layout.nbytes)
+        return self.block
+
+    def leaf(self, number: int) -> Tensor:
+        """Return one tensor."""
+        slab, start = self.layout.place(number)
+        if self.download is not None:
+            self.download.fetch(start, start + slab.size)
+        return self.views.leaf(slab, start)
+
+    def leaves(self) -> list[Tensor]:
+        """Return all tensors, which is quicker than one by one."""
+        self.whole_block()
+        return self.views.leaves(self.layout.slabs)
+
+    def check_offsets(self, source: object) -> None:
+        """Refuse stored jagged tensors whose rows would reach outside their values."""
+        for path, (kind, _, parts, dim) in self.layout.ragged:
+            if kind == Kind.JAGGED:
+                values, *bounds = parts.values()
+                total = self.layout.place(values)[0].shape[dim - 1]
+                bounds = [outside_modes(self.block, self.leaf, number) for number in bounds]
+                check_jagged_rows(total, bounds, source, path)
+
+    def make(self, pending: PendingEntries, key: str) -> Any:
+        """Return one entry of a level. Those below it stay pending."""
+        part = pending.parts[key]
+        if type(part) is int:
+            return outside_modes(self.block, self.leaf, part)
+        return outside_modes(self.block, self._children, pending, [part], None)[0]
+
+    def make_all(self, pending: PendingEntries) -> list[Any]:
+        """Return the entries of a level, with all below them."""
+        leaf = self.leaf
+        if pending.parts is self.layout.root.parts:
+            leaf = outside_modes(self.block, self.leaves).__getitem__
+        return outside_modes(self.block, self._children, pending, pending.parts.values(), leaf)
+
+    def _children(self, pending: PendingEntries, parts: Any, leaf: Any) -> list[Any]:
+        level = pending.level()
+        held = level is not None and level._locked
+        children = [leaf(p) if type(p) is int else self.entry(p, leaf, held) for p in parts]
+        for child in children if held else ():
+            if type(child) is not Tensor and isinstance(child, Node):
+                child._lock(pending.level)
+        return children
+
+    def entry(self, entry: Entry, leaf: Leaf | None = None, held: bool = False) -> Any:
+        """Return an entry.
+
+        Args:
+            entry: What to make.
+            leaf: Gives the tensors. Without it, the entries of levels stay pending.
+            held: Whether the caller is going to lock it.
+        """
+        kind, frame, parts, detail = entry
+        size, names, device, locked, cls = self.frames[frame]
+        node: Any
+        if kind == LEVEL and leaf is None:
+            pending: Any = PendingEntries(self, parts)
+            node = TensorDict._of(pending, size, device, names)
+            node = node if cls is None else restore_class(node, cls)
+            pending.level = weakref.ref(node if cls is None else node._unwrapped())
+        else:
+            take, made = leaf or self.leaf, parts.copy()
+            for key, part in parts.items():
+                made[key] = (
+                    take(part) if type(part) is int else self.entry(part, leaf, held or locked)
+                )
+            if kind == LEVEL and cls is None:
+                node = TensorDict._of(made, size, device, names)
+            elif kind == LEVEL:
+                node = build(Level(Kind.DENSE, size, names, device, 0, cls), made)
+            elif kind == Kind.LAZY:
+                dim, name = detail
+                size, names = Size((*size[:dim], 0, *size[dim:])), (*[None] * dim, name)
+                node = build(Level(kind, size, names, device, dim, cls), made)
+            elif kind in Kind.OBJECTS:
+                return build(Level(kind, size, names, device), {"cells": self.objects[detail]})
+            elif kind == Kind.NESTED:
+                sizes = torch.tensor(detail or [[]], dtype=torch.int64, device=CPU)[: len(detail)]
+                return build(Level(kind), {"values": self._alone(made["values"]), "sizes": sizes})
+            else:
+                return build(Level(kind, size, dim=detail), made, self._offsets)
+        if locked and not held:
+            node._lock()
+        return node
+
+    def _alone(self, flat: Tensor) -> Tensor:
+        """Give the values a storage of their own: torch's nested kernels run over all of one."""
+        # torch may move any other block to shared memory, and an alias would be left dangling.
+        if not (self.file and self.file.writes_through and flat.numel()):
+            return flat.clone()
+        start = flat.data_ptr() - self.block.data_ptr()
+        return plain_alias(flat.untyped_storage(), start, start + flat.nbytes).view(flat.dtype)
