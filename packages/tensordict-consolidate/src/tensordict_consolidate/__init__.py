@@ -28,6 +28,10 @@ _NAMES = {
     """,
     "persistent": "PersistentTensorDict allocate_arrays from_h5 from_zarr open_arrays",
     "store": "LazyStackedTensorDictStore StoreError StoreUnavailableError TensorDictStore",
+    "tables": """
+        from_arrow iterate_parquet read_csv read_frame read_json read_parquet to_arrow to_frame
+        write_csv write_json write_parquet
+    """,
     "transport": """
         RankMismatchError all_gather broadcast from_remote_init gather_and_stack init_remote recv
         reduce scatter send
@@ -99,6 +103,7 @@ if TYPE_CHECKING:
         StoreUnavailableError,
         TensorDictStore,
     )
+    from tensordict_consolidate.tables import from_arrow, to_arrow
     from tensordict_consolidate.transport import RankMismatchError
 
 __all__ = [
@@ -123,6 +128,7 @@ __all__ = [
     "UnstorableError",
     "VersionError",
     "append_memmap",
+    "from_arrow",
     "from_consolidated",
     "from_h5",
     "from_safetensors",
@@ -137,6 +143,7 @@ __all__ = [
     "refresh_archive_checksums",
     "save",
     "save_checkpoint",
+    "to_arrow",
     "to_safetensors",
     "unpack_memmap",
     "write_stream",

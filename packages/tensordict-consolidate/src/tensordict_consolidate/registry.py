@@ -10,7 +10,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
-from tensordict_consolidate import checkpoint
+from tensordict_consolidate import checkpoint, tables
 from tensordict_consolidate.common.errors import (
     ChecksumError,
     ForeignDataError,
@@ -160,6 +160,43 @@ def _array_format(name: str, suffixes: tuple[str, ...], recognise: Any, *options
     )
 
 
+def _open_parquet(request: Request) -> Opened:
+    td, has_checksums = tables.open_parquet(request.source)
+    return Opened(td, None, has_checksums)
+
+
+def _verify_parquet(request: Request, progress: Progress) -> None:
+    for batch in tables.iterate_parquet(request.path, {}, None, 1024):
+        if progress is not None:
+            progress(batch.bytes())
+
+
+def _is_arrow(request: Request) -> bool:
+    # The mark of a stream is also how a tensor of -1 starts.
+    is_stream = request.has(b"\xff" * 4) and ".arrow" in request.path.lower()
+    return is_stream or request.has(b"ARROW1")
+
+
+def _text_table(
+    name: str, read: Callable[..., Any], write: Callable[..., object], **options: Any
+) -> Format:
+    """Return the row of a table that only the name of its file tells."""
+    suffixes = (f".{name}", f".{name}.gz")
+    separator = "." if read is tables.read_csv else None
+    return Format(
+        name,
+        suffixes,
+        recognise=lambda request: (
+            request.source is not None
+            and request.source.name.lower().endswith(suffixes)
+            and not request.source.name.endswith(".index.json")
+        ),
+        open=lambda request: Opened(read(request.path, {"separator": separator}, **options)),
+        verify=None,
+        write=lambda td, path, progress: write(td, path, separator, **options),
+    )
+
+
 # Data is offered to the rows in this order. A consolidated file comes first, because it starts with
 # the user's tensors, which can look like anything.
 FORMATS = (
@@ -212,6 +249,29 @@ FORMATS = (
         keeps_attribute=lambda key, value: not key and isinstance(value, str),
     ),
     _array_format("h5", (".h5", ".hdf5"), _is_hdf5),
+    Format(
+        "parquet",
+        (".parquet", ".pq"),
+        recognise=lambda request: request.has(b"PAR1"),
+        open=_open_parquet,
+        verify=_verify_parquet,
+        write=lambda td, path, progress, checksum=True: tables.write_parquet(
+            td, path, write_page_checksum=checksum
+        ),
+        options=("checksum",),
+    ),
+    Format(
+        "arrow",
+        (".arrow", ".feather"),
+        recognise=_is_arrow,
+        open=lambda request: Opened(tables.read_ipc(request.path)),
+        verify=None,
+        write=lambda td, path, progress: tables.write_ipc(td, path),
+    ),
+    _text_table("csv", tables.read_csv, tables.write_csv),
+    _text_table("tsv", tables.read_csv, tables.write_csv, sep="\t"),
+    _text_table("json", tables.read_json, tables.write_json),
+    _text_table("jsonl", tables.read_json, tables.write_json, lines=True),
 )
 
 

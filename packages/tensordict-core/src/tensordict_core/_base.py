@@ -17,6 +17,7 @@ from tensordict_core._ops.modules import Modules
 from tensordict_core._ops.padding import Padding
 from tensordict_core._ops.pickling import Pickling
 from tensordict_core._ops.reductions import Reductions
+from tensordict_core._ops.tables import Tables
 from tensordict_core._ops.workers import Workers
 
 
@@ -37,6 +38,7 @@ class TensorCollection(
     Padding,
     Pickling,
     Reductions,
+    Tables,
     Workers,
 ):
     """Has every operation: the base of tensordicts, tensorclasses and non-tensor entries."""

@@ -20,6 +20,7 @@ HOMES: Final = (
 )
 
 _FACTORIES = """
+    from_csv from_json from_pandas from_parquet
     from_any from_dict from_h5 from_namedtuple from_struct_array from_tuple from_zarr
     get_defaults_to_none set_get_defaults_to_none default_is_leaf is_leaf_nontensor
     is_tensor_collection
@@ -67,6 +68,7 @@ EXPORTS: Final = {
         PackLayout UnbatchedTensor __version__ as_tensordict_module
         load_checkpoint save_checkpoint
         from_safetensors to_safetensors read_stream write_stream
+        from_arrow to_arrow
         append_memmap is_memmap_archive pack_memmap refresh_archive_checksums unpack_memmap
         {_FACTORIES} {_FUNCTIONS} {_FUNCTIONAL} {_TENSORCLASS} {_UTILITIES} {_TYPED_MODULES}
     """,

@@ -148,7 +148,7 @@ class TensorDictStore(StoreHandle):
         return store
 
     @classmethod
-    def from_schema(  # type: ignore[override]
+    def from_schema(
         cls,
         schema: Schema,
         *,

@@ -232,7 +232,7 @@ class LazyStackedTensorDictStore(StoreHandle):
 class MemberView(IndexView):
     """One member of a lazy store. Unlike the store, it knows the shape of each of its leaves."""
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         source = self._snapshot() if in_torch_save() else super()
         return source.__reduce_ex__(protocol)
 

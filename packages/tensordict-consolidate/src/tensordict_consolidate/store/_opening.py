@@ -192,7 +192,7 @@ def _taken(session: Session, path: Path, how: str) -> ValueError:
 
 
 def _leaves_of(schema: Schema, above: Path) -> dict[Path, tuple[Size, torch.dtype]]:
-    leaves = {}
+    leaves: dict[Path, tuple[Size, torch.dtype]] = {}
     for key, item in schema.items():
         path = (*above, *key_path(key))
         leaves |= (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
@@ -87,6 +88,11 @@ def fields_of(value: object) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclass_fields(value)
     return struct_fields(value) if is_struct_array(value) else None
+
+
+def is_data_frame(value: object) -> bool:
+    """Tell whether a value is a ``pandas.DataFrame``, without importing pandas."""
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
 def mapping_fields(value: Any, method: str) -> Mapping[Any, Any]:
@@ -199,6 +205,8 @@ def _entry(value: Any, how: Batching, device: DeviceLike | None, above: tuple[ob
         return from_values(value, len(how.size or NO_BATCH))
     if how.size and isinstance(value, (int, float, complex, np.generic)):
         return containers.shared_object(value, batch_size=how.size)
+    if is_data_frame(value):
+        return containers.dense.from_pandas(value)
     if (fields := fields_of(value)) is None:
         return value
     if any(value is outer for outer in above):

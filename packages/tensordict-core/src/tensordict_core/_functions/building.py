@@ -9,7 +9,11 @@ from tensordict_core._arguments import DeviceLike, SizeLike
 from tensordict_core._containers.dense import TensorDict
 
 from_any = TensorDict.from_any
+from_csv = TensorDict.from_csv
+from_json = TensorDict.from_json
 from_namedtuple = TensorDict.from_namedtuple
+from_pandas = TensorDict.from_pandas
+from_parquet = TensorDict.from_parquet
 from_pytree = TensorDict.from_pytree
 from_struct_array = TensorDict.from_struct_array
 from_tuple = TensorDict.from_tuple

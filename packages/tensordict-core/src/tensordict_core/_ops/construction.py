@@ -112,8 +112,8 @@ class Construction(TensorLike):
     ) -> Any:
         """Convert an object by its type, and likewise all that it contains.
 
-        A mapping, a tuple, a dataclass instance, a structured array or an open HDF5 file becomes
-        a tensordict. A list becomes a tensor if it is an array of numbers, and otherwise a
+        A mapping, a tuple, a dataclass instance, a structured array, a data frame or an open HDF5
+        file becomes a tensordict. A list becomes a tensor if it is an array of numbers, and else a
         ``NonTensorStack``. Anything else is returned as it is.
 
         Args:
@@ -134,6 +134,9 @@ class Construction(TensorLike):
         """
         if isinstance(obj, list):
             return build.from_values(obj)
+        if build.is_data_frame(obj):
+            sizing = {"auto_batch_size": auto_batch_size, "batch_dims": batch_dims}
+            return cast(Any, cls).from_pandas(obj, device=device, batch_size=batch_size, **sizing)
         if (fields := build.fields_of(obj)) is None:
             return obj
         read = batching if isinstance(obj, Mapping) else strict_batching

@@ -1,0 +1,205 @@
+"""Reads CSV files as people save them. Where two readings differ, it asks instead of guessing."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import re
+import warnings
+from typing import Any
+
+from tensordict_consolidate.common.errors import FormatError, brief
+from tensordict_consolidate.tables._csv_layout import (
+    MISSING,
+    NOT_FINITE,
+    SEPARATORS,
+    Row,
+    find_layout,
+    find_separator,
+)
+from tensordict_consolidate.tables._csv_writing import NULL, TOTAL, matches, unguarded
+from tensordict_consolidate.tables._entries import Columns, Reader
+from tensordict_consolidate.tables._frames import read_frame
+from tensordict_consolidate.tables._io import name_of, pa, pc, pcsv, pd, read_text
+from tensordict_consolidate.tables._json import numbers_of
+
+_SPACES = r" '\x{2019}\x{a0}\x{202f}"
+# By decimal mark, what may stand between thousands, and a number. With a leading zero it is a code.
+_GROUP_MARKS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
+_NUMBERS = {
+    mark: rf"[+\-\x{{2212}}]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:{group}\d\d\d?)*{group}\d\d\d)"
+    rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{NOT_FINITE}"
+    for mark, group in _GROUP_MARKS.items()
+}
+_ANY_NUMBER = "|".join(_NUMBERS.values())
+
+
+def read_csv(
+    path: Any,
+    how: dict[str, Any],
+    *,
+    sep: str | None = None,
+    decimal: str | None = None,
+    skiprows: Any = None,
+    skipfooter: int | None = None,
+    encoding: str | None = None,
+    **options: Any,
+) -> Any:
+    """Read a header and rows. With ``options``, or values that only it takes, pandas does it."""
+    source, text = name_of(path), read_text(path, encoding)
+    sep = options.pop("delimiter", sep)
+    if options or len(sep or ",") != 1 or not isinstance(skiprows, int | None):
+        sep = sep or find_separator(text, SEPARATORS, 0)[0]
+        options |= {"sep": sep, "decimal": decimal or ".", "skiprows": skiprows}
+        options |= {"skipfooter": skipfooter, "engine": "python"} if skipfooter else {}
+        frame = pd.read_csv(io.StringIO(text), **{"dtype_backend": "pyarrow"} | options)
+        for name, series in frame.items():
+            if series.dtype in (pd.ArrowDtype(pa.string()), pd.ArrowDtype(pa.large_string())):
+                frame[name] = pd.arrays.ArrowExtensionArray(unguarded(pa.array(series)))
+        return read_frame(frame, how, source)
+    if decimal not in (None, *_NUMBERS):
+        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
+    sep, header = find_layout(text, source, sep, skiprows)
+    text = text.rstrip("\r\n\x1a")
+    for _ in range(skipfooter or 0):
+        text = text[: max(text.rfind("\n"), text.rfind("\r"), 0)].rstrip("\r\n")
+    table = _tidied(_cells(text, source, sep, header), header)
+    if skipfooter is None:
+        _refuse_footer(table, source)
+    columns = [_Column(*pair, source, decimal) for pair in zip(table.column_names, table.columns)]
+    settled = {column.marks[0] for column in columns if len(column.marks) == 1}
+    values: Columns = [(column.name, column.values(sep, settled), {}) for column in columns]
+    return Reader(source, **how).tree(values, len(table))
+
+
+def _cells(text: str, source: str, sep: str, header: Row) -> Any:
+    """Return all that is below the header, as a table of text."""
+    start = sum(map(len, itertools.islice(io.StringIO(text, newline=""), header.line)))
+    names, faults = [str(place) for place in range(len(header.cells))], []
+
+    def skip_if_empty(row: Any) -> str:
+        if not row.text.strip(sep + " \t"):
+            return "skip"
+        faults.append(
+            f"the row {brief(row.text)} has {row.actual_columns} cell(s), and the header in line "
+            f"{header.line} has {len(names)}"
+        )
+        return "error"
+
+    # The last row is ours. It does not arrive if a quote was left open.
+    data = "\n".join([text[start:], sep.join(["\0"] * len(names)), ""]).encode()
+    try:
+        table = pcsv.read_csv(
+            pa.py_buffer(data),
+            pcsv.ReadOptions(
+                use_threads=False, block_size=min(len(data), 1 << 30), column_names=names
+            ),
+            pcsv.ParseOptions(
+                delimiter=sep, newlines_in_values=True, invalid_row_handler=skip_if_empty
+            ),
+            pcsv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise FormatError(source, faults[0] if faults else str(error)) from None
+    if (last := table[-1][-1].as_py()) != "\0":
+        raise FormatError(source, f"a quote is never closed, before {brief(last)}")
+    return table[:-1]
+
+
+def _tidied(table: Any, header: Row) -> Any:
+    """Name the columns. Leave out empty rows and columns, and spaces that line the cells up."""
+    names, columns = header.cells, table.columns
+    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+        names = [name.strip().strip('"') for name in names]
+        trim = functools.partial(pc.replace_substring_regex, replacement=r"\1\2")
+        columns = [trim(column, r'(?s)^ *(?:"(.*)"|(.*?)) *$') for column in columns]
+    is_filled = [pc.invert(pc.utf8_is_space(column)).fill_null(False) for column in columns]
+    names = unguarded(pa.array([name.strip() or None for name in names], pa.string())).to_pylist()
+    kept = [n for n, name in enumerate(names) if name is not None or pc.any(is_filled[n]).as_py()]
+    names = [f"Unnamed: {n}" if names[n] is None else names[n] for n in kept]
+    table = pa.table([columns[n] for n in kept], names=names)
+    return table.filter(functools.reduce(pc.or_, is_filled))
+
+
+def _refuse_footer(table: Any, source: str) -> None:
+    """Spreadsheets fill a total or a note up with separators, so that it looks like a row."""
+    if len(table) < 2 or table.num_columns < 2:
+        return
+    first, *rest = [column[-1].as_py() for column in table.columns]
+    has_no_other_gap = all(column.null_count == 1 for column in table.columns[1:])
+    is_note = " " in (first or "") and len(rest) > 1 and has_no_other_gap and {*rest} == {None}
+    if is_note or re.fullmatch(TOTAL, first or ""):
+        cause = f"its last row, {brief(first)}, looks like a total or a note"
+        raise FormatError(source, f"{cause}. Pass skipfooter=1 if it is one, and else 0")
+
+
+def _all(text: Any, pattern: str) -> bool:
+    """Tell whether every cell that is not null matches. The first few tell quickly if not."""
+    return all(pc.all(matches(part, pattern), min_count=0).as_py() for part in (text[:64], text))
+
+
+def _without(text: Any, pattern: str) -> Any:
+    return pc.if_else(matches(text, pattern), None, text)
+
+
+class _Column:
+    """The cells under one name.
+
+    Attributes:
+        marks: The decimal marks with which each cell is a number, or missing.
+    """
+
+    def __init__(self, name: str, text: Any, source: str, decimal: str | None) -> None:
+        self.name, self._text, self._source, self._decimal = name, text, source, decimal
+        self._present = _without(pc.utf8_trim_whitespace(text), MISSING)
+        self.marks = [mark for mark in decimal or _NUMBERS if _all(self._present, _NUMBERS[mark])]
+
+    def values(self, sep: str, settled: set[str]) -> Any:
+        """Return numbers, booleans or text. ``settled`` has the marks that other columns need."""
+        if not self.marks:
+            return self._booleans_or_text()
+        marks, marked = self.marks, self._present.filter(matches(self._present, ".*[.,].*"))
+        if len(marks) > 1 and len(settled) == 1:
+            marks = list(settled)
+        elif not len(marked) or (sep != ";" and _all(marked, "[^,]*")):
+            marks = marks[:1]
+        # Where commas separate the cells, one inside a cell may just as well separate a list.
+        if len(marked) and not self._decimal and (len(marks) > 1 or marks == [sep]):
+            raise FormatError(
+                self._source,
+                f"the column {self.name!r} has {marked[0].as_py()!r}, which can be read in two "
+                "ways. Pass decimal='.' or decimal=','",
+            )
+        return self._numbers(marks[0])
+
+    def _numbers(self, mark: str) -> Any:
+        text = pc.replace_substring_regex(self._present, rf"{_GROUP_MARKS[mark]}|^\+", "")
+        text = pc.replace_substring(pc.replace_substring(text, mark, "."), "\u2212", "-")
+        are_integers = _all(text, r"-?\d+")
+        if not pc.any(matches(text, r"-?\d{19,}" if are_integers else r"-?\d{16,}")).as_py():
+            return text.cast(pa.int64() if are_integers else pa.float64())
+        try:
+            cells = text.to_pylist()
+            return numbers_of([c and (int if c.lstrip("-").isdigit() else float)(c) for c in cells])
+        except ValueError:  # Python refuses thousands of digits.
+            return self._text
+
+    def _booleans_or_text(self) -> Any:
+        present = self._present
+        if _all(present, "(?i:true|false)"):
+            return matches(present, "(?i:true)")
+        # A code or a guarded cell is no stray word.
+        words = _without(present, rf"{_ANY_NUMBER}|\d+|'.*").drop_null()
+        numbers = pc.sum(matches(present, _ANY_NUMBER), min_count=0).as_py()
+        if len(words) and numbers >= len(words):
+            cause = f"the column {self.name!r} has {brief(words[0].as_py())} among its numbers"
+            if words[0].as_py() == self.name:
+                raise FormatError(self._source, f"{cause}: the header is repeated")
+            warnings.warn(f"In {self._source}, {cause}, so it is read as text.", stacklevel=6)
+        return unguarded(_without(self._text, NULL))

@@ -1,0 +1,226 @@
+"""CSV and JSON, as we write them and as people save them."""
+
+import csv
+import datetime
+import io
+import json
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensordict import NonTensorStack, TensorDict, from_csv, from_json
+from tensordict_consolidate import FormatError
+
+CLEAN = "id,name,score,done\n1,ann,0.5,true\n2,bob lee,1250.25,false\n3,çé,,true\n"
+COLUMNS = {
+    "id": [1, 2, 3],
+    "name": ["ann", "bob lee", "çé"],
+    "score": [0.5, 1250.25, float("nan")],
+    "done": [True, False, True],
+}
+
+
+def columns(td):
+    """As text, in which NaN equals NaN and 1 differs from 1.0."""
+    return repr({key: td.get(key).tolist() for key in td.keys(True, True)})
+
+
+def read(text, reader=from_csv, **options):
+    return reader(io.BytesIO(text if isinstance(text, bytes) else text.encode()), **options)
+
+
+def written(td, method="to_csv", **options):
+    getattr(td, method)(file := io.StringIO(newline=""), **options)
+    return file.getvalue()
+
+
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands": CLEAN.replace("1250.25", '"1,250.25"'),
+    "thousands with dots": SEMICOLONS.replace(".", ",").replace("1250", "1.250"),
+    "thousands with spaces": SEMICOLONS.replace(".", ",").replace("1250", "1\u202f250"),
+    "separator hint": "sep=;\n" + SEMICOLONS,
+    "byte order mark": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "empty lines": "\n" + CLEAN.replace("\n", "\n\n  \n"),
+    "empty rows": ",,,\n" + CLEAN.replace("\n", "\n,,,\n"),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "title": "Scores, by name\n\n" + CLEAN,
+    "filled title": "Scores;;;\nMade on;2024-01-02;;\n;;;\n" + SEMICOLONS,
+    "quotes": re.sub(r"[^,\n]+|(?<=,)(?=,)", lambda cell: f'"{cell[0]}"', CLEAN),
+    "spaces": CLEAN.replace(",", ", "),
+    "capitals": CLEAN.replace("true", "TRUE").replace("false", "False"),
+    "missing": CLEAN.replace(",,", ",N/A,"),
+    "exponent": CLEAN.replace("0.5", "+5E-01"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(way):
+    assert columns(read(SAVED[way])) == repr(COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "options", "result"),
+    [
+        ("a;b\n1.234;5\n", "'1.234'.*decimal", {"decimal": ","}, {"a": [1234], "b": [5]}),
+        ('a\n"1,234"\n', "'1,234'.*decimal", {"decimal": "."}, {"a": [1234]}),
+        ('a,b\n"1,5",2\n', "'1,5'.*decimal", {"decimal": ","}, {"a": [1.5], "b": [2]}),
+        ("1,2\n3,4\n", "only numbers", {"names": ["a", "b"]}, {"a": [1, 3], "b": [2, 4]}),
+        ("Names\na,b\nx,y\n", "skiprows", {"skiprows": 1}, {"a": ["x"], "b": ["y"]}),
+        ("a,b\nx,1\nTotal,1\n", "skipfooter", {"skipfooter": 1}, {"a": ["x"], "b": [1]}),
+        ("a,b,c\nx,1,2\nBy us,,", "note", {"skipfooter": 1}, {"a": ["x"], "b": [1], "c": [2]}),
+        ("Ages\n\na\n1\n2\n", "skiprows", {"skiprows": 2}, {"a": [1, 2]}),
+        ("t\na; b\nc; d\n", "skiprows", {"skiprows": 0}, {"t": ["a; b", "c; d"]}),
+        ("a\né\n".encode("cp1252"), "line 2.*encoding", {"encoding": "cp1252"}, {"a": ["é"]}),
+    ],
+)
+def test_a_doubt_names_the_option_that_settles_it(text, words, options, result):
+    with pytest.raises(FormatError, match=words):
+        read(text)
+    assert columns(read(text, **options)) == repr(result)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no header"),
+        (CLEAN + "4,eve\n", "'4,eve' has 2 cell"),
+        (CLEAN + '4,eve,1,"true\n', "quote is never closed"),
+        (CLEAN + CLEAN, "header is repeated"),
+        ("a,a\n1,2\n", "two columns.*'a'"),
+    ],
+)
+def test_a_malformed_file_is_refused_with_its_cause(text, words):
+    with pytest.raises(FormatError, match=words):
+        read(text)
+
+
+def test_reading_changes_no_value():
+    big = 2**60 + 1
+    text = f"a,b,c,d,e,f,g\n{big},{big},{2**63},{2**70},007,NA,2020-01-02\n,0.5,1,1,12,DE,\n"
+    assert columns(read(text)) == repr(
+        {
+            "a": [big, None],
+            "b": [big, 0.5],
+            "c": [2**63, 1],
+            "d": [2**70, 1],
+            "e": ["007", "12"],
+            "f": ["NA", "DE"],
+            "g": ["2020-01-02", None],
+        }
+    )
+    assert read(f"a,b\n{big},1\n,2\n", usecols=["a"])["a"] == [big, None]
+    assert columns(read(",a\n0,x\n")) == repr({"Unnamed: 0": [0], "a": ["x"]})
+    with pytest.warns(UserWarning, match="'a' has '3 kg'") as caught:
+        assert read("a\n1\n2\n3 kg\n")["a"] == ["1", "2", "3 kg"]
+    assert caught[0].filename == __file__
+
+
+RISKY = ["=1+1", "+1", "-x", "@sum", "\tx", "\rx", " =1", "007", "1e5", "1/2", "12:30", "50%"]
+RISKY += ["2020-01-02", "MARCH1", "1-Sep", "$5", "TRUE", "NA", "nan", "#N/A", "'=1", " ", "Total"]
+
+
+@pytest.mark.parametrize("options", [{}, {"lineterminator": "\r\n"}], ids=["ours", "pandas"])
+def test_text_stays_text_in_a_spreadsheet(options):
+    plain = ["plain", "it's", "'tis", "a;=1", 'say "1,2"', "two\nlines", "route 66"]
+    td = TensorDict({"=name": RISKY + plain, "x": -torch.ones(30)}, [30])
+    text = written(td, **options)
+    header, *rows = csv.reader(io.StringIO(text, newline=""))
+    assert header == ["'=name", "x"]
+    assert rows == [[cell, "-1.0"] for cell in [f"'{word}" for word in RISKY] + plain]
+    assert columns(read(text)) == columns(td)
+
+
+CELLS = (
+    st.none()
+    | st.sampled_from([*RISKY, "a note"])
+    | st.text("'\"=,;| \t\r\n.-1a\0\ufeffé", max_size=4)
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=3), st.booleans())
+def test_any_text_reads_back_the_same(cells, with_numbers):
+    td = TensorDict({f"c{n}": NonTensorStack("'", *row) for n, row in enumerate(cells)}, [4])
+    if with_numbers:
+        td["x"] = torch.arange(4)
+    assert columns(read(written(td))) == columns(td)
+
+
+def test_numbers_read_back_the_same(tmp_path):
+    real = torch.tensor([1.0, 1e300, 1 / 3, -torch.inf, torch.nan, 1e17], dtype=torch.float64)
+    td = TensorDict(real=real, id=torch.arange(6) + 2**60, n={"flag": real > 1}, batch_size=[6])
+    td["count"] = NonTensorStack(2**70, None, 1, 2, 3, 4)
+    for kind, reader in (("csv", from_csv), ("json", from_json)):
+        getattr(td, f"to_{kind}")(path := tmp_path / f"t.{kind}.gz", separator=".")
+        assert path.read_bytes().startswith(b"\x1f\x8b")
+        assert columns(reader(path, separator=".")) == columns(td)
+    small = TensorDict(x=torch.rand(50), batch_size=[50])
+    assert read(written(small, sep=";"), dtype=torch.float32)["x"].equal(small["x"])
+    day = TensorDict(day=NonTensorStack(datetime.date(2020, 1, 2)), batch_size=[1])
+    assert read(written(day))["day"] == ["2020-01-02"]
+
+
+@pytest.mark.parametrize("lines", [False, True])
+def test_json_keeps_nested_keys_features_and_jagged_rows(lines):
+    ids = torch.nested.nested_tensor([[1], [2, 3]], layout=torch.jagged)
+    words = NonTensorStack("NaN \u2028", {"a": [1]})
+    td = TensorDict(n={"x": torch.full((2, 2, 1), torch.nan)}, ids=ids, w=words, batch_size=[2])
+    text = written(td, "to_json", lines=lines)
+    for part in text.splitlines():
+        json.loads(part, parse_constant=pytest.fail)
+    td["n", "x"][0] = 0.5
+    back = read(written(td, "to_json", lines=lines), from_json, lines=lines)
+    assert [row.tolist() for row in back.pop("ids").unbind()] == [[1], [2, 3]]
+    assert columns(back) == columns(td.exclude("ids"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeff[{"a": 1, "b": "x"},\r\n {"b": null, "a": 2}]',
+        '[{"a": 1, "b": "x"}, {"a": 2}]'.encode("utf-16"),
+        '{"a": [1, 2], "b": ["x", null]}',
+        '{"a": {"0": 1, "1": 2}, "b": {"1": null, "0": "x"}}',
+    ],
+)
+def test_json_in_other_forms(text):
+    assert columns(read(text, from_json)) == repr({"a": [1, 2], "b": ["x", None]})
+
+
+def test_json_changes_no_value():
+    records = {"a": [2**60 + 1, 0.5], "b": [1.5, True], "c": [{"x": 1}, {}], "d": [[], []]}
+    assert columns(read(json.dumps(records), from_json)) == repr(records)
+    split = written(TensorDict(a=[1, 2], batch_size=[2]), "to_json", orient="split")
+    assert read(split, from_json, orient="split")["a"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "lines", "words"),
+    [
+        ('{"a": 1}\n{"a": 2}\n', False, "line 2.*lines=True"),
+        ('{"a": 1}\n\n{"a": 2,}\n', True, "line 3"),
+        ('[{"a": 1}]', True, "Leave out lines"),
+        ('{"a": 1}', False, "from_dict"),
+        ("[1, 2]", False, "not a list of records"),
+        ('[{"a": 1, "a": 2}]', False, "'a' twice"),
+        ("[" * 100_000, False, "too deeply"),
+        (json.dumps([{str(n): 1} for n in range(3000)]), False, "few in common"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_json_that_is_no_table_is_refused_with_its_cause(text, lines, words):
+    with pytest.raises(FormatError, match=words):
+        read(text, from_json, lines=lines)
