@@ -12,7 +12,8 @@ from tensordict_core import IndexView
 
 IN_MEMORY = ["dense", "lazy", "lazy_last", "view", "typed", "typed_lazy", "tensorclass", "params"]
 PACKED = ["consolidated", "memmap"]
-BLOCKS = [
+BLOCKS = ["unread_block", "partly_read_block", "read_block", "cloned_block", "columns"]
+BLOCKS += ["shared_block"]
 REMOTE = ["h5", "zarr", "store", "lazy_store"]
 KINDS = IN_MEMORY + PACKED + REMOTE
 # Their keys are fixed: by a lock, or by the fields of a class.

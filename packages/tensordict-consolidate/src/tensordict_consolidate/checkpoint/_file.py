@@ -26,7 +26,6 @@ from tensordict_consolidate.common.checksums import (
     damaged_leaf,
     json_checksum,
 )
-from tensordict_consolidate.common.collector import without_collections
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import ForeignDataError, MetadataError, TruncatedError
 from tensordict_consolidate.common.files import replacing
@@ -88,7 +87,6 @@ class CheckpointFile:
         tensors: By name. They map the file privately, and are not verified.
     """
 
-    @without_collections
     def __init__(self, source: Source) -> None:
         self.name, file = source.name, TensorFile(source)
         if not _has_marks(file):
