@@ -391,8 +391,8 @@ def test_jagged_leaves_keep_their_lengths_and_go_on_sharing_them():
     @on_ranks(2)
     def _(rank):
         td = jagged_pair([1, 2], rank)
-        results = []
-        for own in (td.clone(),):
+        results = [td.broadcast(1), td.all_gather()[1], td.scatter(1, [td, td])]
+        for own in (td.clone(), td.consolidate()):
             own.send(0) if rank else own.recv(1)
             results.append(own)
         td.all_reduce()

@@ -65,7 +65,7 @@ def as_rows(td):
     return [(int(row["x"]), row["word"], row["n", "tag"]) for row in td.unbind(0)]
 
 
-@pytest.mark.parametrize("storage", ["memory", "lazy", "block", "shared", "tensors"])
+@pytest.mark.parametrize("storage", ["memory", "lazy", "block", "shared", "directory", "private", "tensors"])
 def test_a_row_that_a_worker_writes_is_whole(tmp_path, storage):
     td = labelled()
     if storage in ("shared", "directory"):

@@ -8,15 +8,9 @@ from typing import Any, Self
 
 from tensordict_consolidate.store._handle import StoreHandle
 from tensordict_consolidate.store._lazy import LazyStackedTensorDictStore, stack_dim_of
-from tensordict_consolidate.store._opening import (
-    Schema,
-    connect,
-    create,
-    open_existing,
-    preallocate,
-    upload,
-)
+from tensordict_consolidate.store._opening import Schema, create, preallocate, reopen, upload
 from tensordict_consolidate.store._records import Branch
+from tensordict_consolidate.store._session import Session
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import DeviceLike, SizeLike, as_size, find_class, is_branch
 
@@ -71,7 +65,7 @@ class TensorDictStore(StoreHandle):
         **redis_kwargs: Any,
     ) -> None:
         size = as_size(batch_size)
-        self._session = session = connect(
+        self._session = session = Session(
             backend=backend,
             host=host,
             port=port,
@@ -203,8 +197,7 @@ class TensorDictStore(StoreHandle):
         typed = find_class(typed) if isinstance(typed, str) else typed
         if tensorclass_cls is not None and not hasattr(typed, "_around"):
             raise ValueError(f"{tensorclass_cls!r} is not a typed class that has been imported.")
-        session = connect(td_id=td_id, **options)
-        open_existing(session, device)
+        session = reopen(td_id, device, options)
         root = session.known.root
         kind = cls if session.known.stack_dim is None else LazyStackedTensorDictStore
         store = kind._over(session, (), root)

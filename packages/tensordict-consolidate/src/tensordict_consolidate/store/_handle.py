@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import traceback
+import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.store._reading import Reading
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
-from tensordict_consolidate.store._trees import TreeReading, put_entry
+from tensordict_consolidate.store._trees import put_entry
 from tensordict_core import MetaData, NonTensorData, NonTensorStack, TensorDictBase, UnbatchedTensor
 from tensordict_core.backend import (
     Entry,
@@ -24,15 +25,26 @@ from tensordict_core.backend import (
     Names,
     Stub,
     find_class,
+    is_torch_save,
     parse_index,
     restore_class,
     whole,
 )
-from tensordict_keys import NestedKey
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _OBJECT_CLASSES = {Kind.OBJECT: NonTensorData, Kind.METADATA: MetaData, Kind.COLUMN: NonTensorStack}
+
+
+def _in_one_step(general: Method) -> Method:
+    """Return a method that runs in one transaction, and again if the layout was stale."""
+
+    @functools.wraps(general)
+    def method(self: StoreHandle, *args: Any, **kwargs: Any) -> Any:
+        return self._session.atomically(lambda: general(self, *args, **kwargs))
+
+    return cast(Method, method)
 
 
 class StoreHandle(TensorDictBase):
@@ -55,7 +67,7 @@ class StoreHandle(TensorDictBase):
         return handle
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if in_torch_save():
+        if is_torch_save(protocol):  # It gets the values, and no address or password.
             return self._snapshot().__reduce_ex__(protocol)
         return self._over, (self._session, self._path, self._known())
 
@@ -129,29 +141,23 @@ class StoreHandle(TensorDictBase):
         return self._known().batch_size
 
     @_batch_size.setter
+    @_in_one_step
     def _batch_size(self, size: Size) -> None:
-        def resize(transaction: Transaction) -> None:
-            # A child with no record of its own would follow.
-            for key, child in self._known().entries.items():
-                if isinstance(child, Branch):
-                    transaction.save_branch((*self._path, key))
-            transaction.edit(self._path).batch_size = size
-            transaction.save_branch(self._path)
-
-        self._session.write(resize)
+        # A child with no record of its own would follow.
+        for key, child in self._known().entries.items():
+            if isinstance(child, Branch):
+                self._session.transaction.save_branch((*self._path, key))
+        self._session.transaction.save_branch(self._path, batch_size=size)
 
     @property
     def _names(self) -> Names | None:
         return self._known().names
 
     @_names.setter
+    @_in_one_step
     def _names(self, names: Names | None) -> None:
-        def rename(transaction: Transaction) -> None:
-            if names != self._names:
-                transaction.edit(self._path).names = names
-                transaction.save_branch(self._path)
-
-        self._session.write(rename)
+        if names != self._names:
+            self._session.transaction.save_branch(self._path, names=names)
 
     @property
     def _device(self) -> torch.device | None:
@@ -221,7 +227,7 @@ class StoreHandle(TensorDictBase):
                 return None
             if isinstance(found, Branch):
                 return self._over(session, full, found)._as_class(found.typed)
-            reading = TreeReading(session, whole(parent.batch_size))
+            reading = Reading(session, whole(parent.batch_size))
             return reading.leaves(parent, full[-1:], None)[full[-1]]
 
         return session.read(entry)
@@ -230,7 +236,7 @@ class StoreHandle(TensorDictBase):
         def entries() -> dict[str, Entry]:
             catalog, branch = self._session.known, self._known()
             keys = [key for key, entry in branch.entries.items() if isinstance(entry, Leaf)]
-            reading = TreeReading(self._session, whole(branch.batch_size))
+            reading = Reading(self._session, whole(branch.batch_size))
             read = reading.leaves(branch, keys, catalog)
             return {k: read[k] if k in read else self._stand_in(branch, k) for k in branch.entries}
 
@@ -244,7 +250,7 @@ class StoreHandle(TensorDictBase):
                 raise KeyError(f"{show_key((*self._path, key))} is not a leaf of this store.")
             stub = self._stand_in(branch, key)
             shape = branch.batch_size if stub.kind is UnbatchedTensor else stub.shape
-            reading = TreeReading(self._session, _against(index, shape))
+            reading = Reading(self._session, _against(index, shape))
             return reading.leaves(branch, [key], None)[key]
 
         return self._session.read(rows)
@@ -252,7 +258,7 @@ class StoreHandle(TensorDictBase):
     def _read(self, index: Index) -> Self:
         def rows() -> Any:
             catalog, branch = self._session.known, self._known()
-            reading = TreeReading(self._session, _against(index, branch.batch_size))
+            reading = Reading(self._session, _against(index, branch.batch_size))
             return reading.tree(branch, catalog)
 
         result: Self = self._session.read(rows)
@@ -286,47 +292,12 @@ class StoreHandle(TensorDictBase):
 
     # Operations of several steps, made one round trip
 
-    def _set_path(self, path: Any, value: Any, inplace: bool, non_blocking: bool) -> None:
-        general = super()._set_path
-        self._atomically(lambda: general(path, value, inplace, non_blocking))
-
-    def _write_rows(
-        self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
-    ) -> None:
-        general = super()._write_rows
-        self._atomically(lambda: general(index, value, may_add, non_blocking))
-
-    def _set_batch_size(self, size: Size) -> None:
-        general = super()._set_batch_size
-        self._atomically(lambda: general(size))
-
-    def _set_names(self, names: Names | None) -> None:
-        general = super()._set_names
-        self._atomically(lambda: general(names))
-
-    def get_at(self, key: NestedKey, index: Any, default: Any = None) -> Any:
-        """Return ``store.get(key)[index]``, or ``default``. Only those bytes are read."""
-        general = super().get_at
-        return self._atomically(lambda: general(key, index, default))
-
-    def set_at_(
-        self, key: NestedKey, value: Any, index: Any, *, non_blocking: bool = False
-    ) -> Self:
-        """Write ``value`` at ``index`` of one entry, and return this store.
-
-        The arguments are those of :meth:`tensordict.TensorDictBase.set_at_`.
-        """
-        general = super().set_at_
-        return self._atomically(lambda: general(key, value, index, non_blocking=non_blocking))
-
-
-def in_torch_save() -> bool:
-    """Tell whether a checkpoint is being pickled: it gets the values, and no address or password.
-
-    The protocol does not tell, since ``torch.save`` takes any.
-    """
-    code = torch.serialization.save.__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+    _set_path = _in_one_step(TensorDictBase._set_path)
+    _write_rows = _in_one_step(TensorDictBase._write_rows)
+    _set_batch_size = _in_one_step(TensorDictBase._set_batch_size)
+    _set_names = _in_one_step(TensorDictBase._set_names)
+    get_at = _in_one_step(TensorDictBase.get_at)
+    set_at_ = _in_one_step(TensorDictBase.set_at_)
 
 
 def _against(index: Index, shape: Size) -> Index:

@@ -12,18 +12,12 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.store._catalog import walk
-from tensordict_consolidate.store._handle import StoreHandle, in_torch_save
-from tensordict_consolidate.store._opening import (
-    Schema,
-    connect,
-    create,
-    open_existing,
-    preallocate,
-    upload,
-)
+from tensordict_consolidate.store._handle import StoreHandle
+from tensordict_consolidate.store._opening import Schema, create, preallocate, reopen, upload
+from tensordict_consolidate.store._reading import Reading
 from tensordict_consolidate.store._records import Branch, TensorLeaf
 from tensordict_consolidate.store._rows import Selection
-from tensordict_consolidate.store._trees import TreeReading
+from tensordict_consolidate.store._session import Session
 from tensordict_core import TensorCollection
 from tensordict_core.backend import (
     DeviceLike,
@@ -71,7 +65,7 @@ class LazyStackedTensorDictStore(StoreHandle):
     ) -> None:
         inner = as_size(inner_batch_size)
         dim = _place(stack_dim, len(inner) + 1)
-        self._session = connect(**options)
+        self._session = Session(**options)
         self._last_seen = Branch(Size([*inner[:dim], count, *inner[dim:]]))
         create(self._session, self._last_seen, dim, device)
 
@@ -131,8 +125,7 @@ class LazyStackedTensorDictStore(StoreHandle):
         Raises:
             KeyError: If the server has no lazy store of that identifier.
         """
-        session = connect(td_id=td_id, **options)
-        open_existing(session, device)
+        session = reopen(td_id, device, options)
         if session.known.stack_dim is None:
             raise KeyError(
                 f"{td_id!r} is no lazy stack. Open it with TensorDictStore.from_store()."
@@ -161,7 +154,7 @@ class LazyStackedTensorDictStore(StoreHandle):
             if not isinstance(parent, Branch) or last not in parent.entries:
                 return StoreHandle.get(self, key, default)
             alone = replace(parent, entries={last: parent.entries[last]})
-            tree = TreeReading(self._session, whole(alone.batch_size)).tree(alone, catalog)
+            tree = Reading(self._session, whole(alone.batch_size)).tree(alone, catalog)
             stack = tree.to_lazystack(self.stack_dim) if tree._stack_dim is None else tree
             return stack.get(last, **ragged)
 
@@ -208,7 +201,9 @@ class LazyStackedTensorDictStore(StoreHandle):
         if -1 not in target.shape or (isinstance(value, Tensor) and value.ndim):
             super()._plan_tensor(key, index, target, value, plan, aligned)
         else:
-            fill = partial(self._session.transaction.fill_at, (*self._path, key), index)
+            fill = partial(
+                self._session.transaction.put_at, (*self._path, key), index, everywhere=True
+            )
             plan.add(key, None, fill, torch.as_tensor(value).to(target.dtype))
 
     # A snapshot may be a lazy stack, whose parts are members, so these walk the snapshot itself.
@@ -231,10 +226,6 @@ class LazyStackedTensorDictStore(StoreHandle):
 
 class MemberView(IndexView):
     """One member of a lazy store. Unlike the store, it knows the shape of each of its leaves."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        source = self._snapshot() if in_torch_save() else super()
-        return source.__reduce_ex__(protocol)
 
     def _get(self, key: str) -> Entry | None:
         return self._own(super()._get(key))

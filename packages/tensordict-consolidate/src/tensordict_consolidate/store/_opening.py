@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,12 +9,9 @@ import torch
 from torch import Size
 
 from tensordict_consolidate.common.dtypes import CPU, DTYPES
-from tensordict_consolidate.common.errors import TruncatedError, show_key
-from tensordict_consolidate.common.pickles import pickles_allowed
-from tensordict_consolidate.store._catalog import Catalog
+from tensordict_consolidate.common.errors import show_key
 from tensordict_consolidate.store._handle import StoreHandle
 from tensordict_consolidate.store._records import Branch, Leaf, Path, TensorLeaf
-from tensordict_consolidate.store._server import Server
 from tensordict_consolidate.store._session import Session
 from tensordict_consolidate.store._transaction import Transaction
 from tensordict_consolidate.store._trees import branch_of, put_entries
@@ -28,57 +24,14 @@ Schema: TypeAlias = Mapping[Any, Any]
 Handle = TypeVar("Handle", bound=StoreHandle)
 
 
-def connect(
-    overwrite: bool = False,
-    /,
-    *,
-    backend: str = "redis",
-    host: str = "localhost",
-    port: int = 6379,
-    db: int = 0,
-    unix_socket_path: str | None = None,
-    prefix: str = "tensordict",
-    client: Any = None,
-    td_id: str | None = None,
-    cache_metadata: bool = True,
-    allow_pickle: bool = False,
-    **redis_kwargs: Any,
-) -> Session:
-    """Return a session that knows what the server holds under ``td_id``, which may be nothing.
-
-    With ``overwrite``, what is left of a store that has lost its layout is deleted.
-    """
-    if client is not None and redis_kwargs:
-        raise TypeError(f"With client=, set {sorted(redis_kwargs)} on that client instead.")
-    place = {"host": host, "port": port}
-    if unix_socket_path is not None:
-        place = {"unix_socket_path": str(unix_socket_path)}
-    session = Session(
-        Server({**place, "db": db, **redis_kwargs}, client),
-        prefix,
-        str(uuid.uuid4()) if td_id is None else td_id,
-        backend=backend,
-        cache_metadata=cache_metadata,
-        allow_pickle=pickles_allowed(allow_pickle),
-        catalog=Catalog(Branch(Size())),
-    )
-    if td_id is not None:
-        try:
-            session.refresh(force=True)
-        except TruncatedError:
-            if not overwrite:
-                raise
-            session.purge()
-    return session
-
-
-def open_existing(session: Session, device: DeviceLike | None) -> None:
+def reopen(td_id: str, device: DeviceLike | None, options: dict[str, Any]) -> Session:
+    """Return the session of a store that has to exist."""
+    session = Session(td_id=td_id, **options)
     if not session.known.exists:
         session.server.close()
-        raise KeyError(
-            f"No TensorDictStore with td_id={session.td_id!r} found at {session.server}."
-        )
+        raise KeyError(f"No TensorDictStore with td_id={td_id!r} found at {session.server}.")
     session.device = as_device(session.known.device if device is None else device)
+    return session
 
 
 def create(
@@ -134,7 +87,7 @@ def upload(
     level, _ = split(td, read=False)
     # The PyPI release takes the class of the root for a tensorclass.
     root = branch_of(level if td._is_tensorclass else level._replace(cls=None))
-    session, node = connect(overwrite, **options), td._snapshot()
+    session, node = Session(overwrite, **options), td._snapshot()
     keys = list(node._keys())
 
     def fill(transaction: Transaction) -> None:
@@ -162,7 +115,7 @@ def preallocate(
     for path in leaves:
         if above := [path[:depth] for depth in range(1, len(path)) if path[:depth] in leaves]:
             raise ValueError(f"The schema has both the leaf {above[0]} and {path}.")
-    session = connect(overwrite, **options)
+    session = Session(overwrite, **options)
     handle = kind._over(session, (), Branch(batch_size))
 
     def fill(transaction: Transaction) -> None:

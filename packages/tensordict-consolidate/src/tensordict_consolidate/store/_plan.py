@@ -8,7 +8,8 @@ from typing import Any
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._records import Leaf
 from tensordict_consolidate.store._rows import Runs
-from tensordict_consolidate.store._server import Command
+from tensordict_consolidate.store._scripts import READ
+from tensordict_consolidate.store._server import Command, Server, StoreError, StoreUnavailableError
 
 # Lua cannot pass many more to one command.
 ARGUMENTS_PER_CALL = 2000
@@ -32,7 +33,9 @@ class Plan:
         self.arguments: list[Any] = []
         self._keys = {"__version__": 1, "__keys__": 2}
         self._runs: dict[Runs, int] = {}
-        self._guards: dict[int, str] = {}
+        self._commands: list[Command] = []
+        # By name, the key of each leaf's record and what it has to say.
+        self.relied_on: dict[str, tuple[int, str]] = {}
 
     def key(self, end: str) -> int:
         return self._keys.setdefault(end, len(self._keys) + 1)
@@ -46,12 +49,36 @@ class Plan:
         return len(self.arguments) - len(values) + 2
 
     def rely_on(self, leaf: Leaf) -> None:
-        self._guards[self.key(f"m:{leaf.name}")] = leaf.guard
+        self.relied_on[leaf.name] = (self.key(f"m:{leaf.name}"), leaf.guard)
+
+    def ask(self, name: str, key: str, *arguments: Any) -> int:
+        """Add a plain command to a read, and return the place of its reply."""
+        self._commands.append((name, key, *arguments))
+        # Those replies come last, and in reverse.
+        return -len(self._commands)
+
+    def read(self, server: Server, layout: Catalog | None) -> list[Any]:
+        """Return the replies to the steps and to the plain commands, from one atomic step."""
+        commands = self._commands[::-1]
+        plain = [(name, server_key(self.prefix, key), *rest) for name, key, *rest in commands]
+        try:
+            script = self.command(READ, layout, commands=[])
+            gathered, *replies = server.run([script, *plain], nbytes=self.nbytes)
+        except StoreError as error:
+            if not plain or isinstance(error, StoreUnavailableError):
+                raise
+            # A full server refuses MULTI, and still runs a script that only reads.
+            inner = [(name, self.key(key), *rest) for name, key, *rest in commands]
+            script = self.command(READ, layout, commands=inner)
+            gathered, *replies = server.run([script], nbytes=self.nbytes)
+        if not isinstance(gathered, list):
+            raise StalePlanError
+        return gathered + replies
 
     def command(self, script: str, layout: Catalog | None, **more: Any) -> Command:
         """Return the call. With ``layout``, it also relies on there being no other entries."""
         plan = {
-            "guards": list(self._guards.items()),
+            "guards": list(self.relied_on.values()),
             "runs": [runs.flat for runs in self._runs],
             "steps": self.steps,
             **more,

@@ -10,15 +10,17 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
+from tensordict_consolidate.common.errors import TruncatedError
+from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.store._catalog import Catalog, parse_catalog
-from tensordict_consolidate.store._plan import StalePlanError, server_key
-from tensordict_consolidate.store._reading import Reading
-from tensordict_consolidate.store._records import Leaf, Path
+from tensordict_consolidate.store._plan import Plan, StalePlanError, server_key
+from tensordict_consolidate.store._records import Branch, Path
 from tensordict_consolidate.store._scripts import DESCRIBE
 from tensordict_consolidate.store._server import Server, StoreError
 from tensordict_consolidate.store._transaction import Transaction
@@ -38,7 +40,9 @@ class _PerThread(threading.local):
 
 
 class Session:
-    """One open store.
+    """One open store, which need not exist yet. ``TensorDictStore`` documents the keywords.
+
+    With ``overwrite``, what is left of a store that has lost its layout is deleted.
 
     Attributes:
         device: Where reads go.
@@ -47,23 +51,32 @@ class Session:
 
     def __init__(
         self,
-        server: Server,
-        prefix: str,
-        td_id: str,
+        overwrite: bool = False,
+        /,
         *,
-        backend: str,
-        cache_metadata: bool,
-        allow_pickle: bool,
-        catalog: Catalog,
+        backend: str = "redis",
+        prefix: str = "tensordict",
+        td_id: str | None = None,
+        cache_metadata: bool = True,
+        allow_pickle: bool = False,
+        client: Any = None,
+        **address: Any,
     ) -> None:
-        self.server, self.td_id, self.backend = server, td_id, backend
-        self.source = f"the store {td_id!r} at {server}"
+        self._cache_metadata, self._allow_pickle = cache_metadata, pickles_allowed(allow_pickle)
+        self.server, self.backend = Server(address, client), backend
+        self.td_id = str(uuid.uuid4()) if td_id is None else td_id
+        self.source = f"the store {self.td_id!r} at {self.server}"
         self.device: torch.device | None = None
         self.locked: frozenset[Path] = frozenset()
-        self._prefix = f"{prefix}:{{{td_id}}}:"
-        self._cache_metadata, self._allow_pickle = cache_metadata, allow_pickle
-        self._catalog = catalog
-        self._thread = _PerThread()
+        self._prefix = f"{prefix}:{{{self.td_id}}}:"
+        self._catalog, self._thread = Catalog(Branch(torch.Size())), _PerThread()
+        try:
+            if td_id is not None:
+                self.refresh(force=True)
+        except TruncatedError:
+            if not overwrite:
+                raise
+            self.purge()
 
     @property
     def known(self) -> Catalog:
@@ -123,19 +136,16 @@ class Session:
         """Run ``action``, which plans on ``known`` and ends in one call of ``fetch``."""
         return action() if self._thread.transaction is not None else self._retried(action)
 
-    def reading(self) -> Reading:
-        return Reading(self._prefix, self.source, self._allow_pickle)
-
-    def fetch(self, reading: Reading, planned_on: Catalog | None, leaves: Iterable[Leaf]) -> None:
-        """Run a read of ``leaves``. With ``planned_on``, there must be no entries but its own."""
+    def fetch(self, plan: Plan, planned_on: Catalog | None) -> list[Any]:
+        """Run a read. With ``planned_on``, there must be no entries but its own."""
         transaction = self._thread.transaction
         if transaction is None:
-            reading.run(self.server, planned_on)
-            return
-        if any(leaf.name in transaction.written for leaf in leaves):
+            return plan.read(self.server, planned_on)
+        if not transaction.written.isdisjoint(plan.relied_on):
             self._catalog = transaction.commit()
-        reading.run(self.server, transaction.base)
+        replies = plan.read(self.server, transaction.base)
         transaction.confirmed = True
+        return replies
 
     def _transact(self, action: Callable[[], T]) -> T:
         transaction = self._thread.transaction = Transaction(

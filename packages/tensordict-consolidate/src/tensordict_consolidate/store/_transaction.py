@@ -18,8 +18,8 @@ from torch import Size, Tensor
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.values import encode_value, is_plain_json
 from tensordict_consolidate.store._catalog import Catalog, walk
-from tensordict_consolidate.store._objects import encode_base, encode_row
 from tensordict_consolidate.store._plan import ARGUMENTS_PER_CALL, Plan, StalePlanError, server_key
 from tensordict_consolidate.store._records import (
     Branch,
@@ -110,9 +110,10 @@ class Transaction:
             raise KeyError(f"{show_key(path)} is no longer a container in {self._source}.")
         return branch
 
-    def save_branch(self, path: Path) -> None:
-        """Record a container as it now is."""
+    def save_branch(self, path: Path, **changes: Any) -> None:
+        """Record a container, after changing some of its attributes."""
         branch = self.edit(path)
+        vars(branch).update(changes)
         if path:
             self._call("HSET", "__nodes__", json.dumps(path), json.dumps(branch.record()))
 
@@ -170,8 +171,7 @@ class Transaction:
         parent = self.catalog.find(path[:-1])
         fits_parent = isinstance(parent, Branch) and batch_size == parent.batch_size
         shared = kind != Kind.COLUMN
-        encoding, base = encode_base(values[0] if shared else None, path, self._allow_pickle)
-        self._check_length(base, path)
+        encoding, base = self._base(values[0] if shared else None, path)
         fields = {"is_non_tensor": "1", "encoding": encoding, "digest": _digest(base)}
         if kind == Kind.METADATA:
             fields["meta_data"] = "1"
@@ -187,8 +187,8 @@ class Transaction:
             rows = {n: value for n, value in enumerate(values) if value is not None}
             self._put_object_rows(leaf, rows)
 
-    def put_at(self, path: Path, index: Index, value: Any) -> None:
-        """Write some rows of a leaf."""
+    def put_at(self, path: Path, index: Index, value: Any, everywhere: bool = False) -> None:
+        """Write some rows of a leaf. ``everywhere`` fills rows of any shapes with one number."""
         parent, found = self.catalog.find(path[:-1]), self.catalog.find(path)
         if not isinstance(parent, Branch) or not isinstance(found, Leaf):
             raise KeyError(f"{show_key(path)} is no longer a leaf in {self._source}.")
@@ -201,18 +201,12 @@ class Transaction:
         self.written.add(leaf.name)
         if isinstance(leaf, ObjectLeaf):
             self._write_objects(leaf, parent.batch_size, self._selection, value)
+        elif everywhere:
+            pieces = self._selection.rows(leaf).pieces(leaf, MEBIBYTE)
+            count = sum(piece.nbytes for piece in pieces) // leaf.dtype.itemsize
+            self._scatter(leaf, pieces, byte_view(value.expand(count)))
         else:
             self._write_rows(leaf, self._selection, value)
-
-    def fill_at(self, path: Path, index: Index, number: Tensor) -> None:
-        """Write one number all over some rows of a tensor, whose shapes may differ."""
-        leaf = self.catalog.find(path)
-        assert isinstance(leaf, TensorLeaf)
-        self._rely_on(leaf)
-        self.written.add(leaf.name)
-        pieces = Selection(index).rows(leaf).pieces(leaf, MEBIBYTE)
-        count = sum(piece.nbytes for piece in pieces) // leaf.dtype.itemsize
-        self._scatter(leaf, pieces, byte_view(number.expand(count)))
 
     def _write_rows(self, leaf: TensorLeaf, selection: Selection, value: Tensor) -> None:
         rows = selection.rows(leaf)
@@ -253,8 +247,7 @@ class Transaction:
             if selection.index.items == ():
                 self.put_objects(leaf.path, leaf.kind, [column.data], shape)
                 return
-            _, text = encode_base(column.data, leaf.path, self._allow_pickle)
-            if _digest(text) == leaf.fields.get("digest"):
+            if _digest(self._base(column.data, leaf.path)[1]) == leaf.fields.get("digest"):
                 return
         rows_key = f"o:{leaf.name}"
         if not leaf.per_row:
@@ -271,20 +264,24 @@ class Transaction:
         self._put_object_rows(leaf, dict(zip(numbers, column._flat(), strict=True)))
 
     def _put_object_rows(self, leaf: Leaf, rows: dict[int, Any]) -> None:
-        pairs: list[int | str] = []
-        for number, value in rows.items():
-            text = encode_row(value, leaf.path, self._allow_pickle)
-            self._check_length(text, leaf.path)
-            pairs += (number, text)
+        pairs = [x for n, value in rows.items() for x in (n, self._text(value, leaf.path))]
         for start in range(0, len(pairs), ARGUMENTS_PER_CALL):
             self._call("HSET", f"o:{leaf.name}", *pairs[start : start + ARGUMENTS_PER_CALL])
 
-    def _check_length(self, text: str, path: Path) -> None:
+    def _base(self, value: Any, path: Path) -> tuple[str, str]:
+        """Return the name of the plainest encoding that keeps a value, and the value in it."""
+        is_plain = is_plain_json(value)
+        return "json" if is_plain else "tagged_json", self._text(value, path, is_plain)
+
+    def _text(self, value: Any, path: Path, is_plain: bool = False) -> str:
+        value = value if is_plain else encode_value(value, path, allow_pickle=self._allow_pickle)
+        text = json.dumps(value)
         if (limit := self._server.longest_value(len(text))) < len(text):
             raise UnstorableError(
                 f"Cannot store {show_key(path)}: an object in it takes {len(text)} bytes, and "
                 f"one value on this server holds {limit}."
             )
+        return text
 
     def _put_leaf(self, path: Path, fields: Fields) -> Leaf:
         """Make ``fields`` the record at ``path``. The layout stays if it is that already."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
-from tensordict_core.backend import Kind, Node, is_dense_tensor, overlaps_itself, split
+from tensordict_core.backend import Kind, Node, is_dense_tensor, is_dtensor, overlaps_itself, split
 
 # By path, the kind of an entry (a dtype, for a tensor) and its shape.
 Signature: TypeAlias = dict[KeyPath, tuple[str, list[int]]]
@@ -106,7 +106,7 @@ class Outline:
 
 def refuse_dtensor(leaf: Tensor, path: KeyPath) -> None:
     """Raise for a leaf of which this rank has only a part: one side cannot gather it alone."""
-    if hasattr(leaf, "device_mesh"):
+    if is_dtensor(leaf):
         raise UnstorableError(
             f"Cannot move {show_key(path)} between ranks: it is a DTensor. Take its full_tensor() "
             "on every rank, or its to_local() for the part that this rank has."
