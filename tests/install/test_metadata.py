@@ -5,6 +5,8 @@ import sys
 import tomllib
 
 import pytest
+from hatchling.metadata.core import ProjectMetadata
+from hatchling.plugin.manager import PluginManager
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -38,18 +40,22 @@ def libraries(name, extra):
     return found
 
 
+def version(name):
+    return Version(ProjectMetadata(str(REPOSITORY / "packages" / name), PluginManager()).version)
+
+
 def test_the_version_suits_torchrl_and_differs_from_any_pypi_release():
-    version = Version(tensordict.__version__)
-    assert version in SpecifierSet(">=0.15.2,<0.16")
-    assert version.local
+    for found in (version("tensordict"), Version(tensordict.__version__)):
+        assert found in SpecifierSet(">=0.15.2,<0.16")
+        assert found.local
 
 
 @pytest.mark.parametrize("name", MEMBERS)
-def test_siblings_are_bounded_on_both_sides_around_their_version(name):
+def test_a_package_names_the_release_of_each_sibling_and_has_the_hook_that_pins_it(name):
+    hook = (REPOSITORY / "packages" / "tensordict" / "hatch_build.py").read_bytes()
     for sibling in requirements(name).keys() & MEMBERS.keys():
-        bounds = requirements(name)[sibling].specifier
-        assert MEMBERS[sibling]["version"] in bounds
-        assert {bound.operator for bound in bounds} == {">=", "<"}
+        assert requirements(name)[sibling].specifier == f"=={version(sibling).public}"
+        assert (REPOSITORY / "packages" / name / "hatch_build.py").read_bytes() == hook
 
 
 @pytest.mark.parametrize("name", MEMBERS)
@@ -75,7 +81,6 @@ def test_the_root_and_the_meta_package_forward_every_extra():
     assert {extra: libraries("tensordict", extra) for extra in offered} == offered
 
 
-def test_the_root_installs_and_builds_every_member():
-    assert {each.split()[0] for each in ROOT["project"]["dependencies"]} == MEMBERS.keys()
+def test_the_root_builds_every_member():
     commands = ROOT["tool"]["hatch"]["envs"]["dist"]["scripts"]["build"]
     assert {command.rpartition("/")[2] for command in commands} == MEMBERS.keys()

@@ -80,7 +80,7 @@ class Environment:
         backend = self.folder / "backend"
         backend.mkdir(exist_ok=True)
         link_distributions(["hatchling"], backend)
-        options = ["--no-index", "--no-build-isolation"]
+        options = ["--no-index", "--no-build-isolation", "--no-compile"]
         self.pip("install", *options, *arguments, cwd=cwd, variables={"PYTHONPATH": str(backend)})
 
     def run(self, *arguments, program=None):

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from tensordict_keys import *
     from tensordict_typed import *
     from tensordict_typed.nn import *
+
+    __version__: str
 else:
     # Importing the containers makes them known to torch's pytree, collation and ``torch.load``.
     import tensordict_typed  # noqa: F401
     from tensordict import _loading
 
     _loading.install()
-
-__version__ = "0.15.7+mono.1"
+    __version__ = _loading.installed_version()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from importlib import metadata
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -26,6 +27,12 @@ def install() -> None:
         if f"{_ROOT}.{name}" in EXPORTS:
             importlib.import_module(f"{_ROOT}.{name}")
             delattr(root, name)
+
+
+def installed_version() -> str:
+    """Return the version of this build. A checkout that is merely on the path has no digest."""
+    versions = (found.version for found in metadata.distributions(name=_ROOT))
+    return next((version for version in versions if "+mono" in version), "0.15.7+mono")
 
 
 class _Finder:

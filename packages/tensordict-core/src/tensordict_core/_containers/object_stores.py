@@ -18,7 +18,7 @@ from tensordict_core._cells import Cells, StoredCells, read_cells
 from tensordict_core._containers.object_values import same_object
 from tensordict_core._registry import containers
 
-if sys.platform != "win32":
+with contextlib.suppress(ImportError):  # Windows has none.
     import fcntl
 
 # The file starts with the number of writes so far, and the end of the space that is taken.
@@ -237,7 +237,7 @@ def _send_cells(cells: SharedCells) -> tuple[Any, ...]:
     return SharedCells, (cells._heap, cells._values, cells._table), {"_seen": cells._seen}
 
 
-if sys.platform != "win32":
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
     reduction.ForkingPickler.register(_Heap, _send_heap)
     reduction.ForkingPickler.register(SharedCells, _send_cells)
