@@ -193,6 +193,10 @@ OPERATIONS = {
     "sum": lambda td: td.sum(0),
     "row": lambda td: td[1],
     "slice": lambda td: td[1:3],
+    "tensor index": lambda td: td[torch.tensor([3, 0])],
+    "mask": lambda td: td[torch.tensor([True, False, True, False])],
+    "rows beside the shards": lambda td: _written(td.exclude("w")),
+    "number": lambda td: td.fill_("w", 3.0),
     "pieces": lambda td: torch.cat(list(td.split(2))),
     "unbind": lambda td: torch.stack(list(td.unbind(0))),
     "reshape": lambda td: td.reshape(2, 2).permute(1, 0).contiguous(),
@@ -200,6 +204,17 @@ OPERATIONS = {
     "like": lambda td: torch.zeros_like(td).fill_("w", 2.0),
     "compare": lambda td: td == td,
 }
+
+
+REFUSED = [
+    lambda spread, plain: spread.update_(plain + 1),
+    lambda spread, plain: plain.update_(spread + 1),
+    lambda spread, plain: spread.add_(plain + 1),
+    lambda spread, plain: plain.mul_(spread + 1),
+    lambda spread, plain: _written(spread),
+    lambda spread, plain: spread.__setitem__(0, 7.0),
+    lambda spread, plain: spread.update_at_(spread[:2] + 1, torch.tensor([3, 0])),
+]
 
 
 def test_dtensor_leaves_beside_plain_ones_give_what_whole_tensors_give():
@@ -225,6 +240,12 @@ def test_dtensor_leaves_beside_plain_ones_give_what_whole_tensors_give():
                 failures[name] = f"{error!r:.300}"
         assert not failures
         assert "w" in repr(both()[1])
+        for write in REFUSED:
+            plain, spread = both()
+            with pytest.raises(RuntimeError, match="DTensor"):
+                write(spread, plain)
+            assert_close(spread.apply(whole).to_dict(), both()[0].to_dict())
+            assert_close(plain.to_dict(), both()[0].to_dict())
 
 
 def progress(text, start):

@@ -109,8 +109,21 @@ def test_an_uneven_lazy_stack_is_mapped_member_by_member():
     assert_close(out[1]["x"], grid(2, 3) + 1)
     assert pytree.keystr(pytree.tree_flatten_with_path(out)[0][1][0]) == "[1]['x']"
     assert pytree.tree_map(torch.neg, LazyStackedTensorDict(batch_size=[3])).batch_size == (0, 3)
-    with pytest.raises(RuntimeError, match="cannot stack its entries"):
-        vmap(lambda td: td[0]["x"].sum())(uneven())
+    with pytest.raises(RuntimeError, match="Failed to stack"):
+        vmap(lambda td: td["x"].sum())(uneven())
+    stack = lazy_stack([TensorDict(x=grid(2, size), batch_size=[2]) for size in (1, 3)])
+    got = vmap(lambda td: td * 2, 1, 0)(stack)
+    assert (got.batch_size, got.stack_dim) == ((2, 2), 1)
+    assert_close(got[:, 1]["x"], grid(2, 3) * 2)
+
+
+@pytest.mark.parametrize(("in_dim", "out_dim", "stack_dim"), [(0, 0, 0), (0, 1, 1), (1, 0, 1)])
+def test_a_lazy_stack_that_vmap_returns_is_lazy(in_dim, out_dim, stack_dim):
+    stack = build("lazy", sample(2, 3))
+    got = vmap(lambda td: td.set("new", td["x"] + 1), in_dim, out_dim)(stack)
+    assert (type(got), got.stack_dim) == (LazyStackedTensorDict, stack_dim)
+    assert_holds(got, sample(2, 3).set("new", grid(2, 3) + 1).movedim(in_dim, out_dim))
+    assert "new" not in stack
 
 
 def test_params_stay_a_module_only_while_their_leaves_are_parameters():
@@ -150,30 +163,32 @@ def levels(td):
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
 @pytest.mark.parametrize("out_dim", [0, 1, -1])
-@pytest.mark.parametrize("in_dim", [0, 1, None])
-@pytest.mark.parametrize("size", [(3, 3), (3,), ()])
-def test_vmap_sees_a_plain_tree_alike_whole_and_by_levels(
-    size, in_dim, out_dim, chunk_size, monkeypatch
-):
-    deep = TensorDict(z=grid(*size, 3, 3), batch_size=[*size, 3])
-    td = TensorDict({"x": grid(*size, 3, 3), "e": {}, "n": {"d": deep}}, size, device="cpu")
+@pytest.mark.parametrize("in_dim", [0, 1, -1, -2, None])
+def test_vmap_counts_batch_dimensions_at_every_level(in_dim, out_dim, chunk_size):
+    deep = TensorDict(z=grid(3, 3, 3, 3), batch_size=[3, 3, 3])
+    td = TensorDict({"x": grid(3, 3, 3), "e": {}, "n": {"d": deep}}, [3, 3], device="cpu")
 
-    def outcome():
-        seen = []
+    def step(td, gain):
+        return td.apply(lambda leaf: leaf * gain, filter_empty=False).set("fixed", grid(*td.shape))
 
-        def step(td, gain):
-            seen.append(levels(td))
-            return td.apply(lambda leaf: leaf * gain, filter_empty=False)
+    got = vmap(step, (in_dim, 0), out_dim, chunk_size=chunk_size)(td, grid(3))
+    rows = [td] * 3 if in_dim is None else td.unbind(in_dim)
+    want = torch.stack([step(*pair) for pair in zip(rows, grid(3), strict=True)], out_dim)
+    assert levels(got) == levels(want)
+    assert_holds(got, want)
 
-        try:
-            got = vmap(step, (in_dim, 0), out_dim, chunk_size=chunk_size)(td, grid(3))
-        except RuntimeError as error:
-            return str(error)
-        return seen, levels(got), got.to_dict(convert_tensors=True)
 
-    whole = outcome()
-    monkeypatch.setattr("tensordict_core._interop.pytree.flatten_whole", lambda node: None)
-    assert whole == outcome()
+@pytest.mark.parametrize("out_dim", [0, 1, -1, None])
+def test_vmap_returns_a_container_that_depends_on_no_row(out_dim):
+    got = vmap(lambda x: sample(2), out_dims=out_dim)(grid(3))
+    assert_holds(got, sample(2) if out_dim is None else torch.stack([sample(2)] * 3, out_dim))
+    with pytest.raises(ValueError, match="out_dim is None"):
+        vmap(lambda td: td, out_dims=None)(sample(2))
+
+
+def test_vmap_over_a_container_without_tensors():
+    got = vmap(lambda td: td.set("x", torch.ones(td.shape)), 1)(TensorDict(batch_size=[2, 3]))
+    assert_holds(got, TensorDict(x=torch.ones(3, 2), batch_size=[3, 2]))
 
 
 def test_in_dims_may_be_a_tree_like_the_argument():
@@ -216,10 +231,10 @@ def test_vmap_keeps_the_names_of_the_other_dimensions():
     assert vmap(check, out_dims=1)(sample(2, 3, names=["env", "time"])).names == ["time", None]
 
 
-@pytest.mark.parametrize("in_dim", [-1, 1])
+@pytest.mark.parametrize("in_dim", [-2, 1])
 def test_vmap_refuses_a_feature_dimension(kind, in_dim):
     td = build(kind, TensorDict({"n": {"x": grid(3, 3)}}, [3]))
-    with pytest.raises(RuntimeError, match="batch dimensions"):
+    with pytest.raises(ValueError, match="dimensionality 1"):
         vmap(lambda td: td.get(("n", "x")), in_dim)(td)
 
 
@@ -243,14 +258,13 @@ def test_per_row_objects_pass_through_nested_vmap_or_are_repeated():
     assert got["n", "word"] == [td["n", "word"]] * 4 and got["table"].shape == (7,)
 
 
-def test_what_cannot_be_right_about_per_row_objects_raises():
+def test_per_row_objects_keep_their_rows_and_cannot_be_used_inside_vmap():
     with pytest.raises(RuntimeError, match="'word'.*inside vmap"):
         vmap(lambda td: td["x"] * (td["n", "word"] == "row 0"))(labelled(3))
-    with pytest.raises(RuntimeError, match="chunk_size"):
-        vmap(lambda td: td, chunk_size=2)(labelled(3))
-    with pytest.raises(RuntimeError, match="per-row objects under 'word'"):
-        vmap(lambda td: td)(labelled(3, 3))
-    assert_close(vmap(lambda td: td["x"], chunk_size=2)(labelled(3)), grid(3))
+    td = labelled(3, 3)
+    for chunk_size in (None, 2):
+        got = vmap(lambda td: td, 1, 0, chunk_size=chunk_size)(td)
+        assert got["n", "word"] == td.transpose(0, 1)["n", "word"]
 
 
 def energy(td):
@@ -279,6 +293,8 @@ def test_jacobians_equal_those_of_plain_tensors(transform, size):
     assert_close(got["x"], transform(lambda x: x.reshape(-1)[:2].square())(x))
     got = transform(lambda x: TensorDict(y=x.square(), batch_size=size))(x)
     assert_close(got["y"], transform(torch.square)(x))
+    assert got.batch_size == size
+    assert transform(lambda td: td * 2)(TensorDict(x=x, batch_size=size)).batch_size == size
 
 
 def test_jacrev_of_a_lazy_stack():
@@ -291,6 +307,8 @@ def test_jacrev_of_a_lazy_stack():
 def test_hessian():
     got = hessian(lambda td: td["x"].pow(3).sum())(TensorDict(x=grid(3)))
     assert_close(got["x"]["x"], torch.diag(6 * grid(3)))
+    got = hessian(energy)(sample(3))
+    assert got.batch_size == got["x"].batch_size == (3,)
 
 
 class Step(nn.Module):

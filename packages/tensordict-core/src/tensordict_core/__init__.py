@@ -1,5 +1,6 @@
 """The tensordict container: a tree of tensors that acts as one tensor."""
 
+import tensordict_core._interop.autograd
 import tensordict_core._interop.collate
 import tensordict_core._interop.operators  # noqa: F401 (lets td * tensor compile)
 from tensordict_core._base import TensorCollection, TensorDictBase

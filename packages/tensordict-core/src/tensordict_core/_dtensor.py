@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any, cast
 
 import torch
@@ -25,6 +27,28 @@ def local_part(leaf: Tensor) -> Tensor:
         return leaf
     with torch.no_grad():
         return cast(Tensor, cast(Any, leaf).to_local())
+
+
+def with_plain_tensors(fn: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:
+    """Return ``fn(leaf)`` for a ``DTensor``, where the tensors in ``fn`` are alike on all ranks."""
+    with import_module("torch.distributed.tensor.experimental").implicit_replication():
+        return fn(leaf)
+
+
+def check_dtensor_write(target: Any, value: Tensor, index: Any) -> None:
+    """Raise for a write to or from a ``DTensor`` that torch would refuse, or make into a copy."""
+    if is_dtensor(target) != is_dtensor(value) and (value.ndim or is_dtensor(value)):
+        raise RuntimeError(
+            "Cannot write between a DTensor and a plain tensor. Convert one with "
+            "distribute_tensor() or full_tensor()."
+        )
+    if is_dtensor(target) and index.items:
+        sharded = {placement.dim for placement in target.placements if placement.is_shard()}
+        if index.advanced or sharded.intersection(index.changed):
+            raise RuntimeError(
+                "Cannot write into rows of a DTensor by a tensor index, or along a sharded "
+                "dimension. Write the whole entry."
+            )
 
 
 def spread_like(value: Tensor, target: Any) -> Tensor:

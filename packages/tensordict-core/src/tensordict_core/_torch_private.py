@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -47,7 +47,21 @@ outside_transforms: Callable[[], Any] = pyfunctorch.temporarily_clear_interprete
 # An attribute of each module whose parameters FSDP manages.
 FSDP_MARK = "_is_fsdp_managed_module"
 
-_PYTREE_MODULES = ("tensordict_core.", "torch.utils._pytree")
+# What vmap does to a tensor: (tensor, dim, level) on the way in, and (tensor, level, count, dim) on
+# the way out. The third takes (tensor, level), and gives the whole tensor and the mapped dimension.
+add_batch_dim: Callable[..., Tensor] = _C._functorch._add_batch_dim
+remove_batch_dim: Callable[..., Tensor] = _C._functorch._remove_batch_dim
+unwrap_batched: Any = _C._functorch._unwrap_batched
+
+_OURS = "tensordict_core."
+_PYTREE_GLOBALS, _VMAP_GLOBALS = vars(_pytree), vars(sys.modules["torch._functorch.vmap"])
+_PURPOSES = {
+    "_process_batched_inputs": "argument",
+    "_unwrap_batched": "result",
+    "_flatten_chunks_output": "chunk",
+    "jacfwd.<locals>.wrapper_fn": "tangents",
+}
+tree_map: Callable[..., Any] = _pytree.tree_map
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES
 MappingKey: Any = _pytree.MappingKey
@@ -142,7 +156,13 @@ def transform_depth() -> int:
 
 def mapped_dim(tensor: Tensor, level: int) -> int | None:
     """Return the dimension of ``tensor`` that the vmap at ``level`` runs over, if any."""
-    return cast("int | None", _C._functorch._unwrap_batched(tensor, level)[1])
+    return unwrap_batched(tensor, level)[1]  # type: ignore[no-any-return]
+
+
+def innermost_vmap() -> tuple[int, int]:
+    """Return the level and the number of rows of the innermost transform, which is a vmap."""
+    interpreter: Any = pyfunctorch.retrieve_current_functorch_interpreter()
+    return interpreter.level(), interpreter.batch_size()
 
 
 def innermost_is_vmap() -> bool:
@@ -156,26 +176,45 @@ def flattening_for_vmap() -> bool:
 
     torch gives a pytree node no other way to know. The compiler cannot trace this.
     """
-    return any(frame.f_globals.get("__name__") == "torch._functorch.vmap" for frame in _callers())
+    return _pytree_caller().f_globals is _VMAP_GLOBALS
+
+
+def pytree_purpose(node: Any) -> str | None:
+    """Say why a transform is taking ``node`` apart, where that matters.
+
+    Returns:
+        ``"argument"``, ``"result"`` or ``"chunk"`` for vmap, and ``"tangents"`` for the results of
+        jacfwd. vmap runs over the leaves of an argument without batch dimensions, as over a dict.
+    """
+    frame = _pytree_caller()
+    purpose = _PURPOSES.get(frame.f_code.co_qualname)
+    if purpose == "tangents":
+        return purpose if "results" in frame.f_locals else None
+    if purpose == "result" and type(dims := frame.f_locals["out_dims"]) is not int:
+        return None if None in _pytree.tree_leaves(dims) else purpose
+    if purpose == "argument" and not node._batch_size:
+        dims, args = frame.f_locals["in_dims"], frame.f_locals["args"]
+        found = [dim for dim, arg in zip(dims, args) if arg is node] if type(dims) is tuple else []
+        return purpose if found and all(dim is None for dim in found) else None
+    return purpose
 
 
 def dims_being_spread(context: object) -> object:
     """Return the ``out_dims`` that vmap is spreading over a root node with that context, if any."""
-    for frame in _callers():
-        if frame.f_code.co_name == "_broadcast_to_and_flatten":
-            spec = frame.f_locals.get("treespec")
-            return frame.f_locals.get("tree") if getattr(spec, "context", None) is context else None
-    return None
+    frame = _pytree_caller("_broadcast_to_and_flatten")
+    spec = frame.f_locals.get("treespec")
+    return frame.f_locals.get("tree") if getattr(spec, "context", None) is context else None
 
 
-def _callers() -> Iterator[FrameType]:
-    """Yield the running frames, up to the first that is neither ours nor one of torch's pytree."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        if not frame.f_globals.get("__name__", "").startswith(_PYTREE_MODULES):
-            return
+def _pytree_caller(stop: str = "") -> FrameType:
+    """Return the first frame that is neither ours nor of torch's pytree, or is named ``stop``."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_name != stop:
+        names = frame.f_globals
+        if names is not _PYTREE_GLOBALS and not names.get("__name__", "").startswith(_OURS):
+            break
         frame = frame.f_back
+    return frame
 
 
 def data_parallel_walk() -> tuple[bool, bool] | None:
@@ -272,17 +311,6 @@ def run_loaded_hooks(module: nn.Module) -> None:
     """Run the hooks that a module runs after it has loaded a state dict."""
     for hook in module._load_state_dict_post_hooks.values():
         hook(module, nn.modules.module._IncompatibleKeys([], []))
-
-
-def mapped(tensor: Tensor, level: int) -> Tensor:
-    """Return ``tensor`` as the vmap at ``level`` shows it when it runs over the first dimension."""
-    return cast(Tensor, _C._functorch._add_batch_dim(tensor, 0, level))
-
-
-def mapped_size(tensor: Tensor, level: int) -> int:
-    """Return how many rows of ``tensor`` the vmap at ``level`` runs over."""
-    whole, dim = _C._functorch._unwrap_batched(tensor, level)
-    return cast(int, whole.shape[dim])
 
 
 class _DimRangeOnDemand:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tensordict_core._torch_private import (
     UninitializedTensorMixin,
-    mapped,
+    add_batch_dim,
     module_tables,
     outside_transforms,
 )
@@ -83,7 +83,7 @@ def initialize_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
                     stack.materialize(table[key].shape)
                 stack[at] = table[key]
     for table, key, stack, level in rows:
-        table[key] = mapped(stack, level)
+        table[key] = add_batch_dim(stack, 0, level)
 
 
 def stack_unshaped(values: Sequence[Tensor]) -> Tensor:

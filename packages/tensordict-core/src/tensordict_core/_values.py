@@ -26,7 +26,7 @@ def as_entry(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return _from_list(value)
-    tensor = _as_tensor(value)
+    tensor = value if _is_instance(value, "functorch.dim", "Tensor") else _as_tensor(value)
     if tensor is not None:
         return tensor
     array = _as_array(value)

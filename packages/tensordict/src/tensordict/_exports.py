@@ -98,7 +98,8 @@ EXPORTS: Final = {
         {_UTILITIES}
     """,
     "tensordict.nn": f"""
-        CudaGraphModule EnsembleModule TensorDictParams TensorDictSequential make_tensordict
+        CudaGraphModule EnsembleModule TensorDictParams TensorDictSequential functional_vmap
+        make_tensordict
         {_MODULES} {_SAMPLING} {_DISTRIBUTIONS} {_MODES} {_TYPED_MODULES}
     """,
     "tensordict.nn.common": _MODULES,
@@ -113,13 +114,15 @@ EXPORTS: Final = {
     """,
     "tensordict.nn.distributions.discrete": "OneHotCategorical rand_one_hot",
     "tensordict.nn.distributions.truncated_normal": "TruncatedNormal",
-    "tensordict.nn.ensemble": "EnsembleModule",
+    "tensordict.nn.ensemble": "EnsembleModule functional_vmap",
     "tensordict.nn.functional_modules": "_exclude_td_from_pytree",
     "tensordict.nn.params": "TensorDictParams",
     "tensordict.nn.probabilistic": f"{_SAMPLING} _use_generator",
     "tensordict.nn.sequence": "TensorDictSequential",
     "tensordict.nn.tensorclass_module": _TYPED_MODULES,
     "tensordict.nn.utils": f"{_MODES} expln _set_dispatch_td_nn_modules _set_skip_existing_None",
+    "tensordict.prototype": "symbolic_trace",
+    "tensordict.prototype.fx": "TDGraphModule symbolic_trace",
     # Private paths, which clients import or the pickles of the PyPI release name.
     "tensordict._C": "_unravel_key_to_tuple unravel_key unravel_key_list",
     "tensordict._lazy": "LazyStackedTensorDict",

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.compiler import is_compiling
+
 from tensordict_core._pytree.flatten import flatten
 from tensordict_core._pytree.layout import Layout, dump_layout, load_layout
 from tensordict_core._pytree.unflatten import unflatten
-from tensordict_core._pytree.whole import Whole, flatten_whole, unflatten_whole
+from tensordict_core._pytree.vmap import Argument, Chunk, Mapped, Result
 from tensordict_core._registry import register_class
 from tensordict_core._torch_private import (
     GetAttrKey,
@@ -17,10 +19,12 @@ from tensordict_core._torch_private import (
     SequenceKey,
     never_compiled_alone,
     pytree_nodes,
+    pytree_purpose,
     register_pytree_node,
 )
 
 _registered: list[type] = []
+_IN_VMAP: dict[Any, type[Mapped]] = {"argument": Argument, "result": Result, "chunk": Chunk}
 
 
 def register_pytree(cls: Any) -> None:
@@ -37,9 +41,9 @@ def register_pytree(cls: Any) -> None:
         return
 
     @never_compiled_alone
-    def rebuild(children: Iterable[Any], context: Layout | Whole) -> Any:
-        if isinstance(context, Whole):
-            return unflatten_whole(cls, list(children), context)
+    def rebuild(children: Iterable[Any], context: Layout | Mapped) -> Any:
+        if isinstance(context, Mapped):
+            return context.rebuilt(*children)
         return unflatten(cls, list(children), context)
 
     register_pytree_node(
@@ -66,9 +70,17 @@ def exclude_from_pytree() -> Iterator[None]:
 
 # Compiled on their own after a graph break, these would not see what vmap is doing.
 @never_compiled_alone
-def _flatten(node: Any) -> tuple[list[Any], Layout | Whole]:
-    whole = flatten_whole(node)
-    return flatten(node) if whole is None else whole
+def _flatten(node: Any) -> tuple[list[Any], Layout | Mapped]:
+    # A tracer has to see what vmap does to each leaf.
+    purpose = None if is_compiling() else pytree_purpose(node)
+    if purpose in _IN_VMAP:
+        context = _IN_VMAP[purpose](node)
+        return [context.stand_in()], context
+    children, layout = flatten(node)
+    if purpose == "tangents":  # Each child loses its first dimension, and gains those of an input.
+        size, names = layout.batch_size[1:], layout.names and layout.names[1:]
+        layout = layout._replace(batch_size=size, names=names, shapes=[None] * len(children))
+    return children, layout
 
 
 @never_compiled_alone

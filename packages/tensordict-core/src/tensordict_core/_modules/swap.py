@@ -138,7 +138,7 @@ class Swap:
                 self._twins.append((first[1], new))
             return first[1]
         placed = new
-        if new is not old and not self._copies:
+        if new is not old and not self._copies and isinstance(new, Tensor):
             if self._inspects:
                 placed = off_file(new)
             if self._preserve and is_parameter and self._eager:

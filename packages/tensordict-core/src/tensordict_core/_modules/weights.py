@@ -41,7 +41,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 def off_file(leaf: Tensor) -> Tensor:
     """Return ``leaf``, or a copy if a write to it would change a file. Gradients reach ``leaf``."""
-    if type(leaf) is not Tensor and isinstance(leaf, UninitializedTensorMixin):
+    if isinstance(leaf, UninitializedTensorMixin):
         return leaf
     if getattr(leaf, "_is_memmap", False):
         leaf = leaf.as_subclass(Tensor)

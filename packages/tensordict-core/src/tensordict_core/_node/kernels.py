@@ -14,6 +14,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
+from tensordict_core._dtensor import is_dtensor, with_plain_tensors
 from tensordict_core._errors import blame
 from tensordict_core._index import Index, whole
 from tensordict_core._jagged import move_nested
@@ -196,6 +197,8 @@ def move_entry(value: Entry, move: Move, batch_size: Size) -> Entry | None:
     try:
         return move.quick(value)
     except (IndexError, RuntimeError):
+        if is_dtensor(value):
+            return with_plain_tensors(move.fn, value)
         if move.quick is move.fn:
             raise
     return move.fn(value)

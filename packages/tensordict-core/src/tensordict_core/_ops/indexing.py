@@ -11,6 +11,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT, check_tensor
+from tensordict_core._first_class_dims import bound_to_dims
 from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
@@ -54,7 +55,12 @@ class Indexing(Renaming):
             return value if type(value) is Tensor else content_of(value)
         if index is Ellipsis or (type(index) is tuple and not index):
             return self
-        rows = parse_index(index, self._batch_size)
+        try:
+            rows = parse_index(index, self._batch_size)
+        except IndexError:
+            if (bound := bound_to_dims(self, index)) is None:
+                raise
+            return bound
         rows.check_bounds()
         return self._index(rows)
 

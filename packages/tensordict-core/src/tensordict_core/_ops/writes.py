@@ -10,6 +10,7 @@ import torch
 from torch import Size, Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._dtensor import check_dtensor_write
 from tensordict_core._errors import blame
 from tensordict_core._index import Index, whole
 from tensordict_core._jagged import leaf_shape
@@ -179,6 +180,8 @@ class Writes(Admission):
             check_writable(target, value.requires_grad)
             plan.add(key, target, _nested_write(key, index, target, value), value)
             return
+        if type(target) is not Tensor or type(value) is not Tensor:
+            check_dtensor_write(target, value, index)
         shape = index.size_of(target.shape)
         if value.is_nested or value.shape != shape:
             value = _fit(key, value, shape, len(index.size) if aligned else None)

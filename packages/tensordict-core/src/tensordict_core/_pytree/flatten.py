@@ -1,7 +1,7 @@
 """Takes one level of a container apart.
 
 The children are its tensors, its per-row objects, and the nested containers that hold either. Those
-of a lazy stack are its members. vmap needs every child to have the batch dimensions, so for it:
+of a lazy stack are its members. A traced vmap needs the batch dimensions in every child, so for it:
 
 - unbatched tensors and per-row objects are no children, and go around it;
 - a lazy stack gives its stacked entries, unless the members differ in keys or shapes.
@@ -27,7 +27,6 @@ from tensordict_core._torch_private import (
     transform_depth,
 )
 from tensordict_core._unbatched import UnbatchedTensor
-from tensordict_core._unshaped import Unshaped
 
 # Marks a non-tensor entry that was a pytree leaf, such as the result of tree_map(len, td).
 WAS_LEAF = "_was_pytree_leaf"
@@ -41,7 +40,7 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
         node._entries() if dim is not None and _for_vmap() and _is_even(node) else node._parts()
     )
     shapes: list[Size | None] = []
-    children, fixed, unshaped = [], {}, {}
+    children, fixed = [], {}
     for key, value in entries.items():
         if (type(value) is Tensor or type(value) is Parameter) and not value.is_nested:
             children.append(value)
@@ -50,20 +49,16 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
         if type(key) is int:
             child = value
         elif not _is_child(value):
-            fixed[key] = _kept(value, len(size))
+            fixed[key] = kept(value, len(size))
             continue
-        elif isinstance(value, Unshaped) and _for_vmap():
-            unshaped[key] = value
-            child = value = torch.empty(size)
         else:
             child = value.data if was_leaf(value) else value
         children.append(child)
         shapes.append(shape_of(value))
     if children and not depth and is_exporting():
         size, shapes = _static(size), [shape and _static(shape) for shape in shapes]
-    keys = list(entries)
     return children, Layout(
-        keys, fixed, unshaped, shapes, size, node._device, node._names, dim, depth
+        list(entries), fixed, shapes, size, node._device, node._names, dim, depth
     )
 
 
@@ -95,12 +90,13 @@ def _is_shared(entry: Any) -> bool:
     return bool(entry._is_objects and entry._is_shared_object)
 
 
-def _kept(entry: Any, ndim: int) -> Any:
+def kept(entry: Any, ndim: int) -> Any:
+    """Return what a layout holds of an entry that is no child."""
     if isinstance(entry, Tensor):
         return entry
     extra = entry._batch_size[ndim:]
     if is_branch(entry):
-        inner = {key: _kept(value, ndim + len(extra)) for key, value in entry._entries().items()}
+        inner = {key: kept(value, ndim + len(extra)) for key, value in entry._entries().items()}
         return Kept(type(entry), inner, extra)
     return Kept(type(entry), entry.data, extra) if _is_shared(entry) else entry
 

@@ -38,7 +38,6 @@ class Layout(NamedTuple):
     Attributes:
         keys: Every key, in order. They are positions if the children are the members of a stack.
         fixed: What is not a child, by key: a ``Kept``, or an entry that vmap must not see.
-        unshaped: Stacks of uninitialized parameters, by key. vmap gets a stand-in for each.
         shapes: For each child its shape or batch size, or ``None`` if it has no batch dimensions.
         stack_dim: Set if the container is a lazy stack.
         depth: How many transforms were running when the container was taken apart.
@@ -46,7 +45,6 @@ class Layout(NamedTuple):
 
     keys: list[Any]
     fixed: dict[str, Any]
-    unshaped: dict[str, Any]
     shapes: list[Size | None]
     batch_size: Size
     device: torch.device | None
@@ -104,7 +102,7 @@ def load_layout(text: str) -> Layout:
     fixed = {key: _loaded(*record) for key, record in fixed.items()}
     shapes = [None if shape is None else Size(shape) for shape in shapes]
     device = None if device is None else torch.device(device)
-    return Layout(keys, fixed, {}, shapes, Size(size), device, names, stack_dim, 0)
+    return Layout(keys, fixed, shapes, Size(size), device, names, stack_dim, 0)
 
 
 def _dumped(key: str, kept: Kept | Tensor) -> tuple[Any, ...]:

@@ -36,12 +36,18 @@ class Change:
     """
 
     def __init__(
-        self, old: Size, new: Size, level: int, dropped: int | None = None, count: int = 0
+        self,
+        old: Size,
+        new: Size,
+        level: int,
+        dropped: int | None = None,
+        count: int = 0,
+        added: int | None = None,
     ) -> None:
         self.old, self.new, self.level = old, new, level
         self.dropped, self.count = dropped, count
-        self.added: list[int] = []
-        if len(new) == len(old) + 1:
+        self.added = [] if added is None else [added]
+        if added is None and len(new) == len(old) + 1:
             self.added = [at for at in range(len(new)) if new[:at] + new[at + 1 :] == old]
 
     def names_of(self, names: Names | None) -> Names | None:
@@ -92,7 +98,7 @@ class Change:
     def _hidden(self, key: str, column: Any, dim: int, size: Size) -> Any:
         cells, count = column._flat(), column._batch_size[dim]
         groups = column._positions().movedim(dim, -1).reshape(size.numel(), count).tolist()
-        # With chunk_size, nothing tells which of the rows this call has got.
+        # In a traced vmap with chunk_size, nothing tells which of the rows this call has got.
         whole = count == self.count
         rows = [
             MappedRows(key, [cells[at] for at in g] if whole else None, self.level) for g in groups
@@ -117,7 +123,7 @@ class MappedRows:
         """Return the object of each row."""
         if self._objects is None:
             raise RuntimeError(
-                f"vmap with chunk_size cannot return the per-row objects under {self._key!r}. "
+                f"A traced vmap with chunk_size cannot return the objects under {self._key!r}. "
                 "Exclude that entry from the result."
             )
         return self._objects

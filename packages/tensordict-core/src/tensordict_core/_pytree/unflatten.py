@@ -23,12 +23,10 @@ from tensordict_core._pytree.layout import Layout
 from tensordict_core._pytree.rows import Change, as_instance
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import (
-    UninitializedTensorMixin,
     dims_being_spread,
-    mapped,
     mapped_dim,
-    mapped_size,
     transform_depth,
+    unwrap_batched,
 )
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -58,16 +56,13 @@ def _level(children: list[Any], layout: Layout) -> Any:
             continue
         child, before = children[at], layout.shapes[at]
         at += 1
-        if type(child) is Tensor and key not in layout.unshaped:
+        if type(child) is Tensor:
             entries[key] = child
         elif isinstance(child, Node):
             entries[key] = _aligned(child, before, change)
         elif not isinstance(child, Tensor):
             entries[key] = containers.shared_object._of([child], size)
             setattr(entries[key], WAS_LEAF, True)
-        elif key in layout.unshaped:
-            stack = layout.unshaped[key]
-            entries[key] = stack if change.dropped is None else stack.mapped_row(change.level)
         else:
             entries[key] = for_batch(child, size) if isinstance(child, UnbatchedTensor) else child
     node = containers.dense._of(entries, size, device, names)
@@ -111,12 +106,13 @@ def _entering_vmap(children: list[Any], layout: Layout, level: int) -> Change | 
         raise RuntimeError(
             f"vmap has to run over one of the {ndim} batch dimensions of a tensordict, but got the "
             f"dimensions {dims} of its tensors. A negative in_dims counts from the end of each "
-            "tensor: give the dimension as a number from 0 up."
+            "tensor in traced code: give the dimension as a number from 0 up."
         )
     if any(was is None and isinstance(now, Tensor) for was, now in zip(layout.shapes, children)):
         raise RuntimeError("A compiled vmap inside grad or export cannot take an unbatched entry.")
     size = tensors[0].shape[: ndim - 1]
-    return Change(layout.batch_size, size, level, dim, mapped_size(tensors[0], level))
+    count = unwrap_batched(tensors[0], level)[0].shape[dim]
+    return Change(layout.batch_size, size, level, dim, count)
 
 
 def _batch_size(old: Size, pairs: list[tuple[Size, Size]], in_transform: bool) -> Size:
@@ -160,9 +156,6 @@ def _first_tensor(child: Any) -> Tensor | None:
     if type(child) is Tensor:
         return child
     if not isinstance(child, Node):
-        if isinstance(child, UninitializedTensorMixin) and "row_of" in vars(child):
-            stack, level = vars(child)["row_of"]
-            return mapped(torch.empty(stack.count), level)
         return child if isinstance(child, Tensor) and shape_of(child) is not None else None
     for value in child._parts().values():
         tensor = _first_tensor(value)

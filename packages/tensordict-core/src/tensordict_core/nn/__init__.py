@@ -11,7 +11,8 @@ from tensordict_core.nn._distributions import (
     TruncatedNormal,
     rand_one_hot,
 )
-from tensordict_core.nn._ensemble import EnsembleModule
+from tensordict_core.nn._ensemble import EnsembleModule, functional_vmap
+from tensordict_core.nn._fx import TDGraphModule, symbolic_trace
 from tensordict_core.nn._modes import (
     InteractionType,
     composite_lp_aggregate,
@@ -46,6 +47,7 @@ __all__ = [
     "OneHotCategorical",
     "ProbabilisticTensorDictModule",
     "ProbabilisticTensorDictSequential",
+    "TDGraphModule",
     "TensorDictModule",
     "TensorDictModuleBase",
     "TensorDictModuleWrapper",
@@ -59,6 +61,7 @@ __all__ = [
     "composite_lp_aggregate",
     "dispatch",
     "expln",
+    "functional_vmap",
     "interaction_type",
     "inv_softplus",
     "mappings",
@@ -67,4 +70,5 @@ __all__ = [
     "set_interaction_type",
     "set_skip_existing",
     "skip_existing",
+    "symbolic_trace",
 ]

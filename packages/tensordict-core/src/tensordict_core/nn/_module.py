@@ -191,7 +191,8 @@ class TensorDictModule(TensorDictModuleBase):
         keys = self.out_keys_source
         if len(tensors) != len(keys):
             returned = f"{len(tensors)} value(s)" if tensors else "None"
-            raise RuntimeError(f"The module returned {returned} for the out_keys {keys}.")
+            more = "tensors than out_keys" if len(tensors) > len(keys) else "out_keys than tensors"
+            raise RuntimeError(f"There are more {more}: got {returned} for the out_keys {keys}.")
         if tensordict_out is None:
             tensordict_out = tensordict if self.inplace is True else self._destination(tensordict)
         for position, key in enumerate(keys):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import pickle
+import sys
 from typing import Any
 
 from torch import nn
@@ -27,6 +29,9 @@ class ByValue:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # These store functions themselves, and so keep what a closure shares with the module.
+        if {"cloudpickle", "dill"} & {*sys._getframe(1).f_globals.get("__name__", "").split(".")}:
+            return operator.getitem, ([self.function], 0)
         hint = "it with `pip install cloudpickle`, to pickle a lambda or a local function"
         return pickle.loads, (optional_import("cloudpickle", hint).dumps(self.function),)
 

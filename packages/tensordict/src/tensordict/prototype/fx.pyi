@@ -1,0 +1,1 @@
+from tensordict._names import *
