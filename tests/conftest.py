@@ -66,3 +66,11 @@ def pypi_release():
         return release.install()
     except release.InstallError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def unsynced():
+    """Skip the waits for the disk, in a module that writes over data hundreds of times."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)
+        yield

@@ -75,13 +75,15 @@ CONTAINERS = {
 }
 
 
-@given(td=trees(), atomic=st.booleans())
-def test_round_trip_over_whatever_was_there(tmp_path_factory, td, atomic):
+@pytest.mark.usefixtures("unsynced")
+@given(td=trees(), atomic=st.booleans(), portable=st.booleans())
+def test_round_trip_over_whatever_was_there(tmp_path_factory, td, atomic, portable):
     folder = tmp_path_factory.getbasetemp() / "overwritten"
-    assert content(td.memmap(folder, atomic=atomic, checksum=True)) == content(td)
+    options = {"checksum": True, "portable": portable}
+    assert content(td.memmap(folder, atomic=atomic, **options)) == content(td)
     assert content(load_memmap(folder, verify=True)) == content(td)
     fresh = tmp_path_factory.mktemp("fresh")
-    td.memmap(fresh, checksum=True)
+    td.memmap(fresh, **options)
     assert files_in(folder) == files_in(fresh)
 
 
@@ -89,10 +91,12 @@ def test_round_trip_over_whatever_was_there(tmp_path_factory, td, atomic):
 def test_every_container_comes_back(tmp_path, name):
     td = CONTAINERS[name]()
     results = [td.save(tmp_path / "a", checksum=True), load_memmap(tmp_path / "a", verify=True)]
+    results += [td.save(tmp_path / "c.tdz"), load_memmap(tmp_path / "c.tdz", verify=True)]
+    results += [td.memmap_like(tmp_path / "a")]
     for result in [*results, td.memmap(), td.clone().memmap_(tmp_path / "b")]:
         assert type(result) is type(td)
         assert content(result) == content(td)
-    assert sorted(os.listdir(tmp_path)) == ["a", "b"]
+    assert sorted(os.listdir(tmp_path)) == ["a", "b", "c.tdz"]
 
 
 def test_the_result_is_locked_and_mapped_and_the_source_is_unchanged(tmp_path):

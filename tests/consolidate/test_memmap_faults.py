@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -16,8 +15,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.disk import content, files_in, in_fork, rows
-from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, load_memmap
+from support.disk import content, die_at_call, files_in, in_fork, rows
+from tensordict import (
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    append_memmap,
+    lazy_stack,
+    load_memmap,
+)
 from tensordict_consolidate import (
     ChecksumError,
     ForeignDataError,
@@ -27,6 +33,7 @@ from tensordict_consolidate import (
     TruncatedError,
     VersionError,
 )
+from tensordict_consolidate.memmap import _names
 
 resource = pytest.importorskip("resource", reason="needs Unix")
 
@@ -207,20 +214,8 @@ def test_verify_names_the_leaf_and_needs_checksums(tmp_path):
         load_memmap(tmp_path, verify=True)
 
 
-def die_at_call(number):
-    """Kill this process just before its nth change to the file system."""
-    calls = itertools.count()
-    changes = {"open", "os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.link", "os.truncate"}
-
-    def hook(event, args):
-        if event in changes and next(calls) == number:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(hook)
-
-
 @pytest.mark.parametrize("atomic", [False, True])
-def test_a_writer_killed_at_every_step_leaves_old_or_new(tmp_path, atomic):
+def test_a_writer_killed_at_every_step_leaves_old_or_new(tmp_path, atomic, unsynced):
     old, new = rows().set("gone", torch.ones(4)), rows(start=1).set("s", "new")
     seen = set()
     for step in itertools.count():
@@ -236,6 +231,63 @@ def test_a_writer_killed_at_every_step_leaves_old_or_new(tmp_path, atomic):
     assert code == 0
     assert seen == ({0, 1} if atomic else {0, 1, 2})
     assert not list(tmp_path.rglob("%*"))
+
+
+def test_a_first_save_that_is_killed_leaves_nothing_or_all_and_no_draft(tmp_path):
+    for step in itertools.count():
+        code = in_fork(lambda: (die_at_call(step), rows().save(tmp_path / "run")))  # noqa: B023
+        if (tmp_path / "run").exists():
+            break
+        assert code == -signal.SIGKILL
+    assert step > 3 and content(load_memmap(tmp_path / "run")) == content(rows())
+    assert len([path for path in tmp_path.iterdir() if path.is_dir()]) == 1
+
+
+def test_a_replacement_is_synced_before_it_counts_and_a_new_directory_is_not(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    rows().save(tmp_path / "run")
+    assert not synced
+    rows().save(tmp_path / "run")
+    assert {path.stat().st_ino for path in (tmp_path / "run").rglob("*.*")} <= set(synced)
+
+
+def test_a_replacement_keeps_permissions_and_gives_them_to_new_files(tmp_path):
+    rows().set("s", NonTensorStack(*"abcd")).memmap(tmp_path)
+    group = 12345 if os.getuid() == 0 else os.getgid()
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o750 if path.is_dir() else 0o640)
+        os.chown(path, -1, group)
+    stored = rows().update({"s": NonTensorStack(*"abcd"), "new": torch.ones(4)}).memmap(tmp_path)
+    stored[0] = {"s": NonTensorData(b"pickled")}
+    stored.make_memmap("late", [4])
+    append_memmap(tmp_path, stored[:1].clone())
+    found = {(path.stat().st_mode & 0o777, path.stat().st_gid) for path in tmp_path.rglob("*.*")}
+    assert found == {(0o640, group)}
+
+
+def test_a_git_lfs_pointer_is_named_even_if_it_is_longer_than_its_tensor(tmp_path):
+    rows().memmap(tmp_path)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 16\n"
+    for name in ("a.memmap", "meta.json"):
+        (tmp_path / name).write_text(pointer)
+        with pytest.raises(ForeignDataError, match=f"{name}.*Git LFS"):
+            load_memmap(tmp_path)
+
+
+def test_keys_that_a_caseless_volume_would_merge_get_an_alias_only_there(tmp_path, monkeypatch):
+    td = TensorDict(Q=torch.ones(2), q=torch.zeros(2))
+    if not _names.is_caseless(str(tmp_path)):
+        td.memmap(tmp_path / "exact")
+        assert {"Q.memmap", "q.memmap"} < files_in(tmp_path / "exact").keys()
+        os.remove(tmp_path / "exact/q.memmap")
+        os.link(tmp_path / "exact/Q.memmap", tmp_path / "exact/q.memmap")
+        with pytest.raises(MetadataError, match="same place"):
+            load_memmap(tmp_path / "exact")
+    monkeypatch.setattr(_names, "is_caseless", lambda path: True)
+    td.memmap(tmp_path / "folding")
+    assert len({name.lower() for name in files_in(tmp_path / "folding")}) == 3
+    assert content(load_memmap(tmp_path / "folding")) == content(td)
 
 
 def test_a_save_that_stopped_after_its_commit_is_read_and_then_finished(tmp_path):
@@ -268,7 +320,7 @@ def test_a_full_disk_raises_and_leaves_no_mixture(tmp_path, atomic):
             load_memmap(tmp_path)
 
 
-def test_a_reader_beside_atomic_writers_sees_whole_versions(tmp_path):
+def test_a_reader_beside_atomic_writers_sees_whole_versions(tmp_path, unsynced):
     versions = [rows(start=start) for start in range(3)]
     versions[0].save(tmp_path)
     writers = [

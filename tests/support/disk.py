@@ -1,7 +1,9 @@
 """Containers to store, and ways to compare them, for the tests of the memmap directory and HDF5."""
 
+import itertools
 import os
 import signal
+import sys
 import traceback
 import warnings
 
@@ -106,6 +108,18 @@ def in_fork(action):
         finally:
             os._exit(code)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def die_at_call(number):
+    """Kill this process just before its nth change to the file system."""
+    calls = itertools.count()
+    changes = {"open", "os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.link", "os.truncate"}
+
+    def hook(event, args):
+        if event in changes and next(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
 
 
 def files_in(folder):

@@ -50,7 +50,7 @@ from tensordict_consolidate.memmap._names import (
 )
 from tensordict_consolidate.memmap._objects import Objects, read_objects, replace_with_text
 from tensordict_consolidate.memmap._plan import suffixes
-from tensordict_consolidate.memmap._raw import Pieces, entry_at, replace_file, write_file
+from tensordict_consolidate.memmap._raw import Pieces, create_like, entry_at, replace_file, write_file
 from tensordict_consolidate.memmap._read import Leaf, leaf_of
 from tensordict_consolidate.memmap._tensor import absolute
 from tensordict_consolidate.memmap._text import text_names
@@ -150,6 +150,8 @@ class _Append:
         """Write the data, and then the metadata."""
         files, sync = self._files, self._sync
         for name, start, pieces, record, item in self._writes:
+            if not start:
+                create_like(files.at(name), files.at(META))
             crc = write_file(files.at(name), pieces, at=start, crc=record.get(item), sync=sync)
             if crc is not None:
                 record[item] = crc

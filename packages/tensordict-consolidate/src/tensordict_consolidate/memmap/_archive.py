@@ -215,7 +215,7 @@ class Archive(Files):
         is_stored = self.members[name].compress_type == zipfile.ZIP_STORED
         return is_stored and self._source.path is not None
 
-    def buffer(self, name: str, nbytes: int) -> Any:
+    def buffer(self, name: str, nbytes: int, live: bool = False) -> Any:
         """Act as ``read``, but map the member if that is possible."""
         if nbytes < 1 << 16 or not self._is_mappable(name):
             return b"".join(self.pieces(name, nbytes, self._is_packed(name))) if nbytes else b""

@@ -34,6 +34,8 @@ from tensordict_consolidate.memmap._names import (
 )
 from tensordict_consolidate.memmap._plan import Plan, suffixes
 from tensordict_consolidate.memmap._raw import (
+    Pieces,
+    create_like,
     exists_error,
     lives_at,
     refuse_second_copy,
@@ -175,5 +177,12 @@ def _write_files(plan: Plan, root: str, existsok: bool, shares: bool) -> None:
         # A file that no metadata lists keeps its rows, unless there are values for it.
         if os.path.islink(path) or (file.source is not None and regular_size(path) is not None):
             os.unlink(path)
-        writer.write_tensor(file, root, sync=False)
-    writer.write_texts(lambda name, pieces: write_file(f"{root}/{name}", pieces))
+        if file.nbytes:
+            create_like(path, f"{root}/{META}")
+        writer.write_tensor(file, root, sync=True, in_place=True)
+
+    def put(name: str, pieces: Pieces) -> None:
+        create_like(f"{root}/{name}", f"{root}/{META}")
+        write_file(f"{root}/{name}", pieces, at=0, sync=True)
+
+    writer.write_texts(put)

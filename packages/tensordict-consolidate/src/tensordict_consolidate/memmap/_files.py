@@ -64,9 +64,9 @@ class Files:
         with open(self.at(name), "rb", buffering=0 if nbytes < _WORTH_MAPPING else -1) as file:
             return file.read(nbytes)
 
-    def buffer(self, name: str, nbytes: int) -> Any:
-        """Act as ``read``, but a large file is read only as it is used, and shows later writes."""
-        if nbytes < _WORTH_MAPPING:
+    def buffer(self, name: str, nbytes: int, live: bool = False) -> Any:
+        """Act as ``read``, but map a file that is large, or that has to show later writes."""
+        if nbytes < _WORTH_MAPPING and not live:
             return self.read(name, nbytes) if nbytes else b""
         with open(self.at(name), "rb", buffering=0) as file:
             return mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)

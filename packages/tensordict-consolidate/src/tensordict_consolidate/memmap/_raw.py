@@ -61,9 +61,8 @@ def replace_file(path: str, pieces: Pieces, *, sync: bool = False, crc: int | No
     draft, meta = os.path.join(folder, NEW), os.path.join(folder, META)
     remove_file(draft)
     try:
-        os.close(os.open(draft, WRITE_FLAGS | os.O_CREAT | os.O_EXCL, 0o600))
+        create_like(draft, meta)
         crc = write_file(draft, pieces, at=0, crc=crc, sync=sync)
-        copy_access(meta, draft)
         # Readers notice a change by this time, and the system's own clock for files is coarse.
         now = max(time.time_ns(), os.stat(meta).st_mtime_ns + 1)
         os.utime(draft, ns=(now, now))
@@ -72,6 +71,13 @@ def replace_file(path: str, pieces: Pieces, *, sync: bool = False, crc: int | No
         remove_file(draft)
         raise
     return crc
+
+
+def create_like(path: str, model: str) -> None:
+    """Make an empty file with the permissions of another, unless there is one."""
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, WRITE_FLAGS | os.O_CREAT | os.O_EXCL, 0o600))
+        copy_access(model, path)
 
 
 def remove_file(path: str) -> None:

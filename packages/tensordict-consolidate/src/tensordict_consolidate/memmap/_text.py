@@ -88,7 +88,8 @@ class TextCells(StringCells):
         self.edits: Any = b""
         # The first integer is where the next record goes.
         if slots := extension.get("slots", 0):
-            self.edits = files.buffer(names[2], files.require(names[2], 8 * (slots + 1), path))
+            nbytes = files.require(names[2], 8 * (slots + 1), path)
+            self.edits = files.buffer(names[2], nbytes, live=True)
         self.slots = np.frombuffer(self.edits, np.int64, slots + bool(slots))[1:]
 
     def peek(self, positions: Sequence[int]) -> list[Any]:

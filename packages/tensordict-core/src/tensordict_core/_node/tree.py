@@ -81,7 +81,7 @@ def split(entry: Entry, *, read: bool = True) -> tuple[Level, Parts]:
     node: Any = entry
     if node._is_objects:
         level = Level(Kind.COLUMN, node._batch_size, node._names, node._device)
-        if not node._is_shared_object:
+        if not node._is_shared_object or node._was_spread():
             return level, {"cells": node._cells if node._rows is None else node._flat()}
         kind = Kind.METADATA if isinstance(node, containers.metadata) else Kind.OBJECT
         return level._replace(kind=kind), {"cells": [node.data]}

@@ -12,6 +12,7 @@ from torch import Tensor
 from tensordict_core._jagged import jagged_parts
 from tensordict_core._ops.device import Device
 from tensordict_core._registry import containers
+from tensordict_core._unbatched import UnbatchedTensor
 
 
 class Memory(Device):
@@ -56,7 +57,7 @@ class Memory(Device):
 
     def is_memmap(self) -> bool:
         """Tell whether the tensors are memory-mapped."""
-        found = self._all_leaves(_is_mapped)
+        found = self._all_leaves(_lies_in_mapping)
         return self._directory is not None if found is None else found
 
     @property
@@ -86,6 +87,14 @@ class Memory(Device):
 
 def _is_mapped(leaf: Tensor) -> bool:
     return getattr(leaf, "_is_memmap", False)
+
+
+def _lies_in_mapping(leaf: Tensor) -> bool:
+    if _is_mapped(leaf):
+        return True
+    # These have a class of their own, so only their storage can tell.
+    is_special = leaf.layout is torch.jagged or isinstance(leaf, UnbatchedTensor)
+    return is_special and hasattr(_dense_parts(leaf)[0].untyped_storage(), "writes_through")
 
 
 def _is_shared(leaf: Tensor) -> bool:

@@ -1,0 +1,253 @@
+"""Who owns mapped data: private and write-through mappings, open writers, and stored rows."""
+
+import copy
+import fractions
+import io
+import os
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+from support.disk import content, files_in, in_fork, rows
+from tensordict import MemoryMappedTensor, NonTensorData, NonTensorStack, TensorDict, load_memmap
+from tensordict_consolidate import PickleRefusedError
+
+pytestmark = pytest.mark.usefixtures("unsynced")
+FORMS = pytest.mark.parametrize("portable", [None, False], ids=["json", "text"])
+
+
+def labelled(start=0):
+    words = NonTensorStack(*(f"w{start + n}" for n in range(4)))
+    return rows(start=start).update({"word": words, "split": f"s{start}"})
+
+
+def through_torch_save(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    assert b".memmap" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+TRAVELS = {
+    "pickle": lambda td: pickle.loads(pickle.dumps(td)),
+    "worker": lambda td: pickle.loads(ForkingPickler.dumps(td)),
+    "deepcopy": copy.deepcopy,
+    "torch.save": through_torch_save,
+    "torch.save 5": lambda td: through_torch_save(td, pickle_protocol=5),
+}
+
+
+@FORMS
+@pytest.mark.parametrize("way", TRAVELS)
+@pytest.mark.parametrize("load", [TensorDict.load, load_memmap])
+def test_a_copy_writes_through_only_if_it_is_a_reference(tmp_path, load, way, portable):
+    labelled().save(tmp_path, portable=portable)
+    original, wanted = load(tmp_path), labelled()
+    with torch.inference_mode():
+        original[0] = labelled(5)[0]
+    twin = TRAVELS[way](original)
+    twin[1] = labelled(7)[1]
+    if load is load_memmap:
+        wanted[0] = labelled(5)[0]
+        if way in ("pickle", "worker"):
+            wanted[1] = labelled(7)[1]
+    assert (twin[0]["word"], twin[0]["a"], twin[1]["split"]) == ("w5", 5, "s7")
+    assert content(load_memmap(tmp_path)) == content(wanted)
+
+
+@FORMS
+@pytest.mark.parametrize("name", ["run", "run.tdz"])
+def test_what_was_loaded_keeps_its_values_when_the_path_is_written_again(tmp_path, name, portable):
+    labelled().save(tmp_path / name, portable=portable)
+    loaded = TensorDict.load(tmp_path / name)
+    message = pickle.dumps(loaded)
+    labelled(1).memmap(tmp_path / name, portable=portable)
+    assert content(loaded) == content(pickle.loads(message)) == content(labelled())
+    assert content(loaded.save(tmp_path / "copy")) == content(labelled())
+
+
+def test_torch_save_of_a_view_holds_its_values_and_no_others(tmp_path):
+    secret = torch.frombuffer(bytearray(b"open....not for publication....."), dtype=torch.uint8)
+    stored = TensorDict(x=secret.view(4, 8), batch_size=[4]).memmap(tmp_path)
+    for value in (stored[:1], stored["x"][0], stored["x"][:1, ::2], stored[0].state_dict()):
+        torch.save(value, file := io.BytesIO())
+        assert b"publication" not in file.getvalue() and b"x.memmap" not in file.getvalue()
+    torch.save(stored["x"], file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).equal(stored["x"])
+
+
+@FORMS
+@pytest.mark.parametrize("load", [TensorDict.load, load_memmap])
+def test_a_row_from_another_process_reaches_every_view_whole(tmp_path, load, portable):
+    writer, wanted = labelled().memmap(tmp_path, portable=portable), labelled()
+    handles = [load(tmp_path) for _ in range(6)]
+    tail, row, sample = handles[0][2:], handles[1][3], handles[1][[3]]
+    assert in_fork(lambda: writer.__setitem__(3, labelled(5)[0])) == 0
+    wanted[3] = labelled(5)[0]
+    assert tail["split"] == ["s0", "s5"]
+    assert content(tail) == content(wanted[2:]) and content(row) == content(wanted[3])
+    assert content(handles[2][[3, 0]]) == content(wanted[[3, 0]])
+    assert content(handles[3].clone()) == content(wanted)
+    assert content(handles[5].memmap(tmp_path / "copy", copy_existing=True)) == content(wanted)
+    assert handles[4]["split"] == wanted["split"] and sample["split"] == "s0"
+    writer[0] = wanted[0] = labelled(9)[0]
+    assert content(load_memmap(tmp_path)) == content(wanted)
+
+
+def test_a_row_of_anonymous_memory_is_whole_too():
+    stored = labelled().memmap()
+    assert in_fork(lambda: stored.__setitem__(1, {"a": 9.0, "word": "new"})) == 0
+    assert (stored[1]["a"], stored[1]["word"]) == (9, "new")
+
+
+@FORMS
+def test_a_pickle_from_another_process_needs_permission_and_ones_own_does_not(tmp_path, portable):
+    third = NonTensorData(fractions.Fraction(1, 3))
+    stored = labelled().memmap(tmp_path, portable=portable)
+    other = labelled().memmap_like(tmp_path, share_non_tensor=True)
+    wary = load_memmap(tmp_path)
+    stored[0] = {"word": third}
+    assert stored[0]["word"] == other[0]["word"] == third.data
+    with pytest.raises(PickleRefusedError, match="allow_pickle"):
+        wary[0]["word"]
+    with pytest.raises(TypeError, match="allow_pickle"):
+        load_memmap(tmp_path, allow_pickle="false")
+
+
+def test_allocation_reopens_grows_and_adds_without_erasing(tmp_path):
+    model = TensorDict(a=torch.tensor(0.0), caption="")
+    model.expand(3).memmap_like(tmp_path)[0] = {"a": 7.0, "caption": "bus"}
+    before = files_in(tmp_path)
+    assert model.expand(3).memmap_like(tmp_path)["caption"] == ["bus", "", ""]
+    assert files_in(tmp_path) == before
+    with pytest.warns(FutureWarning, match="grown"):
+        model.set("b", torch.tensor(1)).expand(4).memmap_like(tmp_path)
+    wanted = {"a": [7, 0, 0, 0], "caption": ["bus", "", "", ""], "b": [0] * 4}
+    assert load_memmap(tmp_path).to_dict(convert_tensors=True) == wanted
+
+
+MISFITS = {
+    "fewer_rows": ("'a'", lambda: rows(3)),
+    "dtype": ("'a'", lambda: rows().int()),
+    "row_shape": ("'b'", lambda: rows().set(("n", "b"), torch.zeros(4, 3))),
+    "missing_key": ("'n'", lambda: rows().exclude("n")),
+    "leaf_for_level": ("'n'", lambda: rows().set("n", torch.zeros(4))),
+    "object_for_leaf": ("'a'", lambda: rows().set("a", "text")),
+}
+
+
+@pytest.mark.parametrize("name", MISFITS)
+@pytest.mark.parametrize("target", ["buffer", "buffer.tdz"])
+def test_allocation_that_would_erase_rows_is_refused_by_key(tmp_path, name, target):
+    rows(start=1).save(tmp_path / target)
+    before = files_in(tmp_path)
+    with pytest.raises(RuntimeError, match=MISFITS[name][0]):
+        MISFITS[name][1]().memmap_like(tmp_path / target)
+    assert files_in(tmp_path) == before
+
+
+def test_files_without_metadata_keep_their_rows(tmp_path):
+    for name in ("x", "y"):
+        MemoryMappedTensor.ones(2, filename=tmp_path / f"{name}.memmap")
+    schema = {"x": ([], torch.float32)}
+    td = TensorDict.from_schema(schema, batch_size=[2], storage="memmap", prefix=tmp_path)
+    assert td["x"].tolist() == td.make_memmap("y", [2]).tolist() == [1, 1]
+    again = MemoryMappedTensor.empty(3, filename=tmp_path / "y.memmap", existsok=True)
+    assert again.tolist() == [1, 1, 0]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs flock")
+@pytest.mark.parametrize("target", ["buffer", "buffer.tdz"])
+@pytest.mark.parametrize("how", ["memmap_like", "r+"])
+def test_an_open_writer_is_not_replaced(tmp_path, how, target):
+    path = tmp_path / target
+    rows().save(path)
+    leaf = (load_memmap(path, mode="r+") if how == "r+" else rows().memmap_like(path))["n", "b"]
+
+    def refused():
+        with pytest.raises(BlockingIOError, match="open for writing"):
+            rows(start=1).save(path)
+
+    refused()
+    assert in_fork(refused) == 0
+    leaf[0] = -1
+    assert TensorDict.load(path)["n", "b"][0].tolist() == [-1, -1]
+    del leaf
+    rows(start=1).save(path)
+    assert content(load_memmap(path)) == content(rows(start=1))
+
+
+def test_a_writer_may_save_its_own_rows(tmp_path):
+    buffer = rows().memmap_like(tmp_path).add_(1)
+    buffer.memmap_(checksum=True)[:2].save(tmp_path, copy_existing=True)
+    assert load_memmap(tmp_path)["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["run", "run.tdz"])
+def test_jagged_leaves_go_on_sharing_their_offsets(tmp_path, name):
+    offsets = torch.tensor([0, 1, 3])
+    x, y = (torch.nested.nested_tensor_from_jagged(torch.rand(3), offsets) for _ in "xy")
+    td = TensorDict(x=x, n={"y": y}, batch_size=[2])
+    options = {"compression": "deflate"} if name.endswith("z") else {}
+    for result in (
+        td.memmap(tmp_path / name, **options),
+        load_memmap(tmp_path / name),
+        td.memmap(),
+    ):
+        assert (result["x"] + result["n", "y"]).values().equal((td["x"] + td["n", "y"]).values())
+
+
+def test_a_storage_is_viewed_where_that_loses_nothing_and_else_copied(tmp_path):
+    stored, ramp = rows().memmap(tmp_path / "run"), torch.arange(4.0)
+    own = MemoryMappedTensor.from_tensor(ramp, filename=tmp_path / "run/own.memmap")
+    stored.make_memmap_from_storage("own", own.untyped_storage(), [4]).add_(1)
+    stored.make_memmap_from_storage(("m", "copied"), ramp.untyped_storage(), [4])
+    loaded = load_memmap(tmp_path / "run")
+    assert loaded["own"].tolist() == own.tolist() == [1, 2, 3, 4]
+    assert loaded["m", "copied"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="already has a file"):
+        stored.make_memmap_from_storage("other", own.untyped_storage(), [4])
+    rows().memmap().make_memmap_from_storage("viewed", ramp.untyped_storage(), [4]).zero_()
+    assert not ramp.any()
+
+
+def test_a_storage_that_torch_has_mapped_keeps_its_file(tmp_path):
+    file = tmp_path / "x.memmap"
+    storage = torch.UntypedStorage.from_file(str(file), True, 16)
+    for options in ({}, {"filename": file}):
+        tensor = MemoryMappedTensor.from_storage(storage, dtype=torch.int32, **options)
+        pickle.loads(pickle.dumps(tensor)).add_(1)
+    assert (tensor.filename, tensor.tolist(), storage[0]) == (str(file), [2] * 4, 2)
+    for wrong in (storage, torch.ones(4).untyped_storage()):
+        with pytest.raises(RuntimeError, match="does not map"):
+            MemoryMappedTensor.from_storage(wrong, filename=__file__)
+
+
+def test_a_mapped_tensor_is_not_written_through_a_link(tmp_path):
+    (tmp_path / "notes").write_text("keep")
+    (tmp_path / "x").symlink_to("notes")
+    for make in (MemoryMappedTensor.zeros, MemoryMappedTensor.empty):
+        with pytest.raises(RuntimeError, match="symbolic link"):
+            make(2, filename=tmp_path / "x", existsok=True)
+    assert (tmp_path / "notes").read_text() == "keep"
+
+
+def test_a_link_to_a_directory_stays_a_link(tmp_path):
+    (tmp_path / "latest").symlink_to("run")
+    for start in (0, 1):
+        rows(start=start).save(tmp_path / "latest")
+        assert content(load_memmap(tmp_path / "run")) == content(rows(start=start))
+    assert (tmp_path / "latest").is_symlink()
+
+
+@pytest.mark.parametrize("name", ["run", "run.tdz"])
+def test_loading_under_fake_tensor_mode(tmp_path, name):
+    from torch._subclasses import FakeTensor, FakeTensorMode
+
+    labelled().save(tmp_path / name, portable=False)
+    with FakeTensorMode():
+        loaded = load_memmap(tmp_path / name)
+    assert isinstance(loaded["n", "b"], FakeTensor) and loaded["n", "b"].shape == (4, 2)
+    assert loaded["word"] == labelled()["word"]
