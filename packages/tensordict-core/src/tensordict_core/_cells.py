@@ -78,7 +78,9 @@ def read_cells(cells: Cells, positions: Sequence[int]) -> list[Any]:
 
 def write_cells(cells: Cells, positions: Sequence[int], values: Sequence[Any]) -> None:
     """Store one object at each position."""
-    if isinstance(cells, list):
+    if isinstance(cells, list) and type(positions) is range and len(positions) == len(values):
+        cells[positions.start : positions.stop : positions.step] = values
+    elif isinstance(cells, list):
         for at, value in zip(positions, values, strict=True):
             cells[at] = value
     else:

@@ -19,6 +19,9 @@ from tensordict_core._torch_private import in_transform
 EVERYTHING = slice(None)
 # torch reads a shorter list that holds slices or sequences as if it were a tuple.
 _LONGEST_LIST_READ_AS_TUPLE = 31
+_BASIC = frozenset([int, slice, type(...)])
+# Up to here, Python looks at positions sooner than torch or NumPy starts a kernel.
+_FEW = 100
 
 
 class Index(Move):
@@ -31,7 +34,7 @@ class Index(Move):
         source: The batch size that it was read against.
     """
 
-    __slots__ = ("_is_checked", "advanced", "items", "source")
+    __slots__ = ("_has_no_negative", "_is_checked", "advanced", "items", "source")
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Index(Move):
         self.items = items
         self.source = source
         self.advanced = advanced
-        self._is_checked = False
+        self._is_checked = self._has_no_negative = False
 
     def over(self, batch_size: Size) -> Index:
         """Return the same index, read against the longer batch size of a nested container."""
@@ -93,12 +96,13 @@ class Index(Move):
 
     def check_bounds(self) -> None:
         """Raise ``IndexError`` for a position out of range, where that costs no synchronisation."""
-        if self._is_checked or is_compiling():
+        if self._is_checked:
             return
-        picked = [item for item in self.items if item is not None and type(item) is not bool]
-        for dim, item in enumerate(picked):
-            if can_be_read(item):
+        dim = 0
+        for item in self.items:
+            if type(item) is Tensor and can_be_read(item):
                 check_bounds(item, dim, self.source[dim])
+            dim += item is not None and type(item) is not bool
         self._is_checked = True
 
     def for_writing(self) -> Index:
@@ -111,6 +115,20 @@ class Index(Move):
         own._is_checked = self._is_checked
         return own
 
+    def scatter(self, targets: list[Tensor], values: list[Tensor]) -> None:
+        """Write values that fit exactly, or scalars, at these checked rows of each target."""
+        items = self.items_on(targets[0].device)
+        first = items[0]
+        is_vector = len(items) == 1 and can_be_read(first) and first.ndim == 1 and len(first) > 0
+        if is_vector and first.dtype is torch.long and values[0].ndim and targets[0].is_cpu:
+            # This kernel is the quicker, by several times for long rows.
+            rows = first if self._has_no_negative else first % self.source[0]
+            for target, value in zip(targets, values):
+                target.index_copy_(0, rows, value)
+            return
+        for target, value in zip(targets, values):
+            target[items] = value
+
     def last_of_repeats(self) -> Index | None:
         """If a row is named twice, return the index that gives each its last value among the rows.
 
@@ -120,11 +138,16 @@ class Index(Move):
             return None
         first = self.items[0]
         if len(self.items) == 1 and isinstance(first, Tensor) and first.numel():
+            if first.ndim == 1 and len(first) <= _FEW:
+                few = first.tolist()
+                if min(few) >= 0 and max(few) < self.source[0] and len(set(few)) == len(few):
+                    self._is_checked = self._has_no_negative = True
+                    return None
             size, rows = first.shape, first.numpy().reshape(-1)
             ordered = rows if (rows[1:] > rows[:-1]).all() else np.sort(rows)
             for extreme in (ordered[0], ordered[-1]):
                 check_position(int(extreme), 0, self.source[0])
-            self._is_checked = True
+            self._is_checked, self._has_no_negative = True, bool(ordered[0] >= 0)
             if ordered[0] >= 0 and (ordered[1:] != ordered[:-1]).all():
                 return None
             rows = rows % max(self.source[0], 1)
@@ -144,6 +167,11 @@ def can_be_read(item: Any) -> bool:
     return type(item) is Tensor and item.is_cpu and not (is_compiling() or in_transform())
 
 
+def is_basic(index: Any) -> bool:
+    """Tell quickly whether an index has only integers and slices, and so gives a view."""
+    return type(index) in _BASIC or (type(index) is tuple and _BASIC.issuperset(map(type, index)))
+
+
 def whole(batch_size: Size) -> Index:
     """Return the index that selects everything."""
     return Index((), batch_size, batch_size, range(len(batch_size)), (), False)
@@ -156,6 +184,8 @@ def parse_index(index: Any, batch_size: Size) -> Index:
         IndexError: If a tensor of shape ``batch_size`` would refuse the index.
     """
     kind = type(index)
+    if kind is range or (kind is list and set(map(type, index)) == {int}):
+        index, kind = _as_index_tensor(index), Tensor
     if batch_size and (kind is int or kind is slice or kind is Tensor):
         found = _first_dim_only(index, batch_size)
         if found is not None:
@@ -182,7 +212,7 @@ def parse_index(index: Any, batch_size: Size) -> Index:
         if isinstance(item, slice):
             size.append(slice_length(item, length))
             dims.append(dim)
-        elif not isinstance(item, Tensor):
+        elif type(item) is int or not isinstance(item, Tensor):
             check_position(item, dim, length)
         elif item.ndim:
             shapes.append(item.shape)
@@ -191,13 +221,16 @@ def parse_index(index: Any, batch_size: Size) -> Index:
             changed.append(dim)
         dim += 1
     if shapes:
-        shape = shapes[0] if len(shapes) == 1 else _broadcast(shapes)
+        shape = shapes[0] if shapes.count(shapes[0]) == len(shapes) else _broadcast(shapes)
         start = advanced_span(items)[0]
         size[start:start] = shape
         dims[start:start] = [*[None] * (len(shape) - 1), picked[0] if len(picked) == 1 else None]
     size += batch_size[dim:]
     dims += range(dim, len(batch_size))
-    return Index(items, batch_size, Size(size), dims, changed, bool(shapes))
+    parsed = Index(items, batch_size, Size(size), dims, changed, bool(shapes))
+    # The positions of a mask are in range.
+    parsed._is_checked = kind is Tensor and index.dtype is torch.bool
+    return parsed
 
 
 def _first_dim_only(item: Any, source: Size) -> Index | None:
@@ -267,8 +300,9 @@ def check_position(position: int, dim: int, length: int) -> None:
 
 def check_bounds(positions: Tensor, dim: int, length: int) -> None:
     # A graph cannot read the positions. torch checks them when it runs.
-    if not is_compiling() and positions.numel():
-        for extreme in torch.aminmax(positions):
+    if not is_compiling() and (count := positions.numel()):
+        few = positions.tolist() if count <= _FEW and positions.ndim == 1 else None
+        for extreme in torch.aminmax(positions) if few is None else (min(few), max(few)):
             check_position(int(extreme), dim, length)
 
 
@@ -286,19 +320,24 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
     """Return the items of an index, with no ellipsis, mask or sequence left among them."""
     if not isinstance(index, tuple) and not _is_list_read_as_tuple(index):
         index = (index,)
-    given = [_item(item) for item in index]
-    spare = len(batch_size) - sum([_dims_taken(item) for item in given])
+    given, spare = [], len(batch_size)
+    for item in index:
+        if type(item) is int:
+            given.append((item, 1))
+        else:
+            item = _slice(item) if type(item) is slice else _item(item)
+            given.append((item, _dims_taken(item)))
+        spare -= given[-1][1]
     if spare < 0:
         error = IndexError if batch_size else ScalarIndexError
         raise error(f"too many indices for a tensordict with batch size {list(batch_size)}")
     items: list[Any] = []
     dim = 0
-    for item in given:
-        taken = _dims_taken(item)
+    for item, taken in given:
         if item is Ellipsis:
             items += [EVERYTHING] * spare
             taken, spare = spare, 0
-        elif isinstance(item, Tensor) and item.dtype is torch.bool:
+        elif type(item) not in _BASIC and isinstance(item, Tensor) and item.dtype is torch.bool:
             if item.shape != batch_size[dim : dim + taken]:
                 raise IndexError(
                     f"The shape of the mask {list(item.shape)} does not match the batch size "
@@ -325,6 +364,8 @@ def _is_list_read_as_tuple(index: Any) -> bool:
 
 
 def _dims_taken(item: Any) -> int:
+    if type(item) is slice:
+        return 1
     if item is None or item is Ellipsis or type(item) is bool:
         return 0
     return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1

@@ -32,6 +32,9 @@ no_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
 # Takes tensors, or a list of them. The compiler cannot trace it.
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 
+# Concatenates the elements of dense tensors in one call.
+flatten_together: Callable[[Any], Tensor] = _C._nn.flatten_dense_tensors
+
 # ``shape[0]`` in two thirds of the time, and 0 for a scalar. The compiler cannot trace it.
 row_count: Callable[[Tensor], int] = _C.TensorBase.__len__
 

@@ -33,7 +33,7 @@ from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, is_branch, move_entry
 from tensordict_core._node.overlap import overlaps_itself
 from tensordict_core._node.pending import PendingEntries
-from tensordict_core._node.protocol import Entry, Packed, Parts, Storage, Stub
+from tensordict_core._node.protocol import ORDINARY, Entry, Packed, Parts, Storage, Stub
 from tensordict_core._node.tree import (
     Kind,
     Level,
@@ -69,6 +69,7 @@ from tensordict_core._upward import optional_import
 __all__ = [
     "BLOCKING",
     "NO_DEFAULT",
+    "ORDINARY",
     "DeviceLike",
     "Entry",
     "FieldsForTorch",

@@ -69,6 +69,7 @@ class Declared(Wrapper):
 
     _schema: ClassVar[Schema]
     __expected_keys__: ClassVar[frozenset[str]]
+    _takes_twins = True
     # The fields that the author has put no property in front of, and those of them that take a
     # tensor as it is.
     _plain: ClassVar[frozenset[str]] = frozenset()

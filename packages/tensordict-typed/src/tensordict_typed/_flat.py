@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -18,7 +17,6 @@ from tensordict_core import TensorDict
 from tensordict_core.backend import allocate, as_size, row_count
 
 _NO_BATCH = Size()
-_stack = torch.stack
 
 
 def flat_source(values: dict[str, Any], batch_size: Any) -> TensorDict | None:
@@ -73,7 +71,5 @@ def flat_stack(items: Sequence[Any], kind: Any) -> TensorDict | None:
     first = sources[0]
     if type(first) is not TensorDict:
         return None
-    stacked: TensorDict | None = first._join_alike(
-        sources, _stack, 0, Size((len(sources), *first._batch_size))
-    )
+    stacked: TensorDict = first._stack(sources, 0)
     return stacked

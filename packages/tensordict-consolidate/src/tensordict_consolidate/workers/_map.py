@@ -63,7 +63,7 @@ def _take_objects(td: TensorCollection, chunks: list[Rows], number: int, changes
     if any(_is_shared(leaf) for leaf in chunk._leaves()):
         columns = chunk._columns()
         for place, column in changes.items():
-            columns[place]._overwrite(whole(column.batch_size), column)
+            columns[place]._write(whole(column.batch_size), column, False)
 
 
 def _checked_dim(td: TensorCollection, dim: int) -> int:

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
-from tensordict_core._arguments import NO_BATCH, NO_DEFAULT
-from tensordict_core._containers.dense_pieces import DensePieces
+from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._containers.dense_rows import DenseRows
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_one, copy_rows_plain
-from tensordict_core._node.protocol import Entry
+from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._transfer import Transfer
 from tensordict_keys import KeyPath, NestedKey, key_path
 
@@ -23,11 +22,11 @@ from tensordict_keys import KeyPath, NestedKey, key_path
 # Only strings lead anywhere, so a walk that ends needs no other check of the parts before the last.
 _NOT_PLAIN = (AttributeError, KeyError, TypeError)
 _ROW_INDICES = (int, slice, Tensor)
-_general_getitem = DensePieces.__getitem__
-_general_setitem = DensePieces.__setitem__
+_general_getitem = DenseRows.__getitem__
+_general_setitem = DenseRows.__setitem__
 
 
-class DenseKeys(DensePieces):
+class DenseKeys(DenseRows):
     """Reads and writes entries without the steps that plain input does not need."""
 
     if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
@@ -36,7 +35,11 @@ class DenseKeys(DensePieces):
             if type(index) is str:
                 try:
                     value = self._data[index]
-                    if type(value) is Tensor or type(value) is type(self):
+                    if (
+                        type(value) is Tensor
+                        or type(value) is type(self)
+                        or type(value) in ORDINARY
+                    ):
                         return value
                 except KeyError:
                     pass
@@ -45,7 +48,7 @@ class DenseKeys(DensePieces):
                 try:
                     for key in index:
                         value = value._data[key]
-                    if type(value) is Tensor:
+                    if type(value) is Tensor or type(value) in ORDINARY:
                         return value
                 except _NOT_PLAIN:
                     pass
@@ -96,7 +99,10 @@ class DenseKeys(DensePieces):
                     pass
             elif self._set_tensor(key, item):
                 return self
-        self._set_path(key_path(key), item, inplace, non_blocking)
+        if inplace and type(key) is str and key in self._data:
+            self._set_in_place(key, item, non_blocking, True)
+        else:
+            self._set_path(key_path(key), item, inplace, non_blocking)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -105,26 +111,19 @@ class DenseKeys(DensePieces):
         if type(index) is str:
             if type(value) is not type(self) or not self._set_level(index, value):
                 self._set_path((index,), value, False, False)
-        elif type(index) is int:
-            if type(value) is not type(self) or not self._set_row(index, value):
-                self._write_rows(index, value, True)
+        elif type(index) in _ROW_INDICES:
+            self._write_rows(index, value, True)
         else:
             _general_setitem(self, index, value)
 
     def _set_path(self, path: KeyPath, value: Any, inplace: bool, non_blocking: bool) -> None:
         if not inplace:
-            if type(value) is Tensor and self._set_tensor(path, value):
+            key = path[0] if len(path) == 1 else path
+            if type(value) in ORDINARY and self._set_tensor(key, value):
                 return
             if type(value) is type(self) and len(path) == 1 and self._set_level(path[0], value):
                 return
         super()._set_path(path, value, inplace, non_blocking)
-
-    def _set_row(self, row: int, source: Self) -> bool:
-        """Copy a level of this class into one row, unless more than that is needed."""
-        size = self._batch_size
-        if not size or not -size[0] <= row < size[0]:
-            return False
-        return copy_rows_plain(self, source, row, NO_BATCH if len(size) == 1 else size[1:], False)
 
     def _set_level(self, key: str, level: Self) -> bool:
         """Store a level of this class as it is, unless more than that is needed."""
@@ -139,19 +138,10 @@ class DenseKeys(DensePieces):
         self._data[key] = level
         return True
 
-    def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
-        old = self._data.get(key)
-        if (
-            type(old) is not Tensor
-            or type(value) is not Tensor
-            or not copy_one(old, value, non_blocking)
-        ):
-            super()._set_in_place(key, value, non_blocking, may_add)
-
     def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
         size, device = self._batch_size, self._device
         if (
-            type(value) is Tensor
+            type(value) in ORDINARY
             and not value.is_nested
             and (not size or value.shape[: len(size)] == size)
             and (device is None or value.device == device)
@@ -161,7 +151,7 @@ class DenseKeys(DensePieces):
 
     def _contains_node(self, node: Node) -> bool:
         for value in self._data.values():
-            if type(value) is not Tensor and is_branch(value) and value._contains_node(node):
+            if type(value) not in ORDINARY and is_branch(value) and value._contains_node(node):
                 return True
         return self is node
 
@@ -195,6 +185,9 @@ class DenseKeys(DensePieces):
         try:
             if len(size) == 1:
                 if leaf.shape[0] != size[0]:
+                    return False
+            elif len(size) == 2:
+                if (shape := leaf.shape)[0] != size[0] or shape[1] != size[1]:
                     return False
             elif size and leaf.shape[: len(size)] != size:
                 return False

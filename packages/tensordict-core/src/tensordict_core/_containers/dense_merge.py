@@ -21,6 +21,7 @@ from tensordict_keys import KeyPath, KeyTree, key_path
 
 # A dictionary that is deeper may contain itself, which the general path says.
 _DEEPEST = 16
+_general_merge = DenseKeys._merge_quickly
 
 
 class DenseMerge(DenseKeys):
@@ -78,37 +79,13 @@ class DenseMerge(DenseKeys):
         self._take_names_of(child)
 
     def _merge_quickly(self, source: Any, options: Options, only: KeyTree | None) -> bool:
+        if type(source) is not dict:
+            return _general_merge(self, source, options, only)
         if options is not PLAIN or only is not None:
-            return super()._merge_quickly(source, options, only)
-        if type(source) is dict:
-            if self._locked or not _holds_only_tensors(source, _DEEPEST):
-                return False
-            self._fill(source, BLOCKING, False)
-            return True
-        # All is read before anything is written: a level of the source may be one of the target.
-        writes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        if not self._pair_levels(source, writes):
             return False
-        for data, entries in writes:
-            data.update(entries)
-        return True
-
-    def _pair_levels(self, source: Any, writes: list[tuple[Any, Any]]) -> bool:
-        """Add what each level takes, if the tensors fit their own container and so this one."""
-        if (
-            type(source) is not type(self)
-            or self._locked
-            or source._batch_size != self._batch_size
-            or (self._device is not None and self._device != source._device)
-        ):
+        if self._locked or not _holds_only_tensors(source, _DEEPEST):
             return False
-        data, entries = self._data, source._data.copy()
-        writes.append((data, entries))
-        for key, value in entries.items():
-            if type(value) is not Tensor:
-                old = entries[key] = data.get(key)
-                if type(old) is not type(self) or not old._pair_levels(value, writes):
-                    return False
+        self._fill(source, BLOCKING, False)
         return True
 
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:

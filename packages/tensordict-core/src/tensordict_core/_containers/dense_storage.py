@@ -10,7 +10,7 @@ from torch import Size
 
 from tensordict_core._base import TensorDictBase
 from tensordict_core._move import Names
-from tensordict_core._node.protocol import Entry
+from tensordict_core._node.protocol import Entry, Parts
 
 
 def _allocate(cls: type[Any]) -> Any:
@@ -26,6 +26,7 @@ class DenseStorage(TensorDictBase):
     """This alone is a whole tensordict. The classes that derive from it only add speed."""
 
     _data: dict[str, Entry]
+    _takes_twins = True
 
     @classmethod
     def _of(
@@ -60,6 +61,15 @@ class DenseStorage(TensorDictBase):
         node._locked = False
         return node
 
+    def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
+        node: Self = allocate(type(self))
+        node._data = parts
+        node._batch_size = self._batch_size
+        node._device = device
+        node._names = self._names
+        node._locked = False
+        return node
+
     def _keys(self) -> Collection[str]:
         return self._data
 
@@ -76,4 +86,5 @@ class DenseStorage(TensorDictBase):
         return self._data
 
     _describe = _get
-    _outline = _parts = _layout = _entries
+    _outline = _skeleton = _parts = _layout = _dense_entries = _entries
+    _read = _index = TensorDictBase._rebatch

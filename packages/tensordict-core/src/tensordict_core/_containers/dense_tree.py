@@ -38,11 +38,11 @@ class DenseTree(DenseMerge):
         return value is not None
 
     def _copy(self) -> Self:
-        data = self._data.copy()
+        data = {**self._data}
         for key, value in data.items():
             if type(value) is not Tensor and (type(value) is type(self) or is_branch(value)):
                 data[key] = value._copy()
-        return self._like(data, self._batch_size, self._device, self._names)
+        return self._rebuild(data, self._device)
 
     def select(
         self,

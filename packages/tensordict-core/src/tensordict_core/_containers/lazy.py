@@ -23,12 +23,13 @@ from tensordict_core._containers import lazy_entries, lazy_rows, lazy_writes
 from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_members import MemberList
 from tensordict_core._errors import batch_error, locked_error
-from tensordict_core._index import Index
+from tensordict_core._index import EVERYTHING, Index
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import common_shape
 from tensordict_core._kinds import default_is_leaf
 from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import copy_each
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.writes import Plan
@@ -380,6 +381,11 @@ class LazyStackedTensorDict(StackBuilders):
     def _describe(self, key: str) -> Entry | Stub | None:
         return lazy_entries.describe(self, key)
 
+    def _skeleton(self) -> dict[str, Entry]:
+        keys = self._keys()
+        first = self._stacked_members[0]._skeleton() if keys else {}
+        return {key: self._describe(key) if is_branch(first[key]) else first[key] for key in keys}
+
     def _by_member(self, value: Any) -> list[Any] | None:
         """Return the items of a list or a nested tensor that has one entry for each member."""
         if self._stack_dim or not self._stacked_members:
@@ -417,7 +423,8 @@ class LazyStackedTensorDict(StackBuilders):
             rows = [value] * len(members)
         elif isinstance(value, Tensor):
             # Unlike the results of ``unbind``, these may be changed in place under autograd.
-            rows = [value.select(dim, at) for at in range(len(members))]
+            before = (EVERYTHING,) * dim
+            rows = [value[(*before, at) if dim else at] for at in range(len(members))]
         else:
             rows = value._unbind(dim)
         inner = self._member_size()
@@ -476,9 +483,24 @@ class LazyStackedTensorDict(StackBuilders):
         members = self._stacked_members
         return lazy_entries.plainly_stacked(members, self._stack_dim, self._stack_dim_name)
 
-    def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
-        if not lazy_writes.copy_plainly(self, index, value, non_blocking):
-            super()._write(index, value, may_add, non_blocking)
+    def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
+        return lazy_writes.write_members(self, index, value, non_blocking)
+
+    def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
+        members, dim = self._stacked_members, self._stack_dim
+        if (
+            type(value) is Tensor
+            and not value.is_nested
+            and value.shape[dim:][:1] == (len(members),)
+        ):
+            targets = [member._data and member._data.get(key) for member in members]
+            if copy_each(targets, value.unbind(dim), non_blocking):
+                return
+        super()._set_in_place(key, value, non_blocking, may_add)
+
+    def _write_leaf(self, key: str, rows: Index, value: Any, non_blocking: bool) -> None:
+        if not lazy_writes.write_one_member(self, key, rows, value, non_blocking):
+            super()._write_leaf(key, rows, value, non_blocking)
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         lazy_writes.plan_rows(self, index, source, plan)

@@ -19,39 +19,37 @@ from tensordict_core._index import (
     advanced_span,
     check_position,
     parse_index,
+    whole,
 )
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
-from tensordict_core._node.pairs import copy_each, pair_plain
+from tensordict_core._node.pairs import NUMBERS, copy_one, write_plainly
 from tensordict_core._ops.split import Split
 from tensordict_core._ops.writes import Plan
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import key_tree
 
 
-def copy_plainly(stack: Any, index: Index, source: Any, non_blocking: bool) -> bool:
-    """Overwrite whole members in one kernel, if all leaves are plain and of equal shapes.
+def write_members(stack: Any, index: Index, value: Any, non_blocking: bool) -> bool:
+    """Act as ``write_plainly`` on the members that the rows lie in."""
+    is_rows = isinstance(value, Split) and value._batch_size == index.size and not value._remote
+    if is_dynamo_compiling() or not (is_rows or type(value) in NUMBERS):
+        return False
+    members = stack._stacked_members
+    try:
+        writes = [(members[at], rows, part) for at, rows, part in route(stack, index, value)]
+    except (IndexError, RuntimeError):
+        return False
+    return write_plainly(writes, non_blocking)
 
-    It returns false where the general way has to do the write, or say what is wrong with it.
-    """
-    if not isinstance(source, Split) or source._batch_size != index.size or is_dynamo_compiling():
+
+def write_one_member(stack: Any, key: str, index: Index, value: Any, non_blocking: bool) -> bool:
+    """Act as ``copy_one``, if the rows of a leaf are a view of one member's."""
+    item, rest = split_index(index, stack._stack_dim)
+    if type(item) is not int or index.advanced:
         return False
-    dim, members = stack._stack_dim, stack._stacked_members
-    item, rest = split_index(index, dim)
-    if any(other is not EVERYTHING for other in rest) or source._remote:
-        return False
-    if type(item) is int:
-        members, rows = [members[item]], [source]
-    elif isinstance(item, slice):
-        members, rows = members[item], source._unbind(dim)
-    else:
-        return False
-    targets: list[Tensor] = []
-    values: list[Tensor] = []
-    for member, row in zip(members, rows, strict=True):
-        if not pair_plain(member, row, targets, values, False, False):
-            return False
-    return copy_each(targets, values, non_blocking)
+    data = stack._stacked_members[item]._data
+    return data is not None and copy_one(data.get(key), rest or ..., value, non_blocking)
 
 
 def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
@@ -145,6 +143,7 @@ def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
         parts: Sequence[Any] = [_sized(value, index)]
         for length in index.size[start : start + width]:
             parts = [row for part in parts for row in _rows(part, start, length)]
+        index.check_bounds()
         picks = zip(each_pick(index), parts, strict=True)
         return [
             w for items, part in picks for w in route(stack, parse_index(items, index.source), part)
@@ -156,10 +155,12 @@ def route(stack: Any, index: Index, value: Any) -> list[tuple[int, Index, Any]]:
         check_position(int(item), dim, len(members))
         positions, parts = [int(item) % len(members)], [value]
     writes, size, rows = [], None, index
+    picks_rows = any(other is not EVERYTHING for other in rest)
     for at, part in zip(positions, parts, strict=True):
         if members[at]._batch_size != size:
             size = members[at]._batch_size
-            rows = parse_index(rest, _member_shape(members[at], index, dim))
+            shape = _member_shape(members[at], index, dim)
+            rows = parse_index(rest, shape) if picks_rows else whole(shape)
         writes.append((at, rows, part))
     return writes
 

@@ -619,6 +619,8 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _cells_at(self, index: Index) -> Sequence[int]:
         self._settle()
+        if not index.items and self._rows is None:
+            return range(len(self._cells))
         run, item = self._run(), index.items[0] if len(index.items) == 1 else None
         if run is not None and type(item) is int:
             return [run[item]]

@@ -28,7 +28,6 @@ from tensordict_core._containers.object_values import (
 )
 from tensordict_core._errors import no_arithmetic_error
 from tensordict_core._index import Index, parse_index, whole
-from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.protocol import Entry
 from tensordict_core._node.writable import WriteError
@@ -123,6 +122,10 @@ class ObjectColumn(TensorCollection):
         """
         return self._content() if key == "data" else super().get(key, default, **ragged)
 
+    def is_empty(self) -> bool:
+        """Return false: this entry is a leaf."""
+        return False
+
     def to_tensordict(self, *, retain_none: bool | None = None) -> Any:
         """Return a copy of this entry.
 
@@ -157,26 +160,26 @@ class ObjectColumn(TensorCollection):
         if is_key_like(index):
             self._put(index, value)
         rows = parse_index(index, self._batch_size)
-        self._overwrite(rows.for_writing(), as_objects(value, rows.size))
+        self._checked_write(rows.for_writing(), as_objects(value, rows.size))()
 
-    def _overwrite(self, rows: Index, column: ObjectColumn) -> None:
-        column = column._broadcast_rows(rows.size)
+    def _checked_write(self, rows: Index, column: ObjectColumn) -> Callable[[], object]:
+        """Check a write and read its source, and return the function that does it."""
+        rows = rows.over(self._batch_size)
+        column = column._broadcast_rows(rows.size)._copy()
         self._check_write(rows, column)
-        self._written(rows, column)
+        # Looked up late, since an earlier write may turn a shared object into a stack.
+        return lambda: self._written(rows, column)
 
     def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
         if not isinstance(value, ObjectColumn):
             raise TypeError(f"Expected a non-tensor entry, got {type(value).__name__}.")
-        self._overwrite(index, value)
+        self._checked_write(index, value)()
 
     def _rows_from(self, value: Any, rows: Index) -> Any:
         return value
 
     def _update(self, source: Any, options: Any, only: Any) -> None:
         self._write(whole(self._batch_size), source, False)
-
-    def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
-        return False
 
     def _restorer(self) -> Callable[[], object]:
         """Return a function that takes back every write from now on."""
@@ -251,8 +254,8 @@ class ObjectColumn(TensorCollection):
     def _contiguous(self) -> Self:
         return self
 
-    def _stacked(self) -> Self:
-        return self
+    def _stacked(self, fn: Any = None, objects: Any = None) -> Any:
+        return self if objects is None else objects(self)
 
     def _refill(self, leaves: Iterator[Tensor]) -> Self:
         return self._copy()

@@ -81,6 +81,10 @@ class Wrapper(TensorCollection):
         outline: dict[str, Entry | Stub] = self._source._outline()
         return outline
 
+    def _skeleton(self) -> dict[str, Entry]:
+        skeleton: dict[str, Entry] = self._source._skeleton()
+        return skeleton
+
     def _parts(self) -> Parts:
         parts: Parts = self._source._parts()
         return parts
@@ -150,6 +154,9 @@ class Wrapper(TensorCollection):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         return [self._wrap(piece) for piece in self._source._cut(dim, lengths)]
+
+    def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
+        return bool(self._source._write_plainly(index, value, non_blocking))
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         if self._stack_dim is None:

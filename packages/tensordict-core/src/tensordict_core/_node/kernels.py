@@ -19,7 +19,7 @@ from tensordict_core._errors import blame
 from tensordict_core._index import Index, whole
 from tensordict_core._jagged import move_nested
 from tensordict_core._move import Move
-from tensordict_core._node.protocol import Entry, Parts, Storage
+from tensordict_core._node.protocol import ORDINARY, Entry, Parts, Storage
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -70,9 +70,9 @@ class Node(Storage):
 
     def _copy(self) -> Self:
         """Return a new, unlocked tree over the same leaves."""
-        parts = dict(self._parts())
+        parts = {**self._parts()}
         for key, value in parts.items():
-            if type(value) is not Tensor and is_branch(value):
+            if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
                 parts[key] = value._copy()
         return self._rebuild(parts, self._device)
 
@@ -107,10 +107,10 @@ class Node(Storage):
 
     def _refill(self, leaves: Iterator[Tensor]) -> Self:
         """Return the same tree over other tensors, given in the order of ``_leaves``."""
-        parts = {
-            key: value._refill(leaves) if isinstance(value, Node) else next(leaves)
-            for key, value in self._parts().items()
-        }
+        parts = {**self._parts()}
+        for key, value in parts.items():
+            is_leaf = type(value) is Tensor or not isinstance(value, Node)
+            parts[key] = next(leaves) if is_leaf else value._refill(leaves)
         return self._rebuild(parts, self._device)
 
     def _map(
@@ -126,35 +126,44 @@ class Node(Storage):
             device: The device of the result, if it is another.
             objects: Gives what becomes of a column of objects. By default it is copied.
         """
-        parts: Parts = {}
-        for key, value in self._parts().items():
-            try:
+        parts = {**self._parts()}
+        try:
+            for key, value in parts.items():
                 if type(value) is Tensor or not isinstance(value, Node):
                     parts[key] = fn(value)
                 else:
                     parts[key] = value._map(fn, device, objects)
-            except Exception as error:
-                blame(error, key, value)
-                raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
         return self._rebuild(parts, self._device if device is NO_DEFAULT else device)
 
     def _rebatch(self, move: Move) -> Self:
         """Return the tree with its leading batch dimensions changed."""
-        entries = {}
-        batch_size = move.size_of(self._batch_size)
-        for key, value in self._parts().items():
-            try:
-                if (moved := move_entry(self._aligned(key, value), move, batch_size)) is not None:
+        old, names, quick, entries = self._batch_size, self._names, move.quick, {}
+        size = move.size if len(old) == move.ndim else move.size_of(old)
+        try:
+            for key, value in self._parts().items():
+                if type(value) is Tensor or type(value) in ORDINARY:
+                    try:
+                        entries[key] = quick(value)
+                    except (IndexError, RuntimeError):
+                        entries[key] = move_entry(value, move, size)
+                elif type(value) is type(self) and value._batch_size == old:
+                    entries[key] = value._rebatch(move)
+                elif (moved := move_entry(self._aligned(key, value), move, size)) is not None:
                     entries[key] = moved
-            except Exception as error:
-                blame(error, key, value)
-                raise
-        return self._like(entries, batch_size, self._device, move.names_of(self._names))
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        return self._like(entries, size, self._device, names and move.names_of(names))
 
     def _aligned(self, key: str, value: Entry) -> Entry:
         """Return an entry whose rows are about to move. One that lost these rows is refused."""
         entry: Any = value
-        return entry._under(key, self._batch_size) if isinstance(value, Node) else entry
+        if isinstance(value, Node) and value._batch_size != self._batch_size:
+            return entry._under(key, self._batch_size)
+        return entry
 
     def _get_at(self, key: str, index: Index) -> Entry:
         return move_entry(self._get(key), index, index.size_of(self._batch_size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from tensordict_core._errors import blame
 from tensordict_core._jagged import on_offsets_of
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.protocol import Parts, Stub
+from tensordict_core._node.protocol import ORDINARY, Parts, Stub
 from tensordict_core._unbatched import UnbatchedTensor
 
 
@@ -68,9 +69,11 @@ def match(node: Node, other: Any, mine: list[Tensor], found: list[Tensor]) -> No
 
 def spread(node: Node, rows: Tensor, mine: list[Tensor], found: list[Tensor]) -> None:
     """Add ``rows``, whose dimensions are leading batch dimensions, to ``found`` for each leaf."""
-    dim = node._stack_dim
+    dim, shaped = node._stack_dim, shaper(rows)
     for key, value in node._layout().items():
-        if isinstance(value, Node):
+        if type(value) in ORDINARY:
+            found.append(shaped(mine[len(found)].ndim))
+        elif isinstance(value, Node):
             if dim is None or dim >= rows.ndim:
                 spread(value, rows, mine, found)
             else:
@@ -82,7 +85,19 @@ def spread(node: Node, rows: Tensor, mine: list[Tensor], found: list[Tensor]) ->
             blame(error, key, value)
             raise error
         else:
-            found.append(with_ndim(rows, leaf.ndim, rows.ndim))
+            found.append(shaped(leaf.ndim))
+
+
+def shaper(rows: Tensor) -> Callable[[int], Tensor]:
+    """Return a function that gives ``rows`` so many dimensions. It makes each view once."""
+    views: dict[int, Tensor] = {}
+
+    def shaped(ndim: int) -> Tensor:
+        if ndim not in views:
+            views[ndim] = with_ndim(rows, ndim, rows.ndim)
+        return views[ndim]
+
+    return shaped
 
 
 def with_ndim(leaf: Tensor, ndim: int, after: int) -> Tensor:

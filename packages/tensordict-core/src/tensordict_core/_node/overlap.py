@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._torch_private import in_transform
 
 _storage = Tensor.untyped_storage
@@ -47,21 +48,31 @@ def own_storages(tensors: Sequence[Tensor]) -> set[int] | None:
 
 def are_apart(targets: Sequence[Tensor], values: Sequence[Tensor]) -> bool:
     """Tell whether ordinary values have data, of which no write into the targets changes any."""
-    read = own_storages(values)
-    if read is not None and read.isdisjoint(map(_address, map(_storage, targets))):
+    read, written = set(map(_storage, values)), set(map(_storage, targets))
+    if (
+        all(map(_address, read))
+        and read.isdisjoint(written)
+        # A storage that can be resized owns its memory.
+        and (all(map(_is_resizable, read)) or not _touched(map(_span, written), map(_span, read)))
+    ):
         return True
     return not any(value.is_meta for value in values) and not overlapping(targets, values)
 
 
+def _span(storage: UntypedStorage) -> tuple[int, int]:
+    start = _address(storage)
+    return start, start + storage.nbytes()
+
+
 def _extent(leaf: Any) -> tuple[int, int]:
     """Return the address of the first byte of any tensor, and that after its last."""
-    if hasattr(leaf, "__tensor_flatten__"):  # It wraps others, of which the first holds the values.
+    if type(leaf) not in ORDINARY and hasattr(leaf, "__tensor_flatten__"):
+        # It wraps others, of which the first holds the values.
         return _extent(getattr(leaf, leaf.__tensor_flatten__()[0][0]))
     if leaf.layout is not torch.strided or type(leaf).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return id(leaf), id(leaf) + 1
     if leaf.is_nested:
-        storage = leaf.untyped_storage()
-        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        return _span(leaf.untyped_storage())
     start = leaf.data_ptr()
     if not start or leaf.is_contiguous():
         return start, start and start + leaf.nbytes
@@ -97,12 +108,16 @@ def overlapping(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[int
     """Return the positions of the values that writing into the targets could change."""
     if not has_addresses():
         return list(range(len(values))) if targets else []
-    extents = sorted(map(_extent, targets))
+    return _touched(map(_extent, targets), map(_extent, values))
+
+
+def _touched(written: Iterable[tuple[int, int]], read: Iterable[tuple[int, int]]) -> list[int]:
+    extents = sorted(written)
     starts = [start for start, _ in extents]
     reach = list(itertools.accumulate([stop for _, stop in extents], max))
     return [
         at
-        for at, (start, stop) in enumerate(map(_extent, values))
+        for at, (start, stop) in enumerate(read)
         if (before := bisect_left(starts, stop)) and reach[before - 1] > start
     ]
 

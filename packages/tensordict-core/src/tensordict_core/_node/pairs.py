@@ -1,65 +1,73 @@
-"""Pairs the leaves of two trees that hold nothing but ordinary tensors, for one list kernel.
+"""Writes between trees of ordinary tensors in one list kernel, after checking all leaves at once.
 
-These are shortcuts: they report failure before anything has changed, and the caller then takes the
-general path, which handles every container and names what is wrong.
+Each function here reports failure before anything has changed. The caller then plans the write
+entry by entry, which handles every container and names what is wrong.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Size, Tensor
-from torch.compiler import is_compiling
-from torch.nn import Parameter
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tensordict_core._index import Index
-from tensordict_core._node.kernels import Node
-from tensordict_core._node.overlap import are_apart, has_addresses, overlapping
+from tensordict_core._node.overlap import are_apart
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import take_any_write
 from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
 
-ORDINARY = frozenset([Tensor, Parameter])
+NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
+_same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
 
 
 def pair_plain(
-    node: Node, other: Node, mine: list[Tensor], theirs: list[Tensor], exact: bool, by_ndim: bool
+    node: Any,
+    other: Any,
+    mine: list[Tensor],
+    theirs: list[Tensor],
+    objects: list[tuple[Any, Any]],
+    exact: bool = False,
+    by_member: bool = True,
 ) -> bool:
-    """Add each leaf of ``other`` to ``theirs``, and the leaf that ``node`` has there to ``mine``.
+    """Add each tensor of ``other`` to ``theirs``, and the one that ``node`` has there to ``mine``.
 
-    With ``exact``, the keys must be the same on both sides.
-    ``by_ndim`` refuses leaves of which torch would broadcast one along the batch dimensions.
+    Args:
+        node: A tree in memory.
+        other: Another, with no key that ``node`` lacks.
+        mine: Takes the tensors of the one.
+        theirs: Takes those of the other.
+        objects: Takes the pairs of non-tensor entries.
+        exact: The keys must be the same on both sides.
+        by_member: Two lazy stacks along one dimension pair their members.
     """
-    targets: Any = node._data
-    values: Any = other._data
-    if type(targets) is not dict or type(values) is not dict:
-        return False
+    targets, values, size = node._data, other._data, node._batch_size
+    if targets is None or values is None:
+        dim = node._stack_dim
+        if not by_member or dim is None or (dim, size) != (other._stack_dim, other._batch_size):
+            return False
+        pairs = zip(node._members(), other._members())
+        return all(pair_plain(a, b, mine, theirs, objects, exact) for a, b in pairs)
     if exact and len(targets) != len(values):
         return False
     try:
         for key, value in values.items():
             target = targets[key]
-            if (type(value) is Tensor or type(value) is Parameter) and (
-                type(target) is Tensor or type(target) is Parameter
-            ):
-                if by_ndim and target.ndim != value.ndim:
-                    return False
+            if type(value) in ORDINARY and type(target) in ORDINARY:
                 mine.append(target)
                 theirs.append(value)
-                continue
-            if target._batch_size != node._batch_size and _lost_rows(target, node):
-                return False
-            if not pair_plain(target, value, mine, theirs, exact, by_ndim):
+            elif target._batch_size != size and target._batch_size[: len(size)] != size:
+                return False  # It was resized on its own.
+            elif target._is_objects and value._is_objects:
+                objects.append((target, value))
+            elif not pair_plain(target, value, mine, theirs, objects, exact, by_member):
                 return False
     except (AttributeError, KeyError):  # A leaf of another kind, or a key that is missing.
         return False
     return True
-
-
-def _lost_rows(level: Node, parent: Node) -> bool:
-    """Tell whether a nested level was resized on its own."""
-    return level._batch_size[: len(parent._batch_size)] != parent._batch_size
 
 
 def needs_no_graph(leaves: list[Tensor]) -> bool:
@@ -69,88 +77,114 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
     """
     if is_compiling() or in_transform():
         return False
-    return not (torch.is_grad_enabled() and any_requires_grad(*leaves))
+    return not (_is_grad_enabled() and any_requires_grad(*leaves))
 
 
-def copy_each(targets: list[Tensor], values: list[Tensor], non_blocking: bool) -> bool:
-    """Copy ordinary tensors in one kernel, if none can be refused or shares its memory."""
-    # The list kernel has no derivative, for what it reads or for what it overwrites.
-    if not needs_no_graph(targets + values):
+def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) -> bool:
+    """Write into some rows of each container: a container of their size, or a number."""
+    if is_dynamo_compiling():
         return False
-    try:
-        if not all(map(Tensor.is_same_size, targets, values)):
-            return False
-        if not (take_any_write(targets) and are_apart(targets, values)):
-            return False
-        _copy_each(targets, values, non_blocking)
-    except RuntimeError:  # There is no leaf, or a sparse or nested one.
-        return False
-    return True
-
-
-def copy_one(target: Tensor, value: Tensor, non_blocking: bool) -> bool:
-    """Act as ``copy_each`` for one tensor, which torch itself takes whole or not at all."""
-    try:
-        if not has_addresses() or target.shape != value.shape or target.is_inference():
-            return False
-        read = value.untyped_storage()
-        may_share = read is target.untyped_storage() or not read.resizable()
-        if may_share and overlapping([target], [value]):
-            return False
-        target.copy_(value, non_blocking)
-    except RuntimeError:  # The general path names the key.
-        return False
-    return True
-
-
-def copy_plain(node: Node, source: Node, non_blocking: bool) -> bool:
-    """Copy ``source`` into ``node``."""
     targets: list[Tensor] = []
     values: list[Tensor] = []
+    objects: list[tuple[Any, Any]] = []
+    steps: list[Callable[[], object]] = []
+    try:
+        for node, rows, source in writes:
+            start, is_number = len(targets), type(source) in NUMBERS
+            if not is_number and source._batch_size != rows.size:
+                return False
+            other = node if is_number else source
+            if not pair_plain(node, other, targets, values, objects, False, not rows.items):
+                return False
+            if is_number:
+                values[start:] = _scalars(source, targets[start:])
+            elif objects:
+                steps += [target._checked_write(rows, value) for target, value in objects]
+                objects.clear()
+            if rows.advanced:
+                if len(writes) > 1 or not _can_scatter(targets, values, rows, is_number):
+                    return False
+            elif rows.items:
+                targets[start:] = map(rows.fn, targets[start:])
+        if not targets or not (rows.advanced or _can_copy(targets, values, is_number)):
+            return False
+        if steps and any([leaf.is_nested for leaf in targets]):
+            return False
+        if not (steps or rows.advanced):
+            _copy_each(targets, values, non_blocking)  # It refuses a nested tensor at the start.
+            return True
+    except (AttributeError, IndexError, OverflowError, RuntimeError):
+        return False
+    for step in steps:  # Stored objects can still fail, and so go first.
+        step()
+    if rows.advanced:
+        rows.scatter(targets, values)
+    else:
+        _copy_each(targets, values, non_blocking)
+    return True
+
+
+def copy_each(targets: list[Any], values: Sequence[Any], non_blocking: bool) -> bool:
+    """Act as ``write_plainly`` on leaves that are paired already."""
+    if is_dynamo_compiling() or not ORDINARY.issuperset(map(type, [*targets, *values])):
+        return False
+    try:
+        if not _can_copy(targets, list(values), False):
+            return False
+        _copy_each(targets, values, non_blocking)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _can_copy(targets: list[Tensor], values: list[Tensor], are_scalars: bool) -> bool:
     return (
-        source._batch_size == node._batch_size
-        and pair_plain(node, source, targets, values, False, False)
-        and copy_each(targets, values, non_blocking)
+        not in_transform()
+        # The list kernel has no derivative, for what it reads or for what it overwrites.
+        and not (_is_grad_enabled() and any_requires_grad(*targets, *values))
+        and take_any_write(targets)
+        and (are_scalars or (all(map(_same_size, targets, values)) and are_apart(targets, values)))
     )
 
 
-def copy_rows_plain(node: Node, source: Node, item: Any, size: Size, non_blocking: bool) -> bool:
-    """Copy ``source`` into the views ``leaf[item]``, of batch size ``size``, if it fits."""
-    leaves: list[Tensor] = []
-    values: list[Tensor] = []
-    if source._batch_size != size or not pair_plain(node, source, leaves, values, False, False):
-        return False
-    try:
-        views = [leaf[item] for leaf in leaves] if has_addresses() else []
-    except (IndexError, RuntimeError):
-        return False
-    return len(views) > 0 and copy_each(views, values, non_blocking)
+def _scalars(number: complex, leaves: list[Tensor]) -> list[Tensor]:
+    dtypes = [leaf.dtype for leaf in leaves]
+    scalars = {dtype: torch.tensor(number, dtype=dtype, device="cpu") for dtype in set(dtypes)}
+    return [scalars[dtype] for dtype in dtypes]
 
 
-def scatter_plain(node: Node, source: Node, rows: Index) -> bool:
-    """Write ``source`` into the ``rows`` of an advanced index, if no leaf needs converting."""
-    targets: list[Tensor] = []
-    values: list[Tensor] = []
-    if source._batch_size != rows.size or not pair_plain(
-        node, source, targets, values, False, False
-    ):
-        return False
-    if not needs_no_graph(targets + values):
-        return False
-    before, after, items = rows.ndim, len(rows.size), rows.items
-    picks = [item for item in items if isinstance(item, Tensor)]
-    try:
-        for target, value in zip(targets, values):
-            if (
-                target.dtype is not value.dtype
-                or target.device != value.device
-                or target.shape[before:] != value.shape[after:]
-            ):
-                return False
-        if not (take_any_write(targets) and are_apart(targets, values + picks)):
+def _can_scatter(targets: list[Tensor], values: list[Tensor], rows: Index, scalars: bool) -> bool:
+    """Tell whether no value has to be converted, as a scatter does not."""
+    before, after = rows.ndim, len(rows.size)
+    for target, value in zip(targets, values):
+        if target.dtype is not value.dtype:
             return False
-        for target, value in zip(targets, values):
-            target[items] = value
-    except (IndexError, RuntimeError):
+        if not scalars and tuple(target.shape)[before:] != tuple(value.shape)[after:]:
+            return False
+    picks = [item for item in rows.items if isinstance(item, Tensor)]
+    leaves = targets + values
+    on_cpu = all([tensor.is_cpu for tensor in leaves])
+    if not (on_cpu or len({leaf.device for leaf in leaves}) == 1) or not needs_no_graph(leaves):
+        return False
+    rows.check_bounds()
+    return take_any_write(targets) and are_apart(targets, values + picks)
+
+
+def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
+    """Copy into one tensor, or a view of it, which torch itself takes whole or not at all."""
+    if type(target) not in ORDINARY or type(value) not in ORDINARY or is_dynamo_compiling():
+        return False
+    try:
+        read = value.untyped_storage()
+        may_share = read is target.untyped_storage() or not read.resizable()
+        if (may_share and not are_apart([target], [value])) or target.is_inference():
+            return False
+        if _is_grad_enabled() and any_requires_grad(target, value):
+            return False
+        rows = target if index is ... else target[index]
+        if not _same_size(rows, value):
+            return False
+        rows.copy_(value, True) if non_blocking else rows.copy_(value)
+    except (IndexError, RuntimeError):  # Inside a transform, a tensor has no storage.
         return False
     return True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Size, Tensor
+from torch.nn import Parameter
 
 from tensordict_core._index import Index
 from tensordict_core._move import Names
@@ -24,6 +25,9 @@ T = TypeVar("T")
 Entry: TypeAlias = Any
 # A string names an entry. An integer is the position of a member in a lazy stack.
 Parts: TypeAlias = dict[Any, Entry]
+
+# The classes of tensor that torch's functions and list kernels treat as they treat a plain one.
+ORDINARY: set[type] = {Tensor, Parameter}
 
 
 class Stub(NamedTuple):
@@ -110,6 +114,10 @@ class Storage:
     def _outline(self) -> dict[str, Entry | Stub]:
         """Act as ``_entries``, with the stubs of ``_describe``."""
         return {key: self._describe(key) for key in self._keys()}
+
+    def _skeleton(self) -> dict[str, Entry]:
+        """Act as ``_outline`` for a caller that only tells nested levels from leaves."""
+        return self._outline()
 
     def _get_at(self, key: str, index: Index) -> Entry:
         """Return some rows of a leaf that exists. ``index`` covers its leading dimensions."""

@@ -17,7 +17,9 @@ def take_any_write(leaves: list[Tensor]) -> bool:
     """Tell quickly whether ordinary tensors pass ``check_writable``, gradients aside."""
     if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, leaves)):
         return False
-    return all(map(Tensor.is_contiguous, leaves)) or not any(map(overlaps_itself, leaves))
+    if all(map(Tensor.is_contiguous, leaves)) or all(map(all, map(Tensor.stride, leaves))):
+        return True
+    return not any(map(overlaps_itself, leaves))
 
 
 def check_writable(leaf: Tensor, needs_grad: bool, whole: bool = True) -> None:

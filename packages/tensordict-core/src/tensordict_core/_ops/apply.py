@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._arguments import (
     NO_DEFAULT,
@@ -23,16 +24,20 @@ from tensordict_core._index import whole
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import counterparts
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.densify import Densify
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import row_count
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch, like_source
 from tensordict_keys import KeyPath, key_tree, missing_key_error, shortest_key
 
+_same_size = Tensor.is_same_size
 
-@dataclass
+
+@dataclass(slots=True)
 class Job:
     """What ``apply`` was asked for. It is the same at every level."""
 
@@ -111,7 +116,7 @@ class Apply(Densify):
             and device is names is NO_DEFAULT
             and batch_size is filter_empty is out is None
         ):
-            result: Self = self._map_checked(fn)
+            result: Self = self._applied(Job(fn), (), ())
             return result
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)
@@ -126,10 +131,6 @@ class Apply(Densify):
         """Act as ``apply`` with ``inplace=True``, and return this container."""
         self.apply(fn, *others, inplace=True, **kwargs)
         return self
-
-    def _map_checked(self, fn: Callable[[Tensor], Any]) -> Any:
-        """Do ``apply`` with no option."""
-        return self._applied(Job(fn), (), ())
 
     def _run_job(self, job: Job, others: Sequence[Any], names: Any, lock: bool, out: Any) -> Self:
         if job.device is not NO_DEFAULT:
@@ -175,25 +176,45 @@ class Apply(Densify):
             result = containers.dense._of(entries, size, None, None)
         else:
             result = self._like(entries, size, device, names)
-        mine = self._dense_entries() if self._stack_dim is not None else self._parts()
-        wrote = False
-        direct = job.is_leaf is None and not job.named and len(others) == 0
-        for key, value in mine.items():
-            try:
-                if direct and type(value) is Tensor:
-                    new = job.fn(value)
+        mine = self._parts() if self._stack_dim is None else self._dense_entries()
+        fn, wrote = job.fn, False
+        # A result that is shaped like its leaf, or has its rows, can be stored as it is.
+        is_checked = not (job.inplace or job.batch_size is not None or is_dynamo_compiling())
+        rows = size[0] if len(size) == 1 else 0
+        is_direct = len(others) == 0 and not job.named and job.is_leaf is None
+        calls = (
+            None if is_direct or is_dynamo_compiling() else _arguments(job, mine, others, prefix)
+        )
+        try:
+            for key, value in mine.items():
+                arguments = None if calls is None else next(calls)
+                if (is_direct or arguments) and (type(value) is Tensor or type(value) in ORDINARY):
+                    new = fn(*arguments) if arguments else fn(value)
+                    if (
+                        is_checked
+                        and type(new) is Tensor
+                        and (row_count(new) == rows if rows else _same_size(new, value))
+                        and (device is None or new.device == device)
+                    ):
+                        entries[key], wrote = new, True
+                        continue
+                elif is_direct and not job.call_on_nested and type(value) is containers.dense:
+                    new = value._applied(job, others, prefix)
                 else:
                     new = _result_for(job, key, value, others, prefix, size)
                 if new is None:
                     continue
                 wrote = True
-                if not job.inplace:
+                if job.inplace:
+                    if new is not value or (self._remote and not is_non_tensor(value)):
+                        entries[key] = self._as_source({key: new}, size)._get(key)
+                elif _is_level_like(new, result):
+                    entries[key] = new
+                else:
                     entries[key] = result._admit(key, new, BLOCKING)
-                elif new is not value or (self._remote and not is_non_tensor(value)):
-                    entries[key] = self._as_source({key: new}, size)._get(key)
-            except Exception as error:
-                blame(error, key, value)
-                raise
+        except Exception as error:
+            blame(error, key, value)
+            raise
         if not wrote and (
             job.filter_empty or (job.filter_empty is None and not self._has_no_leaf())
         ):
@@ -222,6 +243,32 @@ class Apply(Densify):
             for at, (member, new) in enumerate(zip(members, results, strict=True))
         }
         return self._rebuild(parts, device)
+
+
+def _is_level_like(entry: Any, level: Any) -> bool:
+    return (
+        type(entry) is type(level) is containers.dense
+        and entry._batch_size == level._batch_size
+        and entry._device == level._device
+        and entry._names == level._names
+    )
+
+
+def _arguments(
+    job: Job, entries: dict[str, Any], others: Sequence[Any], prefix: KeyPath
+) -> Iterator[tuple[Any, ...]] | None:
+    """Return what ``fn`` would take for each entry, if it is a tensor that all the others have."""
+    columns: list[Iterable[Any]] = [entries.values()]
+    for other in others:
+        data = None if other is None else other._data
+        if data is None or not all(map(data.__contains__, entries)):
+            return None
+        columns.append([data[key] for key in entries])
+    if job.named:
+        columns.insert(
+            0, [(*prefix, k) for k in entries] if job.nested_keys and prefix else entries
+        )
+    return zip(*columns) if job.is_leaf is None else None
 
 
 def _is_shared_object(kind: type) -> bool:

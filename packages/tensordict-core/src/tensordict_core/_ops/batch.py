@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, Self, overload
 
@@ -186,13 +186,18 @@ class Batch(Locking):
         """Act as ``_fitted``, for the entry that takes the place of this one."""
         return self._fitted(size)
 
-    def _stacked(self) -> Self:
-        """Return a dense tree in memory. It shares the leaves that need no stacking."""
-        node = self._snapshot()
-        entries = {
-            key: value._stacked() if is_branch(value) else value
-            for key, value in node._dense_entries().items()
-        }
+    def _stacked(self, fn: Callable[[Tensor], Tensor] | None = None, objects: Any = None) -> Self:
+        """Return a dense tree in memory. It shares the leaves that need no stacking.
+
+        ``fn`` and ``objects`` are applied to its leaves, as by ``_map``.
+        """
+        node = self._snapshot() if self._remote else self
+        entries = {**node._dense_entries()}
+        for key, value in entries.items():
+            if type(value) is Tensor or not isinstance(value, Batch):
+                entries[key] = value if fn is None else fn(value)
+            else:
+                entries[key] = value._stacked(fn, objects)
         return node._like(entries, self._batch_size, self._device, self._names)
 
     def _dense_entries(self) -> dict[str, Entry]:

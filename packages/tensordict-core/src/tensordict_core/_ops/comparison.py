@@ -12,6 +12,7 @@ from torch import Tensor
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import counterparts
+from tensordict_core._node.pairs import pair_plain
 from tensordict_core._ops.elementwise import Kernel, compute
 from tensordict_core._ops.pointwise import Pointwise
 from tensordict_core._ops.selection import Selection
@@ -48,7 +49,16 @@ class Comparison(Pointwise):
             other = self._as_source(other, self._batch_size)
         if test not in (operator.eq, operator.ne):
             return self._computed(Kernel(test), other)
-        result: Self = compute(Selection.filter_non_tensor_data(self), Kernel(test), (other,), {})
+        objects: list[Any] = []
+        result: Self
+        if (
+            isinstance(other, Node)
+            and pair_plain(self, other, [], [], objects, True)
+            and not objects
+        ):
+            result = compute(self, Kernel(test), (other,), {})
+            return result
+        result = compute(Selection.filter_non_tensor_data(self), Kernel(test), (other,), {})
         if is_branch(other):
             size = result._batch_size
             mine = self if self._batch_size == size else self._expanded(size, spreads=False)
@@ -67,6 +77,8 @@ def _compare_objects(mine: Any, theirs: Any, result: Any, equal: bool) -> None:
     outline, their_outline = mine._outline(), theirs._outline()
     for key in {**outline, **their_outline}:
         value, other = outline.get(key), their_outline.get(key)
+        if type(value) is type(other) is Tensor:
+            continue
         if is_branch(value) and is_branch(other):
             _compare_objects(value, other, result._get(key), equal)
         elif any(is_non_tensor(class_of(entry)) for entry in (value, other)):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from tensordict_core._arguments import (
     NO_DEFAULT,
@@ -21,10 +23,15 @@ from tensordict_core._arguments import (
 from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import has_addresses
+from tensordict_core._node.pairs import needs_no_graph
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.casts import Casts
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import foreach
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import key_path, key_tree
+
+_clone_each = foreach("clone")
 
 
 class Copies(Casts):
@@ -56,6 +63,16 @@ class Copies(Casts):
         )
 
     def _cloned(self, objects: Callable[[Any], Any]) -> Self:
+        leaves: list[Tensor] = []
+        copies: list[tuple[Any, Any]] = []
+        if _clone_each is not None and not self._remote and not is_compiling():
+            self._collect(leaves, copies)
+            if not copies and ORDINARY.issuperset(map(type, leaves)) and needs_no_graph(leaves):
+                try:
+                    # ``next`` takes the old leaf as a default that it never needs.
+                    return self._map(partial(next, iter(_clone_each(leaves))), NO_DEFAULT, objects)
+                except RuntimeError:  # There is no leaf, or one that the list kernel refuses.
+                    pass
         return self._map(torch.clone, NO_DEFAULT, objects)
 
     def copy(self) -> Self:
@@ -72,6 +89,8 @@ class Copies(Casts):
             RuntimeError: If the members of a lazy stack differ in their keys, or in the shape of
                 a leaf.
         """
+        if (dense := self._stacked_if_plain()) is not None:
+            return dense
         node = self._snapshot()
         fresh = self._stack_dim is not None or self._reads_are_copies()
         entries = {}
@@ -98,10 +117,10 @@ class Copies(Casts):
         """
         if inplace and not canonical and self.is_contiguous():
             return self
-        fn = _canonical if canonical else _contiguous
-        source = self if inplace else self._stacked()
-        result = source._map(fn, objects=lambda column: column._contiguous())
-        return self._become(result) if inplace else result
+        fn = _canonical if canonical else Tensor.contiguous
+        if inplace:
+            return self._become(self._map(fn, NO_DEFAULT, _contiguous_objects))
+        return self._stacked(fn, _contiguous_objects)
 
     def is_contiguous(self) -> bool:
         """Tell whether every entry is stored as one contiguous tensor in memory."""
@@ -146,7 +165,7 @@ class Copies(Casts):
         parts = {}
         if recurse or self._stack_dim is not None:
             for key, value in self._layout().items():
-                if isinstance(value, Copies):
+                if type(value) is not Tensor and isinstance(value, Copies):
                     parts[key] = (
                         value._copy() if value._is_objects else value._emptied(recurse, device)
                     )
@@ -221,10 +240,14 @@ class Copies(Casts):
         empty_lazy: bool = False,
     ) -> Self:
         target = self._device if device is NO_DEFAULT else as_device(device)
-        options = {"dtype": dtype, "device": target, "layout": layout, "pin_memory": pin_memory}
+        given = {"dtype": dtype, "device": target, "pin_memory": pin_memory}
+        # Each keyword that torch has to parse costs as much as a small leaf.
+        options: dict[str, Any] = {name: value for name, value in given.items() if value}
+        with_layout, create = {**options, "layout": layout}, getattr(Tensor, method)
 
-        def make(leaf: Tensor, shape: Size) -> Tensor:
-            new: Tensor = getattr(leaf, method)(shape, *arguments, **options)
+        def make(leaf: Tensor, shape: Sequence[int]) -> Tensor:
+            keywords = options if leaf.layout is layout else with_layout
+            new: Tensor = create(leaf, shape, *arguments, **keywords)
             return new.requires_grad_() if requires_grad else new
 
         result: Self = self._modelled(make, len(self._batch_size), size, target, empty_lazy)
@@ -232,7 +255,7 @@ class Copies(Casts):
 
     def _modelled(
         self,
-        make: Callable[[Tensor, Size], Tensor],
+        make: Callable[[Tensor, Sequence[int]], Tensor],
         ndim: int,
         size: Size,
         device: torch.device | None,
@@ -253,11 +276,12 @@ class Copies(Casts):
             members = [containers.dense._of({}, inner, device, None) for _ in range(size[place])]
             return self._restack(members, place, None)
         entries: dict[str, Any] = {}
+        lengths = tuple(size)
         for key, value in self._dense_entries().items():
-            if isinstance(value, UnbatchedTensor):
+            if type(value) is not Tensor and isinstance(value, UnbatchedTensor):
                 entries[key] = for_batch(value.to(device, copy=True), batch_size)
             elif isinstance(value, Tensor):
-                entries[key] = make(value, Size((*size, *value.shape[ndim:])))
+                entries[key] = make(value, lengths + tuple(value.shape)[ndim:])
             else:
                 entries[key] = value._modelled(make, ndim, size, device, empty_lazy)
         extra = len(size) - ndim
@@ -270,8 +294,8 @@ def _deep_copy(column: Any) -> Any:
     return column._deep_copy()
 
 
-def _contiguous(leaf: Tensor) -> Tensor:
-    return leaf.contiguous()
+def _contiguous_objects(column: Any) -> Any:
+    return column._contiguous()
 
 
 def _canonical(leaf: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ blocks, one ``foreach`` kernel over the list of leaves, and a call per leaf.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +27,15 @@ from tensordict_core._node.overlap import (
     own_storages,
     window,
 )
-from tensordict_core._node.pairs import ORDINARY, needs_no_graph, pair_plain
+from tensordict_core._node.pairs import NUMBERS, needs_no_graph, pair_plain
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import check_broadcasts, check_writable, take_any_write
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach, in_transform
 from tensordict_core._unbatched import UnbatchedTensor
 
-_NUMBERS = (bool, int, float, complex)
+_FULL_PRECISION = ({torch.float32}, {torch.float64})
 
 
 class Kernel(NamedTuple):
@@ -43,11 +45,13 @@ class Kernel(NamedTuple):
         one: Does it to a tensor.
         many: Does it to a list of tensors, if torch can.
         fusable: It raises for no values, so it may also run over the padding between leaves.
+        takes_tensor_scalar: A number and a tensor of the leaf's dtype give the same result.
     """
 
     one: Callable[..., Any]
     many: Callable[..., Any] | None = None
     fusable: bool = False
+    takes_tensor_scalar: bool = False
 
 
 class Leading:
@@ -59,15 +63,18 @@ class Leading:
 
 def kernel(name: str, fusable: bool = True) -> Kernel:
     """Return the kernel of the tensor method ``name``."""
-    return Kernel(lambda leaf, *a, **k: getattr(leaf, name)(*a, **k), foreach(name), fusable)
+    is_arithmetic = name.rstrip("_") in ("add", "sub", "mul", "div")
+    return Kernel(getattr(Tensor, name), foreach(name), fusable, is_arithmetic)
 
 
 def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return a new tree of results. Batch sizes that differ are broadcast."""
     if node._is_objects and operands and not isinstance(operands[0], Leading):
         raise no_arithmetic_error()
+    if (op.many is None or is_compiling()) and all([type(one) in NUMBERS for one in operands]):
+        return node._map(lambda leaf: op.one(leaf, *operands, **options))
     paired = _paired(node, operands)
-    if paired is not None:
+    if paired is not None and _have_same_ndim(node, *paired):
         return node._refill(iter(_run(node, op, *paired, options, None, True)))
     operands = [_as_operand(node, operand) for operand in operands]
     size = _common_size(node, operands)
@@ -87,29 +94,26 @@ def compute_in_place(
         raise no_arithmetic_error()
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
         return
-    copies: list[tuple[Any, Any]] = []
-    paired = _paired(node, operands) or _with_numbers(node, operands)
-    if paired is not None:
-        leaves, columns = paired
-    else:
-        operands = [_as_operand(node, operand) for operand in operands]
-        if (size := _common_size(node, operands)) != node._batch_size:
-            raise RuntimeError(
-                f"An in-place operation cannot grow the batch size {list(node._batch_size)} to "
-                f"{list(size)}."
-            )
-        leaves = []
-        node._collect(leaves, copies)
-        columns = [_column(node, operand, leaves) for operand in operands]
-    if paired is not None and _is_plain_write(leaves, columns):
-        _run(node, op, leaves, columns, options, None, True)
+    paired = _paired(node, operands)
+    if paired is not None and _is_plain_write(op, *paired, options):
+        _run(node, op, *paired, options, None, True)
         return
+    operands = [_as_operand(node, operand) for operand in operands]
+    if (size := _common_size(node, operands)) != node._batch_size:
+        raise RuntimeError(
+            f"An in-place operation cannot grow the batch size {list(node._batch_size)} to "
+            f"{list(size)}."
+        )
+    leaves: list[Tensor] = []
+    copies: list[tuple[Any, Any]] = []
+    node._collect(leaves, copies)
+    columns = [_column(node, operand, leaves) for operand in operands]
     _run_checked(node, op, leaves, columns, options)
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
 
-def _is_plain_write(leaves: list[Tensor], columns: list[Any]) -> bool:
+def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], options: Any) -> bool:
     """Tell quickly whether ordinary leaves are all taken or all refused, and share no memory."""
     values = columns[0] if columns and type(columns[0]) is list else []
     tensors = leaves + values
@@ -124,10 +128,15 @@ def _is_plain_write(leaves: list[Tensor], columns: list[Any]) -> bool:
             return False
     except RuntimeError:  # There is a sparse or a nested tensor.
         return False
-    if not all(tensor.is_cpu for tensor in tensors) and len({t.device for t in tensors}) > 1:
+    if not all([tensor.is_cpu for tensor in tensors]) and len({t.device for t in tensors}) > 1:
+        return False
+    dtypes = [leaf.dtype for leaf in leaves]
+    if values and dtypes != [value.dtype for value in values]:
         return False
     # With one dtype, the first leaf is refused if any is.
-    return len({tensor.dtype for tensor in tensors}) == 1
+    if len(set(dtypes)) == 1:
+        return True
+    return _accepts_dtypes(op, list(dict(zip(dtypes, leaves)).values()), columns, options)
 
 
 def _run_checked(
@@ -197,37 +206,34 @@ def _sample(value: Any) -> Any:
 
 
 def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
-    """Return the leaves and the operands in one walk, if a plain twin is followed by numbers."""
-    if (
-        not operands
-        or not isinstance(other := operands[0], Node)
-        or other._batch_size != node._batch_size
-    ):
-        return None
-    for operand in operands[1:]:
-        if type(operand) not in _NUMBERS:
+    """Return the leaves and the operands in one walk, for numbers after at most one plain twin."""
+    other = operands[0] if operands and isinstance(operands[0], Node) else None
+    numbers = operands if other is None else operands[1:]
+    for operand in numbers:
+        if type(operand) not in NUMBERS:
             return None
     mine: list[Tensor] = []
+    if other is None:
+        copies: list[tuple[Any, Any]] = []
+        if node._remote or is_compiling():
+            return None
+        node._collect(mine, copies)
+        return None if copies or not ORDINARY.issuperset(map(type, mine)) else (mine, [*numbers])
     theirs: list[Tensor] = []
-    return (
-        (mine, [theirs, *operands[1:]])
-        if pair_plain(other, node, theirs, mine, True, bool(node._batch_size))
-        else None
-    )
-
-
-def _with_numbers(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
-    """Act as ``_paired``, if all the operands are numbers."""
-    if node._remote or is_compiling() or not all(type(one) in _NUMBERS for one in operands):
+    if other._batch_size != node._batch_size or not pair_plain(other, node, theirs, mine, [], True):
         return None
-    leaves: list[Tensor] = []
-    copies: list[tuple[Any, Any]] = []
-    node._collect(leaves, copies)
-    return None if copies or not ORDINARY.issuperset(map(type, leaves)) else (leaves, [*operands])
+    return mine, [theirs, *numbers]
+
+
+def _have_same_ndim(node: Any, leaves: list[Tensor], columns: list[Any]) -> bool:
+    """Tell whether torch would pair no batch dimension with a feature dimension."""
+    if not node._batch_size or not columns or type(columns[0]) is not list:
+        return True
+    return [leaf.ndim for leaf in leaves] == [value.ndim for value in columns[0]]
 
 
 def _as_operand(node: Any, operand: Any) -> Any:
-    if isinstance(operand, (Node, Tensor, *_NUMBERS)):
+    if isinstance(operand, (Node, Tensor, *NUMBERS)):
         return operand
     if isinstance(operand, Mapping):
         return containers.dense(operand, node._batch_size)
@@ -315,7 +321,7 @@ def _run(
 ) -> Any:
     if op.many is not None and chosen is None and _suits_foreach(leaves, columns, ordinary):
         try:
-            return op.many(leaves, *columns, **options)
+            return op.many(leaves, *_with_tensor_scalar(op, leaves, columns), **options)
         except TypeError:
             pass  # No such overload: nothing has run.
         except RuntimeError as error:
@@ -323,14 +329,27 @@ def _run(
             if not any(leaf.is_nested or leaf.layout is not torch.strided for leaf in leaves):
                 _blame_by_trial(error, node, op, leaves, columns, options)
                 raise
-    results = []
+    order = range(len(leaves)) if chosen is None else chosen
+    lists = [leaves, *[c if type(c) is list else [c] * len(leaves) for c in columns]]
+    rows = zip(*lists) if chosen is None else [[items[at] for items in lists] for at in chosen]
+    results, one = [], partial(op.one, **options) if options else op.one
     try:
-        for at in range(len(leaves)) if chosen is None else chosen:
-            results.append(op.one(leaves[at], *_row(columns, at), **options))
+        for row in rows:
+            results.append(one(*row))
     except Exception as error:
-        blame_path(error, node._named_leaves()[at][0], leaves[at], *_row(columns, at))
+        blame_path(error, node._named_leaves()[order[len(results)]][0], *row)
         raise
     return results
+
+
+def _with_tensor_scalar(op: Kernel, leaves: list[Tensor], columns: list[Any]) -> list[Any]:
+    """Make a tensor of a number once. A list kernel would do so for each leaf on the CPU."""
+    if not op.takes_tensor_scalar or type(number := columns[0]) not in (int, float):
+        return columns
+    dtypes = {leaf.dtype for leaf in leaves}
+    if dtypes not in _FULL_PRECISION or not leaves[0].is_cpu or not abs(number) < 2**63:
+        return columns
+    return [[torch.scalar_tensor(number, dtype=dtypes.pop(), device="cpu")] * len(leaves)]
 
 
 def _row(columns: list[Any], at: int) -> list[Any]:
@@ -343,7 +362,7 @@ def _suits_foreach(leaves: list[Tensor], columns: list[Any], ordinary: bool) -> 
         return False
     for column in (leaves, *columns):
         if type(column) is not list:
-            if type(column) not in _NUMBERS:
+            if type(column) not in NUMBERS:
                 return False
         elif not ((ordinary or ORDINARY.issuperset(map(type, column))) and needs_no_graph(column)):
             return False
@@ -375,7 +394,7 @@ def _run_fused(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str
     for operand in operands:
         if isinstance(operand, Node) and operand._packed is not None:
             blocks.append(operand._packed)
-        elif type(operand) not in _NUMBERS:
+        elif type(operand) not in NUMBERS:
             return False
     runs = node._packed.runs(blocks)
     if runs is None:

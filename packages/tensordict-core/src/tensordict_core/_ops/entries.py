@@ -13,6 +13,7 @@ from tensordict_core._index import whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import copy_one
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.writes import Writes
 from tensordict_core._ragged import read_ragged
@@ -136,11 +137,10 @@ class Entries(Writes):
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit the entry.
         """
-        path = key_path(key)
-        parent = self._branch(path[:-1])
-        if parent is None or path[-1] not in parent._keys():
-            raise self._missing(path)
-        parent._set_in_place(path[-1], item, non_blocking, may_add=False)
+        parent, name = self._parent_of(key)
+        if parent is None or name not in (parent._data or parent._keys()):
+            raise self._missing(key_path(key))
+        parent._set_in_place(name, item, non_blocking, False)
         return self
 
     def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
@@ -222,6 +222,13 @@ class Entries(Writes):
             raise KeyError("popitem(): the tensordict is empty")
         return keys[-1], self.pop(keys[-1])
 
+    def _parent_of(self, key: NestedKey) -> tuple[Any, str]:
+        """Return the level that a key leads to, or ``None``, and the last part of the key."""
+        if type(key) is str:
+            return self, key
+        path = key_path(key)
+        return self._branch(path[:-1]), path[-1]
+
     def _holders_of(self, path: KeyPath) -> list[Any]:
         """Return the levels that really store ``path``: one, or one per member of a lazy stack."""
         if self._stack_dim is not None:
@@ -280,7 +287,7 @@ class Entries(Writes):
             # The new levels are built aside, so that a refused value leaves none behind.
             value = {path[1:]: value}
         elif inplace and key in self._keys():
-            self._set_in_place(key, value, non_blocking, may_add=True)
+            self._set_in_place(key, value, non_blocking, True)
             return
         if self._locked:
             raise locked_error()
@@ -289,8 +296,10 @@ class Entries(Writes):
         self._put(key, entry)
 
     def _set_in_place(self, key: str, value: Any, non_blocking: bool, may_add: bool) -> None:
-        source = self._as_source({key: value}, self._batch_size)
-        self._write(whole(self._batch_size), source, may_add, non_blocking)
+        data = self._data
+        if data is None or not copy_one(data.get(key), ..., value, non_blocking):
+            source = self._as_source({key: value}, self._batch_size)
+            self._write(whole(self._batch_size), source, may_add, non_blocking)
 
     def _as_source(self, values: Mapping[Any, Any], size: Size) -> Any:
         """Return ``values`` as a tensordict of batch size ``size``, to be copied into this one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from types import EllipsisType
 from typing import Any, Self, TypeAlias, overload
 
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch import Size, Tensor
 
-from tensordict_core._arguments import NO_DEFAULT, check_tensor
+from tensordict_core._arguments import check_tensor
 from tensordict_core._first_class_dims import bound_to_dims
-from tensordict_core._index import EVERYTHING, Index, parse_index
+from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_rows_plain, scatter_plain
+from tensordict_core._node.pairs import copy_one
 from tensordict_core._node.protocol import Stub
 from tensordict_core._node.tree import can_replace_leaves, replace_leaves
 from tensordict_core._ops.admission import starts_with
@@ -31,6 +32,8 @@ _Item: TypeAlias = (
     "int | slice | EllipsisType | range | list[Any] | Tensor | np.ndarray[Any, Any] | None"
 )
 Rows: TypeAlias = "_Item | tuple[_Item, ...]"
+
+_ROWS_AT_ONCE = 64
 
 
 class Indexing(Renaming):
@@ -88,7 +91,13 @@ class Indexing(Renaming):
 
     def _each_row(self) -> Iterator[Self]:
         size = self._batch_size
-        return (self._index(parse_index(row, size)) for row in range(size[0]))
+        if self._data is None:
+            yield from (self._index(parse_index(row, size)) for row in range(size[0]))
+            return
+        # Cutting is twice as quick as indexing. A few rows at a time keep the first one near.
+        for start in range(0, size[0], _ROWS_AT_ONCE):
+            rows: Any = self[start : start + _ROWS_AT_ONCE] if size[0] > _ROWS_AT_ONCE else self
+            yield from rows._cut(0, None)
 
     def __bool__(self) -> bool:
         raise RuntimeError(
@@ -98,14 +107,16 @@ class Indexing(Renaming):
 
     def get_at(self, key: NestedKey, index: Rows, default: Any = None) -> Any:
         """Return ``td.get(key)[index]``, or ``default``. A file or a store reads no more."""
-        path = key_path(key)
-        entry = self._require_outline(path) if default is NO_DEFAULT else self._look_at(path)
+        parent, name = self._parent_of(key)
+        is_remote = parent is not None and parent._remote
+        entry = (
+            None if parent is None else parent._describe(name) if is_remote else parent._get(name)
+        )
         if entry is None:
-            return default
-        parent = self._branch(path[:-1])
-        if type(entry) is Stub and parent._remote:
-            return parent._get_at(path[-1], parse_index(index, entry.shape))
-        return parent._get(path[-1])[index]
+            return self.get(key, default)
+        if type(entry) is Stub:
+            return parent._get_at(name, parse_index(index, entry.shape))
+        return entry[index]
 
     def set_at_(
         self, key: NestedKey, value: Any, index: Rows, *, non_blocking: bool = False
@@ -123,40 +134,37 @@ class Indexing(Renaming):
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit.
         """
-        path = key_path(key)
-        entry = self._require_outline(path)
+        parent, name = self._parent_of(key)
+        data = None if parent is None else parent._data
+        if data and is_basic(index) and copy_one(data.get(name), index, value, non_blocking):
+            return self
+        entry = self._require_outline(key_path(key))
         if is_branch(entry):
             entry._write_rows(index, value, may_add=False, non_blocking=non_blocking)
             return self
-        parent = self._branch(path[:-1])
         objects = is_non_tensor(class_of(entry))
         by_batch = objects or (isinstance(entry, Tensor) and entry.is_nested)
         rows = parse_index(index, parent._batch_size if by_batch else entry.shape).for_writing()
         if objects:
-            value = parent._as_source({path[-1]: value}, rows.size)._get(path[-1])
+            value = parent._as_source({name: value}, rows.size)._get(name)
         elif isinstance(value, (list, tuple, np.ndarray)):
             value = as_entry(without_rounding(value, entry))
-        parent._run_plan(
-            lambda plan: parent._plan_entry(path[-1], rows, value, plan, False), False, non_blocking
-        )
+        parent._write_leaf(name, rows, value, non_blocking)
         return self
+
+    def _write_leaf(self, key: str, rows: Index, value: Any, non_blocking: bool) -> None:
+        fill = partial(self._plan_entry, key, rows, value, aligned=False)
+        self._run_plan(fill, False, non_blocking)
 
     def _write_rows(
         self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
     ) -> None:
         rows = parse_index(index, self._batch_size)
-        if not rows.advanced:
-            if not isinstance(value, Node) or not copy_rows_plain(
-                self, value, rows.items, rows.size, non_blocking
-            ):
-                self._write(rows, self._rows_from(value, rows), may_add, non_blocking)
-            return
-        value = self._rows_from(value, rows)
-        if is_branch(value) and (last := rows.last_of_repeats()) is not None:
+        if type(value) is not type(self) or value._batch_size != rows.size:
+            value = self._rows_from(value, rows)
+        if rows.advanced and is_branch(value) and (last := rows.last_of_repeats()) is not None:
             value = value._read(last.over(value._batch_size))
-        rows.check_bounds()
-        if not isinstance(value, Node) or not scatter_plain(self, value, rows):
-            self._write(rows, value, may_add, non_blocking)
+        self._write(rows, value, may_add, non_blocking)
 
     def _rows_from(self, value: Any, rows: Index) -> Any:
         """Return what a user assigns to ``rows`` as a container of their size, or as a tensor."""
@@ -222,6 +230,8 @@ class Indexing(Renaming):
             grown,
             spreads=spreads and extra > 0,
         )
+        if not grown:
+            move.quick = lambda leaf: leaf.expand(*lengths[:extra], *leaf.shape)
         return self._rebatch(move)
 
     def _along(self, dim: int, item: Any) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, check_container, is_branch
-from tensordict_core._node.protocol import Entry
+from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._ops.split import Split
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
+
+_STACK, _CAT = torch.stack, torch.cat
 
 
 class Join(Split):
@@ -137,7 +139,7 @@ class Join(Split):
         """Stack ``items``, of which this container is the first."""
         old = self._batch_size
         same_size = [item._batch_size for item in items].count(old) == len(items)
-        if (inner := _shared_stack_dim(items)) is not None and same_size:
+        if same_size and (inner := _shared_stack_dim(items)) is not None:
             groups = zip(*[item._members() for item in items], strict=True)
             place = dim if dim <= inner else dim - 1
             members = [group[0]._stack(list(group), place, lazily_if_needed) for group in groups]
@@ -149,14 +151,9 @@ class Join(Split):
             raise RuntimeError(
                 f"stacking tensordicts requires them to have congruent batch sizes, got {sizes}"
             )
-        size = Size((*old[:dim], len(items), *old[dim:]))
-        entries = {
-            key: stack_entries(key, values, dim, size, lazily_if_needed)
-            for key, values in _columns(items, "stack")
-        }
-        names = _common_names(items)
-        names = names and (*names[:dim], None, *names[dim:])
-        return self._like(entries, size, _common_device(items), names)
+        lengths = list(old)
+        lengths.insert(dim, len(items))
+        return self._joined(items, _STACK, dim, Size(lengths), lazily_if_needed)
 
     def _cat(self, items: list[Any], dim: int) -> Any:
         """Concatenate ``items``, of which this container is the first."""
@@ -171,9 +168,46 @@ class Join(Split):
             groups = zip(*[item._members() for item in items], strict=True)
             members = [group[0]._cat(list(group), dim - (dim > inner)) for group in groups]
             return self._restack(members, inner, self._name_of(inner))
-        columns = _columns(items, "concatenate")
-        entries = {key: cat_entries(key, values, dim, size) for key, values in columns}
-        return self._like(entries, size, _common_device(items), _common_names(items))
+        return self._joined(items, _CAT, dim, size)
+
+    def _joined(
+        self, items: list[Any], join: Any, dim: int, size: Size, lazily_if_needed: bool = False
+    ) -> Any:
+        """Join levels that are known to give the batch size ``size``, key by key."""
+        rows = [item._data or item._dense_entries() for item in items]
+        entries, old, dense = {**rows[0]}, self._batch_size, containers.dense
+        for row in rows:
+            if len(row) != len(entries):
+                raise _exclusive_error(rows, join)
+        for key, first in entries.items():
+            values, joined = [], None
+            try:
+                for row in rows:
+                    values.append(row[key])
+            except KeyError:
+                raise _exclusive_error(rows, join) from None
+            if type(first) is Tensor or type(first) in ORDINARY:
+                try:
+                    joined = join(values, dim) if dim else join(values)
+                    if join is _CAT and joined.shape[dim] != size[dim]:
+                        joined = None  # An unbatched tensor is among them.
+                except (RuntimeError, TypeError):
+                    pass  # They are nested, or the long way says what is wrong.
+            elif type(first) is dense and first._batch_size == old and not lazily_if_needed:
+                for value, item in zip(values, items):
+                    if type(value) is not dense or value._batch_size != item._batch_size:
+                        break
+                else:
+                    joined = _under_key(key, first._joined, values, join, dim, size)
+            if joined is None and join is _CAT:
+                joined = _under_key(key, _cat_entries, values, dim, size)
+            elif joined is None:
+                joined = stack_entries(key, values, dim, size, lazily_if_needed)
+            entries[key] = joined
+        names = self._names and _common_names(items)
+        if names and join is _STACK:
+            names = (*names[:dim], None, *names[dim:])
+        return self._like(entries, size, self._device and _common_device(items), names)
 
     def _model_of(self, items: list[Any]) -> Any:
         """Return a container of the class that the join of ``items``, this one first, has."""
@@ -201,17 +235,20 @@ def stack_entries(
         raise
 
 
-def cat_entries(key: str, values: list[Entry], dim: int, size: Size) -> Entry:
-    """Concatenate the entries under one key, for a container of batch size ``size``."""
+def _cat_entries(values: list[Entry], dim: int, size: Size) -> Entry:
     first = values[0]
+    _check_kinds(values)
+    if isinstance(first, Join):
+        return first._cat(values, dim)
+    if isinstance(first, UnbatchedTensor):
+        return one_unbatched(values, size)
+    is_nested = any(value.is_nested for value in values)
+    return cat_nested(values, dim) if is_nested else torch.cat(values, dim)
+
+
+def _under_key(key: str, join: Callable[..., Entry], values: list[Entry], *arguments: Any) -> Entry:
     try:
-        _check_kinds(values)
-        if isinstance(first, Join):
-            return first._cat(values, dim)
-        if isinstance(first, UnbatchedTensor):
-            return one_unbatched(values, size)
-        is_nested = any(value.is_nested for value in values)
-        return cat_nested(values, dim) if is_nested else torch.cat(values, dim)
+        return join(values, *arguments)
     except Exception as error:
         blame(error, key, *values[:2])
         raise
@@ -235,19 +272,11 @@ def _check_kinds(values: list[Any]) -> None:
         raise MixedKindsError(f"Cannot join entries of different kinds: {', '.join(names)}.")
 
 
-def _columns(items: list[Any], verb: str) -> list[tuple[str, list[Entry]]]:
-    """Return each key with its entry in every item."""
-    rows = [item._dense_entries() for item in items]
-    first = rows[0]
-    if [len(row) for row in rows].count(len(first)) == len(rows):
-        try:
-            return [(key, [row[key] for row in rows]) for key in first]
-        except KeyError:
-            pass
-    odd = sorted(set().union(*rows) - set(first).intersection(*rows))
-    raise ExclusiveKeysError(
-        f"The sets of keys in the tensordicts to {verb} are exclusive: not all have {odd}. "
-        "lazy_stack() and maybe_dense_stack() accept that."
+def _exclusive_error(rows: list[dict[str, Entry]], join: Any) -> Exception:
+    odd = sorted(set().union(*rows) - set(rows[0]).intersection(*rows))
+    return ExclusiveKeysError(
+        f"The sets of keys in the tensordicts to {'stack' if join is _STACK else 'concatenate'} "
+        f"are exclusive: not all have {odd}. lazy_stack() and maybe_dense_stack() accept that."
     )
 
 
@@ -263,7 +292,9 @@ def cat_size(items: list[Any], dim: int) -> Size:
             raise RuntimeError(
                 f"Cannot concatenate the batch sizes {list(first)} and {list(size)} along {dim}."
             )
-    return Size((*first[:dim], sum([size[dim] for size in sizes]), *first[dim + 1 :]))
+    lengths = list(first)
+    lengths[dim] = sum([size[dim] for size in sizes])
+    return Size(lengths)
 
 
 def _stack_tensors(key: str, values: list[Tensor], dim: int) -> Tensor:

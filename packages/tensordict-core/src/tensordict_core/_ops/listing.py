@@ -50,11 +50,16 @@ class Listing(Entries):
             >>> list(TensorDict({"arm": {"angle": 0.5}, "step": 3}).keys(include_nested=True))
             [('arm', 'angle'), 'arm', 'step']
         """
-        if include_nested and leaves_only and is_leaf is None and not sort:
-            return LeafKeys(self)
         if not (include_nested or leaves_only or sort):
-            return TopKeys(self)
-        return Keys(self, include_nested, leaves_only, is_leaf, sort)
+            keys: Keys = TopKeys()
+        elif include_nested and leaves_only and is_leaf is None and not sort:
+            keys = LeafKeys()
+        else:
+            keys = Keys()
+            keys._nested, keys._leaves_only = include_nested, leaves_only
+            keys._is_leaf, keys._sort = is_leaf, sort
+        keys._node = self
+        return keys
 
     def items(
         self,
@@ -65,12 +70,12 @@ class Listing(Entries):
         sort: bool = False,
     ) -> Iterable[tuple[Any, Any]]:
         """Return each key with its entry. The arguments and the order are those of ``keys``."""
-        if include_nested and leaves_only and is_leaf is None and not sort:
-            return iter(leaf_items(self, (), []))
         if not (include_nested or leaves_only or sort):
             if self._data is None and distributed_checkpoint_asks():
                 raise mapping_error(self)
             return self._entries().items()
+        if include_nested and leaves_only and is_leaf is None and not sort:
+            return iter(leaf_items(self, (), []))
         return self._read_all(include_nested, leaves_only, is_leaf, sort)
 
     def values(
@@ -106,13 +111,12 @@ class Listing(Entries):
 
     def is_empty(self) -> bool:
         """Tell whether there is no leaf at any level."""
-        return not self._is_objects and self._has_no_leaf()
-
-    def _has_no_leaf(self) -> bool:
         for value in (self._data or self._layout()).values():
             if type(value) is Tensor or not (is_branch(value) and value._has_no_leaf()):
                 return False
         return True
+
+    _has_no_leaf = is_empty
 
     def _read_all(
         self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
@@ -187,7 +191,7 @@ def leaf_items(node: Node, prefix: KeyPath, found: list[Any]) -> list[tuple[Any,
 
 
 def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> None:
-    for key, value in (node._data or node._outline()).items():
+    for key, value in (node._data or node._skeleton()).items():
         if type(value) is Tensor or not (type(value) is type(node) or is_branch(value)):
             found.append(prefix + (key,))  # noqa: RUF005
         else:
@@ -195,7 +199,7 @@ def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> None:
 
 
 def _leaf_count(node: Node) -> int:
-    outline = node._data or node._outline()
+    outline = node._data or node._skeleton()
     count = len(outline)
     for value in outline.values():
         if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
@@ -205,7 +209,7 @@ def _leaf_count(node: Node) -> int:
 
 def _key_count(node: Node) -> int:
     count = 0
-    for value in node._outline().values():
+    for value in node._skeleton().values():
         count += 1 if type(value) is Tensor or not is_branch(value) else 1 + _key_count(value)
     return count
 
@@ -222,14 +226,12 @@ def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
 class Keys(KeysView[Any]):
     """The keys of a container, as a set that follows its changes."""
 
-    def __init__(
-        self, node: Listing, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
-    ) -> None:
-        self._node = node
-        self._nested = nested
-        self._leaves_only = leaves_only
-        self._is_leaf = is_leaf
-        self._sort = sort
+    _node: Listing
+    _nested = _leaves_only = _sort = False
+    _is_leaf: IsLeaf | None = None
+
+    # That of ``KeysView`` is written in Python, and would cost as much as the listing.
+    __init__ = object.__init__
 
     def _listed(self) -> list[Any]:
         found = self._node._list(self._nested, self._leaves_only, self._is_leaf, self._sort, False)
@@ -264,34 +266,23 @@ class Keys(KeysView[Any]):
 class TopKeys(Keys):
     """The keys of one level."""
 
-    _nested = _leaves_only = _sort = False
-    _is_leaf = None
-
-    def __init__(self, node: Listing) -> None:
-        self._node = node
-
     def __iter__(self) -> Iterator[Any]:
         # A copy lets the caller add and remove entries on the way.
-        return iter([*self._node._keys()])
+        return iter([*(self._node._data or self._node._keys())])
 
     def __len__(self) -> int:
-        return len(self._node._keys())
+        return len(self._node._data or self._node._keys())
 
 
 class LeafKeys(Keys):
     """The keys of all leaves at every depth, which is what nearly every caller asks for."""
 
     _nested = _leaves_only = True
-    _is_leaf = None
-    _sort = False
-
-    def __init__(self, node: Listing) -> None:
-        self._node = node
 
     def __iter__(self) -> Iterator[Any]:
         found: list[Any] = []
         node = self._node
-        for key, value in (node._data or node._outline()).items():
+        for key, value in (node._data or node._skeleton()).items():
             if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
                 _leaf_keys(value, (key,), found)
             else:

@@ -12,7 +12,8 @@ from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import blame
 from tensordict_core._jagged import where_nested
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.operands import counterparts, with_ndim
+from tensordict_core._node.operands import counterparts, shaper, with_ndim
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.comparison import Comparison
 from tensordict_core._ops.elementwise import Kernel, Leading, compute_in_place, kernel
 from tensordict_core._registry import containers
@@ -119,13 +120,18 @@ class Masks(Comparison):
             mine, theirs = _padded_level(self, other, pad), _padded_level(other, self, pad)
         else:
             mine, theirs = self._dense_entries(), {}
-        entries = {}
-        for key, value in mine.items():
-            try:
-                entries[key] = _choose(rows, value, theirs.get(key, other), pad)
-            except Exception as error:
-                blame(error, key, value, theirs.get(key))
-                raise
+        entries, shaped = {}, shaper(rows)
+        try:
+            for key, value in mine.items():
+                partner = theirs.get(key, other)
+                is_plain = type(value) in ORDINARY and type(partner) in ORDINARY
+                if is_plain and value.is_cpu and rows.is_cpu and not value.is_nested:
+                    entries[key] = torch.where(shaped(value.ndim), value, partner)
+                else:
+                    entries[key] = _choose(rows, value, partner, pad)
+        except Exception as error:
+            blame(error, key, value, theirs.get(key))
+            raise
         return self._like(entries, self._batch_size, self._device, self._names)
 
 
@@ -143,10 +149,8 @@ def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
 
 def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
     """Return the entries of ``node``, with a stand-in for each that only ``model`` has."""
-    entries = dict(node._dense_entries())
-    for key in model._keys():
-        if key in entries:
-            continue
+    entries = {**node._dense_entries()}
+    for key in [key for key in model._keys() if key not in entries]:
         value = model._get(key)
         if is_branch(value):
             entries[key] = value._select({}, False)

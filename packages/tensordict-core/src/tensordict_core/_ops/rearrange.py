@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_dims, as_size, check_tensor
@@ -14,6 +15,9 @@ from tensordict_core._node.kernels import check_container
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.shape import Shape
+
+# ``Tensor.repeat`` has the fixed cost of concatenating about this many tensors.
+_MOST_TO_CONCATENATE = 32
 
 
 class Copying(Move):
@@ -124,11 +128,16 @@ class Rearrange(Shape):
         counts, old = as_dims(repeats), self._batch_size
         if len(counts) != len(old):
             raise ValueError(f"repeat needs {len(old)} counts, one per batch dimension: {counts}")
-        result = self._rearranged(
-            lambda leaf: leaf.repeat(counts + [1] * (leaf.ndim - len(old))),
-            [length * count for length, count in zip(old, counts, strict=True)],
-            [dim for dim, count in enumerate(counts) if count != 1],
-        )
+        changed = [dim for dim, count in enumerate(counts) if count != 1]
+        by_cat = len(changed) == 1 and 1 < counts[changed[0]] <= _MOST_TO_CONCATENATE
+
+        def repeat(leaf: Tensor) -> Tensor:
+            if by_cat and leaf.is_contiguous():
+                return torch.cat([leaf] * counts[changed[0]], changed[0])
+            return leaf.repeat(counts + [1] * (leaf.ndim - len(old)))
+
+        size = [length * count for length, count in zip(old, counts, strict=True)]
+        result = self._rearranged(repeat, size, changed)
         return self._become(result) if inplace else result._locked_like(self)
 
     def tile(self, dims: SizeLike) -> Self:
@@ -210,15 +219,25 @@ class Rearrange(Shape):
             )
         if inplace and out is not None:
             raise WriteError("gather takes either out or inplace=True, not both.")
+        rows, shape, last = None, tuple(index.shape), index.ndim - 1
         if can_be_read(index) and index.numel() and old[at] >= 0:
-            low, high = index.aminmax()
+            low, high = map(int, index.aminmax())
             if low < 0 or high >= old[at]:
                 raise DimensionError(
-                    f"index {int(low if low < 0 else high)} is out of bounds for dimension {at} "
+                    f"index {low if low < 0 else high} is out of bounds for dimension {at} "
                     f"with size {old[at]}"
                 )
+            covered = old[: index.ndim]
+            # Numbering the rows has to cost little beside copying those that are picked.
+            if 0 < covered.numel() <= 64 * index.numel() and -1 not in covered:
+                numbers = torch.arange(covered.numel(), device="cpu").view(covered)
+                rows = numbers.gather(at, index).view(-1)
 
         def gather(leaf: Tensor) -> Tensor:
+            if rows is not None and leaf.is_cpu and leaf.is_contiguous():
+                # Whole rows are copied at once, where ``gather`` looks up every element.
+                picked = torch.index_select(torch.flatten(leaf, 0, last), 0, rows)
+                return torch.unflatten(picked, 0, shape) if last else picked
             picks = with_ndim(index.to(leaf.device), leaf.ndim, index.ndim)
             return leaf.gather(at, picks.expand(*index.shape, *leaf.shape[index.ndim :]))
 
@@ -230,6 +249,6 @@ class Rearrange(Shape):
         if out is None:
             return self
         check_container(out, "out")
-        if not out._copy_quickly(self, False):
+        if not out._copy_blocks(self, False):
             out._take_result(self)
         return out

@@ -39,6 +39,8 @@ class Shape(Update):
         if ndim == 1 and len(lengths) > 0:
             # Splitting one dimension never copies, and needs no look at the shape of the leaf.
             move.quick = lambda leaf: torch.unflatten(leaf, 0, lengths)
+        elif ndim and len(lengths) == 1 and copy_if_needed:
+            move.quick = lambda leaf: torch.flatten(leaf, 0, ndim - 1)
         return self._rebatch(move)._locked_like(self)
 
     def reshape(
@@ -124,7 +126,7 @@ class Shape(Update):
             return self._on_exit(None)
         merged = old[start : end + 1]
         move = Move(
-            lambda leaf: leaf.flatten(start, end),
+            lambda leaf: torch.flatten(leaf, start, end),
             ndim,
             Size((*old[:start], math.prod(merged), *old[end + 1 :])),
             [*range(start), None, *range(end + 1, ndim)],
@@ -148,7 +150,7 @@ class Shape(Update):
         at = batch_dim(dim, ndim)
         sizes = _resolved(list(unflattened_size), old[at : at + 1])
         move = Move(
-            lambda leaf: leaf.unflatten(at, sizes),
+            lambda leaf: torch.unflatten(leaf, at, sizes),
             ndim,
             Size((*old[:at], *sizes, *old[at + 1 :])),
             [*range(at), *[None] * (len(sizes) - 1), *range(at, ndim)],
@@ -163,7 +165,7 @@ class Shape(Update):
         old, ndim = self._batch_size, len(self._batch_size)
         at = batch_dim(dim, ndim + 1)
         move = Move(
-            lambda leaf: leaf.unsqueeze(at),
+            lambda leaf: torch.unsqueeze(leaf, at),
             ndim,
             Size((*old[:at], 1, *old[at:])),
             [*range(at), None, *range(at, ndim)],
@@ -192,19 +194,24 @@ class Shape(Update):
         Raises:
             ValueError: If it is not a permutation of the first batch dimensions.
         """
-        old, ndim = self._batch_size, len(self._batch_size)
+        ndim = len(self._batch_size)
         order = [batch_dim(d, ndim) for d in as_dims(args if dims is None else (dims,))]
         if sorted(order) != list(range(len(order))):
             raise ValueError(f"{order} is not a permutation of the {ndim} batch dimensions.")
-        order += range(len(order), ndim)
-        if order == sorted(order):
+        return self._permuted([*order, *range(len(order), ndim)])
+
+    def _permuted(self, order: list[int]) -> Self:
+        old, ndim = self._batch_size, len(order)
+        moved = [dim for at, dim in enumerate(order) if dim != at]
+        if not moved:
             return self._on_exit(None)
-        move = Move(
-            lambda leaf: leaf.permute(*order, *range(ndim, leaf.ndim)),
-            ndim,
-            Size([old[d] for d in order]),
-            order,
-        )
+        first, second = moved[0], moved[1]
+
+        def permute(leaf: Tensor) -> Tensor:
+            return leaf.permute(*order, *range(ndim, leaf.ndim))
+
+        fn = permute if len(moved) > 2 else lambda leaf: torch.transpose(leaf, first, second)
+        move = Move(fn, ndim, Size([old[d] for d in order]), order)
         return self._viewed(move, lambda td: td.permute([order.index(d) for d in range(ndim)]))
 
     def transpose(self, dim0: int, dim1: int) -> Self:
@@ -217,7 +224,7 @@ class Shape(Update):
         order = list(range(len(self._batch_size)))
         first, second = batch_dim(dim0, len(order)), batch_dim(dim1, len(order))
         order[first], order[second] = second, first
-        return self.permute(order)
+        return self._permuted(order)
 
     def swapaxes(self, axis0: int, axis1: int) -> Self:
         """Act as ``transpose``."""

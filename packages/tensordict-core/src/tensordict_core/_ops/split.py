@@ -12,8 +12,9 @@ from tensordict_core._errors import blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
-from tensordict_core._node.protocol import Entry
+from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._ops.rearrange import Rearrange
+from tensordict_core._registry import containers
 
 
 class Split(Rearrange):
@@ -113,30 +114,43 @@ class Split(Rearrange):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
         """Cut ``dim`` into pieces of these lengths, or into single rows that lose it."""
+        sizes = piece_sizes(self._batch_size, dim, lengths)
+        # torch reads a tuple sooner than a list.
+        return self._cut_into(sizes, dim, None if lengths is None else tuple(lengths))
+
+    def _cut_into(self, sizes: list[Size], dim: int, lengths: Sequence[int] | None) -> list[Self]:
         old, names, device = self._batch_size, self._names, self._device
-        sizes = piece_sizes(old, dim, lengths)
         pieces: list[dict[str, Any]] = [{} for _ in sizes]
-        for key, value in self._parts().items():
-            try:
-                parts = cut_entry(self._aligned(key, value), old, dim, lengths)
+        try:
+            for key, value in self._parts().items():
+                if type(value) in ORDINARY and not value.is_nested:
+                    parts = (
+                        value.unbind(dim)
+                        if lengths is None
+                        else value.split_with_sizes(lengths, dim)
+                    )
+                elif type(value) is containers.dense and value._batch_size == old:
+                    parts = value._cut_into(sizes, dim, lengths)
+                else:
+                    parts = _cut_entry(self._aligned(key, value), old, dim, lengths)
                 for piece, part in zip(pieces, parts):
                     piece[key] = part
-            except Exception as error:
-                blame(error, key, value)
-                raise
-        names = names and piece_names(names, dim, lengths)
-        return [self._like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
+        except Exception as error:
+            blame(error, key, value)
+            raise
+        names, like = names and piece_names(names, dim, lengths), self._like
+        return [like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
 
 
-def cut_entry(value: Entry, size: Size, dim: int, lengths: Sequence[int] | None) -> Sequence[Entry]:
+def _cut_entry(
+    value: Entry, size: Size, dim: int, lengths: Sequence[int] | None
+) -> Sequence[Entry]:
     """Cut any entry of a container whose batch size is ``size``."""
     if isinstance(value, Split):
         return value._cut(dim, lengths)
     leaf: Tensor = value
-    if lengths is None and (type(leaf) is Tensor or (dim == 0 and leaf.is_nested)):
-        return leaf.unbind(dim)
-    if lengths is not None and type(leaf) is Tensor and not leaf.is_nested:
-        return leaf.split_with_sizes(lengths, dim)
+    if lengths is None and dim == 0 and leaf.is_nested:
+        return leaf.unbind(0)
     return [move_entry(leaf, index, index.size) for index in piece_indices(size, dim, lengths)]
 
 

@@ -13,6 +13,7 @@ from tensordict_core._errors import blame_path
 from tensordict_core._jagged import jagged_parts
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import counterparts
+from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.copies import Copies
 from tensordict_core._pytree.regions import OPERATORS
@@ -39,7 +40,10 @@ class TensorLike(Copies):
     @property
     def requires_grad(self) -> bool:
         """Whether any tensor requires gradients."""
-        return any(getattr(leaf, "requires_grad", False) for leaf in self._leaf_outlines())
+        for value in self._layout().values():
+            if type(value) is not Stub and value.requires_grad:
+                return True
+        return False
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set ``requires_grad`` on every tensor. An integer one raises ``RuntimeError``."""
@@ -105,7 +109,7 @@ class TensorLike(Copies):
 
     def detach(self) -> Self:
         """Return the same tree over tensors that share memory with these but not their graph."""
-        return self._map(torch.detach, NO_DEFAULT, same_objects)._locked_like(self)
+        return self._map(Tensor.detach, NO_DEFAULT, same_objects)._locked_like(self)
 
     def detach_(self) -> Self:
         """Cut every tensor from its graph, in place."""

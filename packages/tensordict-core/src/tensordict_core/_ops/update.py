@@ -13,7 +13,7 @@ from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import parse_index, whole
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_plain
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
@@ -48,6 +48,9 @@ IN_PLACE = Options(inplace=True)
 
 class Update(Indexing):
     """Merges another tree into this one."""
+
+    # What another instance of this class holds can be stored here as it is.
+    _takes_twins = False
 
     def update(
         self,
@@ -177,8 +180,11 @@ class Update(Indexing):
         if kwargs or clone or keys_to_update is not None or type(source) is not type(self):
             source = with_keywords(source, kwargs)
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
-        if source is not self and not self._copy_quickly(source, non_blocking):
-            rows, source = whole(self._batch_size), self._without_unshareable(source)
+        if source is self or (self._packed is not None and self._copy_blocks(source, non_blocking)):
+            return self
+        rows = whole(self._batch_size)
+        if not self._write_plainly(rows, source, non_blocking):
+            source = self._without_unshareable(source)
             self._write(rows, self._rows_from(source, rows), False, non_blocking)
         return self
 
@@ -266,21 +272,34 @@ class Update(Indexing):
         source._prune(absent)
         return source
 
-    def _copy_quickly(self, source: Node, non_blocking: bool) -> bool:
-        """Copy in few kernels if both sides are plain tensors in memory. If not, return false."""
+    def _copy_blocks(self, source: Node, non_blocking: bool) -> bool:
+        """Copy with one kernel for each dtype, or return false if the blocks do not allow it."""
         block = self._packed
-        if block is not None and source._packed is not None and not block.has_objects:
-            runs = None if is_compiling() else block.runs([source._packed])
-            if runs is not None:
-                for target, value in zip(runs[0], runs[1], strict=True):
-                    target.copy_(value, non_blocking)
-                return True
-        return copy_plain(self, source, non_blocking)
+        if block is None or source._packed is None or block.has_objects or is_compiling():
+            return False
+        runs = block.runs([source._packed])
+        for target, value in zip(runs[0], runs[1], strict=True) if runs else ():
+            target.copy_(value, non_blocking)
+        return runs is not None
 
     def _merge_quickly(self, source: Any, options: Options, only: KeyTree | None) -> bool:
         """Do a whole update that cannot be refused. If it is not such a one, return false."""
-        is_copy = options == IN_PLACE and only is None and isinstance(source, Node)
-        return is_copy and self._copy_quickly(source, False)
+        if not isinstance(source, Update) or source._remote:
+            return False
+        if only is not None:
+            source = source._select(only, False)
+        if options is not PLAIN:
+            rows = whole(self._batch_size)
+            return options == IN_PLACE and (
+                self._copy_blocks(source, False) or self._write_plainly(rows, source, False)
+            )
+        # All is read before anything is written: a level of the source may be one of the target.
+        writes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        if not _pair_twins(self, source, writes):
+            return False
+        for data, entries in writes:
+            data.update(entries)
+        return True
 
     def _update(self, source: Any, options: Options, only: KeyTree | None) -> None:
         if isinstance(source, Update):
@@ -384,6 +403,34 @@ class Update(Indexing):
         for key, value in self._outline().items():
             if is_branch(value) and key not in source._keys():
                 value._set_batch_size(size)
+
+
+def _pair_twins(node: Any, source: Any, writes: list[tuple[Any, Any]]) -> bool:
+    """Add what each level takes, if the leaves fit their own container and so this one."""
+    if type(source) is not type(node):
+        return False
+    stored, given = node._unwrapped(), source._unwrapped()
+    data, size, device = stored._data, stored._batch_size, stored._device
+    if given._batch_size != size or (device is not None and device != given._device):
+        return False
+    if data is None or given._data is None:
+        if stored._stack_dim is None or stored._stack_dim != given._stack_dim or stored is not node:
+            return False
+        return all(_pair_twins(a, b, writes) for a, b in zip(stored._members(), given._members()))
+    if stored._locked or not node._takes_twins:
+        return False
+    entries = {**given._data}
+    writes.append((data, entries))
+    for key, value in entries.items():
+        if type(value) in ORDINARY:
+            continue
+        if is_branch(value):
+            entries[key] = old = data.get(key)
+            if not _pair_twins(old, value, writes):
+                return False
+        elif getattr(value, "_batch_size", None) != size or stored._names != given._names:
+            return False
+    return True
 
 
 def _needs_members(parent: Node, level: Any, value: Any, options: Options) -> bool:

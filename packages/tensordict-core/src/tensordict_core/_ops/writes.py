@@ -18,6 +18,7 @@ from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.overlap import independent, same_window
+from tensordict_core._node.pairs import write_plainly
 from tensordict_core._node.protocol import Entry
 from tensordict_core._node.writable import WriteError, check_writable
 from tensordict_core._ops.admission import Admission
@@ -95,14 +96,19 @@ class Writes(Admission):
 
     def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
         """Write a container, or one tensor or number for all leaves, into some rows."""
-        rows = index.for_writing()
-        self._run_plan(lambda plan: self._plan(rows, value, plan), may_add, non_blocking)
+        if not self._write_plainly(index, value, non_blocking):
+            rows = index.for_writing()
+            self._run_plan(lambda plan: self._plan(rows, value, plan), may_add, non_blocking)
+
+    def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
+        return write_plainly(((self, index, value),), non_blocking)
 
     def _take_result(self, result: Any) -> None:
         """Copy all of ``result`` into this container, which takes the entries that it lacks."""
         rows = whole(self._batch_size)
-        plan = partial(self._plan, rows, result)
-        self._atomically(lambda: Plan(may_add=True, shares=True).run(plan))
+        if not self._write_plainly(rows, result, False):
+            plan = partial(self._plan, rows, result)
+            self._atomically(lambda: Plan(may_add=True, shares=True).run(plan))
 
     def _run_plan(self, fill: Callable[[Plan], None], may_add: bool, non_blocking: bool) -> None:
         self._atomically(lambda: Plan(may_add, non_blocking).run(fill))
@@ -211,15 +217,14 @@ class Writes(Admission):
 
     def _plan_objects(self, key: str, index: Index, target: Any, value: Any, plan: Plan) -> None:
         column: Any = value if isinstance(value, Node) else containers.shared_object(value)
-        index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
-        column = column._broadcast_rows(index.size)._copy()
-        if self._remote:
-            self._check_at(key, index, column)
-            plan.add(key, None, partial(self._put_at, key, index), column)
+        if not self._remote:
+            write = target._checked_write(index, column)
+            plan.add(key, None, lambda _: write(), None)
             return
-        target._check_write(index, column)
-        # Looked up late, since an earlier step may turn a shared object into a stack.
-        plan.add(key, None, lambda rows: target._written(index, rows), column)
+        index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
+        rows = column._broadcast_rows(index.size)._copy()
+        self._check_at(key, index, rows)
+        plan.add(key, None, partial(self._put_at, key, index), rows)
 
 
 def _one_object_per_row(value: Tensor, size: Size) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core._node.kernels import Node
-from tensordict_core._node.pairs import ORDINARY
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._reduce.walks import over_elements
 from tensordict_core._torch_private import foreach, in_transform
 

@@ -17,9 +17,11 @@ from tensordict_core._errors import blame
 from tensordict_core._jagged import stacked_if_alike
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch, move_entry
-from tensordict_core._node.protocol import Entry
+from tensordict_core._node.pairs import needs_no_graph
+from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._node.reading import all_entries, flat_values, refuse_exclusive_keys
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import flatten_together
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
 LeafFunction = Callable[[Tensor], Tensor]
@@ -84,12 +86,20 @@ def _reduced_pool(values: list[Entry], fn: LeafFunction) -> Entry | None:
 
 def joined(leaves: Sequence[Tensor]) -> Tensor:
     """Return the elements of several tensors as one with a single dimension."""
+    if needs_no_graph(list(leaves)) and ORDINARY.issuperset(map(type, leaves)):
+        try:
+            return flatten_together(leaves)
+        except RuntimeError:  # One is sparse or nested.
+            pass
     flat = [flat_values(leaf) for leaf in leaves]
     return flat[0] if len(flat) == 1 else torch.cat(flat)
 
 
 def distinct_tensors(node: Node) -> list[Tensor]:
     """Return the tensors of a tree. An unbatched one counts once, not once per stack member."""
+    leaves = node._leaves()
+    if not any([isinstance(leaf, UnbatchedTensor) for leaf in leaves if type(leaf) is not Tensor]):
+        return leaves
     found, unbatched = [], {}
     for path, leaf in node._named_leaves():
         if isinstance(leaf, UnbatchedTensor):
