@@ -193,3 +193,12 @@ def test_the_list_of_members_changes_the_stack():
     with pytest.raises(RuntimeError, match="locked"):
         stack.lock_().tensordicts.pop()
     assert len(members) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn])
+@pytest.mark.parametrize("index", [[2, 0], [-1, 0], ([2, 0], ...)])
+@pytest.mark.parametrize("given", [None, torch.int32])
+def test_rows_are_scattered_into_dtypes_that_torch_has_no_kernel_for(dtype, index, given):
+    td = TensorDict(x=torch.zeros(3), ids=torch.zeros(3, dtype=dtype), batch_size=[3])
+    td[index] = {"x": torch.ones(2), "ids": torch.tensor([4, 8]).to(given or dtype)}
+    assert (td["x"].tolist(), td["ids"].float().tolist()) == ([1, 0, 1], [8, 0, 4])

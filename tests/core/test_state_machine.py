@@ -21,13 +21,14 @@ from hypothesis.stateful import (
 
 from support.containers import BLOCKS, KINDS, build
 from tensordict import NonTensorStack, TensorDict, lazy_stack
+from tensordict_core.backend import ORDINARY
 
 ROWS, COLUMNS = SIZE = (4, 2)
 TENSORS = [("x",), ("y",), ("n", "z"), ("n", "count")]
 OBJECTS = [("word",), ("n", "tag")]
 FLOATS = TENSORS[:3]
 REFUSALS = (IndexError, KeyError, RuntimeError, TypeError, ValueError)
-# Their objects are part of a file that is not written again, so a write that changes one is refused.
+# Their objects lie in a file that is not written again, so a write that changes one is refused.
 FIXED_OBJECTS = ["consolidated_file"]
 
 VIEWS = [0, -1, slice(1, 3), slice(None, None, 2), (slice(None), 1), (2, 0), slice(None)]
@@ -319,3 +320,14 @@ def test_every_container_keeps_to_the_model(kind, tmp_path, request):
         lambda: Container(kind, tmp_path, address),
         settings=settings(max_examples=examples, stateful_step_count=30),
     )
+
+
+@pytest.mark.parametrize("kind", ["dense", "lazy", "tensorclass"])
+def test_the_general_path_keeps_to_the_same_model(kind, tmp_path, request):
+    """With no class of tensor taken as ordinary, every write is planned entry by entry."""
+    classes = set(ORDINARY)
+    ORDINARY.clear()
+    try:
+        test_every_container_keeps_to_the_model(kind, tmp_path, request)
+    finally:
+        ORDINARY.update(classes)

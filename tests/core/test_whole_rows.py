@@ -10,7 +10,14 @@ import pyarrow as pa
 import pytest
 import torch
 
-from tensordict import NonTensorData, TensorDict, UnbatchedTensor, collate, lazy_stack
+from tensordict import (
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    UnbatchedTensor,
+    collate,
+    lazy_stack,
+)
 
 WORDS = ["ant", "bee", "cat"]
 COLUMNS = {
@@ -187,3 +194,37 @@ def test_an_index_out_of_range_is_refused_whatever_the_entries_are(entry, index)
         td[index] = {}
     with pytest.raises(IndexError):
         td.gather(0, torch.as_tensor(index).view(-1))
+
+
+@pytest.mark.parametrize("grow", [lambda td: td.unsqueeze(0), lambda td: td.expand(1, 3)])
+def test_a_write_through_a_new_dimension_reaches_the_one_object(grow):
+    td = TensorDict(x=torch.zeros(3), task="lift", batch_size=[3])
+    view = grow(td)
+    assert type(view.get("task")) is NonTensorStack
+    view[0, 0] = {"x": 1.0, "task": "lift"}
+    assert td["task"] == "lift"
+    view[0, 1] = {"x": 2.0, "task": "push"}
+    td[2] = {"x": 3.0, "task": "pull"}
+    assert (td["x"].tolist(), td["task"]) == ([1, 2, 3], ["lift", "push", "pull"])
+    assert view["task"] == [td["task"]]
+
+
+def test_an_expanded_view_follows_its_source_and_its_copy_does_not():
+    td = TensorDict(x=torch.zeros(2), task="lift", batch_size=[2])
+    view = td.expand(2, 2)
+    copy = view.contiguous()
+    td[1] = {"x": 1.0, "task": "push"}
+    assert (view["task"], copy["task"]) == ([["lift", "push"]] * 2, [["lift"] * 2] * 2)
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_a_stack_of_one_object_is_a_column_of_its_own(rows):
+    td = TensorDict(x=torch.zeros(rows), task="lift", batch_size=[rows])
+    stack = torch.stack([td, td])
+    earlier = stack[1]
+    stack[1, 1] = {"task": "push"}
+    assert type(stack.get("task")) is NonTensorStack
+    assert (earlier["task"][:2], stack[0]["task"][:2]) == (["lift", "push"], ["lift", "lift"])
+    assert td["task"] == "lift"
+    for twin in (pickle.loads(pickle.dumps(stack)), stack.consolidate(), stack.share_memory_()):
+        assert twin[:, 1]["task"] == ["lift", "push"]

@@ -38,10 +38,6 @@ class ExclusiveKeysError(RuntimeError, KeyError):
     __str__ = RuntimeError.__str__
 
 
-class MixedKindsError(RuntimeError, TypeError):
-    """Entries that should become one are not all tensors, all levels or all objects."""
-
-
 class _EntryNote(str):
     """A note on an exception that says which entry failed. It grows on the way to the root."""
 

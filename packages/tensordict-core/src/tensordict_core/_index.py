@@ -22,6 +22,12 @@ _LONGEST_LIST_READ_AS_TUPLE = 31
 _BASIC = frozenset([int, slice, type(...)])
 # Up to here, Python looks at positions sooner than torch or NumPy starts a kernel.
 _FEW = 100
+_SAME_BITS = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    **{kind: torch.int8 for name, kind in vars(torch).items() if name.startswith("float8_")},
+}
 
 
 class Index(Move):
@@ -124,10 +130,13 @@ class Index(Move):
             # This kernel is the quicker, by several times for long rows.
             rows = first if self._has_no_negative else first % self.source[0]
             for target, value in zip(targets, values):
-                target.index_copy_(0, rows, value)
+                if target.dtype in _SAME_BITS:
+                    put_rows(target, items, value)
+                else:
+                    target.index_copy_(0, rows, value)
             return
         for target, value in zip(targets, values):
-            target[items] = value
+            put_rows(target, items, value)
 
     def last_of_repeats(self) -> Index | None:
         """If a row is named twice, return the index that gives each its last value among the rows.
@@ -160,6 +169,15 @@ class Index(Move):
             return None
         last = torch.from_numpy(len(rows) - 1 - from_end[group[::-1]]).view(size)
         return parse_index(torch.unravel_index(last, size), self.size)
+
+
+def put_rows(target: Tensor, items: tuple[Any, ...], value: Tensor) -> None:
+    """Do ``target[items] = value``, also for the dtypes that torch has no such kernel for."""
+    bits = _SAME_BITS.get(target.dtype)
+    if bits is None or target.requires_grad or value.requires_grad:
+        target[items] = value
+    else:
+        target.view(bits)[items] = value.view(bits)
 
 
 def can_be_read(item: Any) -> bool:
@@ -320,7 +338,8 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
     """Return the items of an index, with no ellipsis, mask or sequence left among them."""
     if not isinstance(index, tuple) and not _is_list_read_as_tuple(index):
         index = (index,)
-    given, spare = [], len(batch_size)
+    given: list[tuple[Any, int]] = []
+    spare = len(batch_size)
     for item in index:
         if type(item) is int:
             given.append((item, 1))

@@ -9,6 +9,7 @@ import torch
 from torch import Size
 
 from tensordict_core._base import TensorDictBase
+from tensordict_core._index import Index
 from tensordict_core._move import Names
 from tensordict_core._node.protocol import Entry, Parts
 
@@ -85,6 +86,9 @@ class DenseStorage(TensorDictBase):
     def _entries(self) -> dict[str, Entry]:
         return self._data
 
+    def _read(self, index: Index) -> Self:
+        return self._rebatch(index)
+
+    _index = _read
     _describe = _get
     _outline = _skeleton = _parts = _layout = _dense_entries = _entries
-    _read = _index = TensorDictBase._rebatch

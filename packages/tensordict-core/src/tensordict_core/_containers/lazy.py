@@ -423,7 +423,7 @@ class LazyStackedTensorDict(StackBuilders):
             rows = [value] * len(members)
         elif isinstance(value, Tensor):
             # Unlike the results of ``unbind``, these may be changed in place under autograd.
-            before = (EVERYTHING,) * dim
+            before: Any = (EVERYTHING,) * dim
             rows = [value[(*before, at) if dim else at] for at in range(len(members))]
         else:
             rows = value._unbind(dim)

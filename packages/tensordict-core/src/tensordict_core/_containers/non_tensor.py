@@ -24,6 +24,7 @@ from tensordict_core._cells import Cells, read_cells, write_cells
 from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_rows import allow_backwards
 from tensordict_core._containers.object_fields import DataField
+from tensordict_core._containers.object_rows import RowCells, as_column
 from tensordict_core._containers.object_stores import FixedCells
 from tensordict_core._containers.object_values import NO_CONSTANT, same_object
 from tensordict_core._containers.object_views import (
@@ -159,7 +160,7 @@ class NonTensorDataBase(DataField):
             result = view_of(self, size, move.fn)
         if self._names is not None:
             result._names = move.names_of(self._names)
-        return result._spread() if move.spreads else result
+        return result._spread(size.numel() > self._batch_size.numel()) if move.spreads else result
 
     def _strided(self, *layout: Any) -> Any:
         """Return the view of a shape, strides and an offset."""
@@ -169,7 +170,7 @@ class NonTensorDataBase(DataField):
         """Return the entry that owns the rows of this one, and which of its rows these are."""
         return window_of(self)
 
-    def _spread(self) -> Any:
+    def _spread(self, repeats: bool) -> Any:
         return self
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
@@ -301,8 +302,8 @@ class NonTensorData(NonTensorDataBase):
         ['test', 'train', 'train']
     """
 
-    def _spread(self) -> Any:
-        return self.maybe_to_stack()
+    def _spread(self, repeats: bool) -> Any:
+        return self.maybe_to_stack() if is_dynamo_compiling() else as_column(self, repeats)
 
 
 class MetaData(NonTensorDataBase):
@@ -492,7 +493,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _hold(self, rows: list[Any]) -> None:
         self._check_unlocked()
-        if not isinstance(self._cells, list):
+        if not isinstance(self._cells, (list, RowCells)):
             raise RuntimeError("A stored or shared column keeps its rows. Add to a clone() of it.")
         stack = NonTensorStack(*rows)
         self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
@@ -505,6 +506,8 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _own_cells(self) -> Cells:
         self._settle()
+        if type(self._cells) is RowCells:
+            self._cells = list(self._cells)
         return self._cells
 
     def _move_cells(self, cells: Cells) -> None:
@@ -531,6 +534,11 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         return self._with(list)
 
     def _contiguous(self) -> Self:
+        cells = self._cells
+        if type(cells) is RowCells and (
+            cells.repeats or cells.entry._contiguous() is not cells.entry
+        ):
+            return self._copy()
         return self if self._rows is None or self._cell_numbers().is_contiguous() else self._copy()
 
     def _check_batch_size(self, size: Size) -> None:

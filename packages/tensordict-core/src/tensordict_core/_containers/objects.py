@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
 from tensordict_core._base import TensorCollection
 from tensordict_core._cells import Cells
+from tensordict_core._containers.object_rows import as_column
 from tensordict_core._containers.object_values import (
     LinkedList,
     deep_copies,
@@ -36,6 +37,9 @@ from tensordict_core._ops.join import cat_size
 from tensordict_core._registry import containers
 from tensordict_core._values import as_objects
 from tensordict_keys import NestedKey
+
+# A list of more rows than this takes longer to fill than a small leaf takes to stack.
+_LONG_COLUMN = 1024
 
 
 class ObjectColumn(TensorCollection):
@@ -291,7 +295,10 @@ class ObjectColumn(TensorCollection):
             # Rows hold lists of unequal lengths: keep the dimensions that all have.
             size = _leading_common([item._batch_size for item in items], dim)
             items = [item._broadcast_rows(size) for item in items]
-        return _joined(items, dim, torch.stack, Size((*size[:dim], len(items), *size[dim:])))
+        size = Size((*size[:dim], len(items), *size[dim:]))
+        if not is_dynamo_compiling() and size.numel() > _LONG_COLUMN and _hold_one_object(items):
+            return as_column(containers.shared_object._of([items[0].data], size))
+        return _joined(items, dim, torch.stack, size)
 
     def _stack_lazily(
         self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
@@ -303,10 +310,8 @@ class ObjectColumn(TensorCollection):
             tail = _leading_common([item._batch_size[dim + 1 :] for item in items], 0)
             items = [item._broadcast_rows(item._batch_size[: dim + 1] + tail) for item in items]
         size = cat_size(items, dim)
-        if all(
-            item._is_shared_object and same_object(item.data, self.data, True) for item in items
-        ):
-            return self._copy()._fitted(size)
+        if _hold_one_object(items):
+            return self._fitted(size)
         return _joined(items, dim, torch.cat, size)
 
     def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Any:
@@ -330,8 +335,15 @@ class ObjectColumn(TensorCollection):
     def _modelled(self, make: Any, ndim: int, size: Size, device: Any, empty_lazy: bool) -> Any:
         size = Size((*size, *self._batch_size[ndim:]))
         if self._is_shared_object:
-            return self._copy()._fitted(size)
+            return self._fitted(size)
         return containers.object_column._of([None] * size.numel(), size)
+
+
+def _hold_one_object(items: list[Any]) -> bool:
+    first = items[0]
+    return all(
+        item._is_shared_object and same_object(item.data, first.data, True) for item in items
+    )
 
 
 def _leading_common(sizes: list[Size], at_least: int) -> Size:

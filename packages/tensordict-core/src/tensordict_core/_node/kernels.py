@@ -140,7 +140,8 @@ class Node(Storage):
 
     def _rebatch(self, move: Move) -> Self:
         """Return the tree with its leading batch dimensions changed."""
-        old, names, quick, entries = self._batch_size, self._names, move.quick, {}
+        old, names, quick = self._batch_size, self._names, move.quick
+        entries: dict[str, Entry] = {}
         size = move.size if len(old) == move.ndim else move.size_of(old)
         try:
             for key, value in self._parts().items():

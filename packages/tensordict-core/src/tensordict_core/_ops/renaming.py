@@ -43,10 +43,14 @@ class Renaming(WriteBack):
             KeyError: If ``old_key`` is missing, or ``safe`` and ``new_key`` is taken.
             RuntimeError: If a lock forbids it, or the entry does not fit its new level.
         """
-        data: Any = self._data
+        data = self._data or {}
         # Within one level in memory, onto a free key, nothing else can be in the way.
-        is_plain = type(old_key) is type(new_key) is str
-        if data and is_plain and old_key in data and new_key not in data:
+        if (
+            type(old_key) is str
+            and type(new_key) is str
+            and old_key in data
+            and new_key not in data
+        ):
             self._set_path((new_key,), data[old_key], False, False)
             self._drop(old_key)
             return self

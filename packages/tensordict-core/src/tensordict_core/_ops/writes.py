@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from tensordict_core._dtensor import check_dtensor_write
 from tensordict_core._errors import blame
-from tensordict_core._index import Index, whole
+from tensordict_core._index import Index, put_rows, whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
@@ -204,7 +204,7 @@ class Writes(Admission):
         if index.advanced or (index.items and is_compiling()):
             check_writable(target, value.requires_grad, whole=False)
             # Unlike a copy into a view, a scatter converts neither the dtype nor the device.
-            write = partial(target.__setitem__, index.items_on(target.device))
+            write = partial(put_rows, target, index.items_on(target.device))
             value = value.to(target.device, target.dtype)
             # A value that is the whole target is moved by the index, so it must be a copy.
             plan.add(key, target, write, value.clone() if same_window(target, value) else value)
