@@ -43,6 +43,7 @@ from tensordict_consolidate.memmap._views import (
     view,
 )
 from tensordict_core.backend import (
+    ORDINARY,
     DeviceLike,
     disabled_torch_function,
     in_transform,
@@ -460,3 +461,6 @@ def _open_rows(
 
 
 ForkingPickler.register(MemoryMappedTensor, lambda tensor: _recipe(tensor, 4, True))
+
+
+ORDINARY.add(MemoryMappedTensor)

@@ -62,7 +62,7 @@ class DenseRows(DenseStorage):
             return None
 
     def _take(self, index: Any, selects: bool, size: Size, names: Names | None) -> Self:
-        entries = {**self._data}
+        entries = self._data.copy()
         for key, value in entries.items():
             if type(value) is Tensor or type(value) in ORDINARY:
                 entries[key] = _index_select(value, 0, index) if selects else value[index]

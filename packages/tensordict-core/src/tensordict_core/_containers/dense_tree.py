@@ -38,7 +38,7 @@ class DenseTree(DenseMerge):
         return value is not None
 
     def _copy(self) -> Self:
-        data = {**self._data}
+        data = self._data.copy()
         for key, value in data.items():
             if type(value) is not Tensor and (type(value) is type(self) or is_branch(value)):
                 data[key] = value._copy()

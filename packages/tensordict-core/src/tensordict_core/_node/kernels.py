@@ -70,7 +70,7 @@ class Node(Storage):
 
     def _copy(self) -> Self:
         """Return a new, unlocked tree over the same leaves."""
-        parts = {**self._parts()}
+        parts = self._parts().copy()
         for key, value in parts.items():
             if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
                 parts[key] = value._copy()
@@ -107,7 +107,7 @@ class Node(Storage):
 
     def _refill(self, leaves: Iterator[Tensor]) -> Self:
         """Return the same tree over other tensors, given in the order of ``_leaves``."""
-        parts = {**self._parts()}
+        parts = self._parts().copy()
         for key, value in parts.items():
             is_leaf = type(value) is Tensor or not isinstance(value, Node)
             parts[key] = next(leaves) if is_leaf else value._refill(leaves)
@@ -126,7 +126,7 @@ class Node(Storage):
             device: The device of the result, if it is another.
             objects: Gives what becomes of a column of objects. By default it is copied.
         """
-        parts = {**self._parts()}
+        parts = self._parts().copy()
         try:
             for key, value in parts.items():
                 if type(value) is Tensor or not isinstance(value, Node):

@@ -6,6 +6,7 @@ entry by entry, which handles every container and names what is wrong.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from tensordict_core._torch_private import any_requires_grad, foreach, in_transf
 
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
+# Not a subclass's own, which only dresses the view up.
+_view = Tensor.__getitem__
 _same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
 
 
@@ -105,7 +108,8 @@ def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) 
                 if len(writes) > 1 or not _can_scatter(targets, values, rows, is_number):
                     return False
             elif rows.items:
-                targets[start:] = map(rows.fn, targets[start:])
+                item = rows.items[0] if len(rows.items) == 1 else rows.items
+                targets[start:] = map(_view, targets[start:], itertools.repeat(item))
         if not targets or not (rows.advanced or _can_copy(targets, values, is_number)):
             return False
         if steps and any([leaf.is_nested for leaf in targets]):
@@ -181,7 +185,7 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False
-        rows = target if index is ... else target[index]
+        rows = target if index is ... else _view(target, index)
         if not _same_size(rows, value):
             return False
         rows.copy_(value, True) if non_blocking else rows.copy_(value)

@@ -192,7 +192,7 @@ class Batch(Locking):
         ``fn`` and ``objects`` are applied to its leaves, as by ``_map``.
         """
         node = self._snapshot() if self._remote else self
-        entries = {**node._dense_entries()}
+        entries = node._dense_entries().copy()
         for key, value in entries.items():
             if type(value) is Tensor or not isinstance(value, Batch):
                 entries[key] = value if fn is None else fn(value)

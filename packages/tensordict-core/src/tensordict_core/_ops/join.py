@@ -175,7 +175,7 @@ class Join(Split):
     ) -> Any:
         """Join levels that are known to give the batch size ``size``, key by key."""
         rows = [item._data or item._dense_entries() for item in items]
-        entries, old, dense = {**rows[0]}, self._batch_size, containers.dense
+        entries, old, dense = rows[0].copy(), self._batch_size, containers.dense
         for row in rows:
             if len(row) != len(entries):
                 raise _exclusive_error(rows, join)

@@ -149,7 +149,7 @@ def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
 
 def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
     """Return the entries of ``node``, with a stand-in for each that only ``model`` has."""
-    entries = {**node._dense_entries()}
+    entries = node._dense_entries().copy()
     for key in [key for key in model._keys() if key not in entries]:
         value = model._get(key)
         if is_branch(value):

@@ -40,7 +40,7 @@ class Shape(Update):
             # Splitting one dimension never copies, and needs no look at the shape of the leaf.
             move.quick = lambda leaf: torch.unflatten(leaf, 0, lengths)
         elif ndim and len(lengths) == 1 and copy_if_needed:
-            move.quick = lambda leaf: torch.flatten(leaf, 0, ndim - 1)
+            move.quick = lambda leaf: leaf.flatten(0, ndim - 1)
         return self._rebatch(move)._locked_like(self)
 
     def reshape(
@@ -126,7 +126,7 @@ class Shape(Update):
             return self._on_exit(None)
         merged = old[start : end + 1]
         move = Move(
-            lambda leaf: torch.flatten(leaf, start, end),
+            lambda leaf: leaf.flatten(start, end),
             ndim,
             Size((*old[:start], math.prod(merged), *old[end + 1 :])),
             [*range(start), None, *range(end + 1, ndim)],
@@ -150,7 +150,7 @@ class Shape(Update):
         at = batch_dim(dim, ndim)
         sizes = _resolved(list(unflattened_size), old[at : at + 1])
         move = Move(
-            lambda leaf: torch.unflatten(leaf, at, sizes),
+            lambda leaf: _unflatten(leaf, at, sizes),
             ndim,
             Size((*old[:at], *sizes, *old[at + 1 :])),
             [*range(at), *[None] * (len(sizes) - 1), *range(at, ndim)],
@@ -165,7 +165,7 @@ class Shape(Update):
         old, ndim = self._batch_size, len(self._batch_size)
         at = batch_dim(dim, ndim + 1)
         move = Move(
-            lambda leaf: torch.unsqueeze(leaf, at),
+            lambda leaf: leaf.unsqueeze(at),
             ndim,
             Size((*old[:at], 1, *old[at:])),
             [*range(at), None, *range(at, ndim)],
@@ -210,7 +210,7 @@ class Shape(Update):
         def permute(leaf: Tensor) -> Tensor:
             return leaf.permute(*order, *range(ndim, leaf.ndim))
 
-        fn = permute if len(moved) > 2 else lambda leaf: torch.transpose(leaf, first, second)
+        fn = permute if len(moved) > 2 else lambda leaf: leaf.transpose(first, second)
         move = Move(fn, ndim, Size([old[d] for d in order]), order)
         return self._viewed(move, lambda td: td.permute([order.index(d) for d in range(ndim)]))
 
@@ -319,6 +319,11 @@ class Shape(Update):
         if first < 0 or length < 0 or first + length > total:
             raise RuntimeError(f"{length} rows from {start} on exceed the dimension size {total}.")
         return self._along(dim, slice(first, first + length))
+
+
+def _unflatten(leaf: Tensor, dim: int, sizes: Size) -> Tensor:
+    # The method is written in Python, and only a subclass needs it.
+    return torch.unflatten(leaf, dim, sizes) if type(leaf) is Tensor else leaf.unflatten(dim, sizes)
 
 
 def _with_features_of(node: Any, model: Any) -> Any:

@@ -419,7 +419,7 @@ def _pair_twins(node: Any, source: Any, writes: list[tuple[Any, Any]]) -> bool:
         return all(_pair_twins(a, b, writes) for a, b in zip(stored._members(), given._members()))
     if stored._locked or not node._takes_twins:
         return False
-    entries = {**given._data}
+    entries = given._data.copy()
     writes.append((data, entries))
     for key, value in entries.items():
         if type(value) in ORDINARY:
