@@ -65,7 +65,9 @@ def as_rows(td):
     return [(int(row["x"]), row["word"], row["n", "tag"]) for row in td.unbind(0)]
 
 
-@pytest.mark.parametrize("storage", ["memory", "lazy", "block", "shared", "directory", "private", "tensors"])
+@pytest.mark.parametrize(
+    "storage", ["memory", "lazy", "block", "shared", "directory", "private", "tensors"]
+)
 def test_a_row_that_a_worker_writes_is_whole(tmp_path, storage):
     td = labelled()
     if storage in ("shared", "directory"):
@@ -179,3 +181,24 @@ def test_a_spawned_pool_of_the_caller_is_used_and_left_open(tmp_path):
             assert not td["a"].any()
         with rows().to_h5(tmp_path / "held.h5") as held:
             assert content(pool.apply(TensorDict.to_tensordict, (held,))) == content(rows())
+
+
+@pytest.mark.parametrize("storage", ["memory", "shared", "objects", "h5"])
+def test_out_may_show_other_rows_of_the_source(tmp_path, storage):
+    td = TensorDict(x=torch.arange(12), word=list("abcdefghijkl"), batch_size=[12])
+    td = {
+        "memory": lambda: td,
+        "shared": td.exclude("word").share_memory_,
+        "objects": lambda: td.select("word"),
+        "h5": lambda: td.to_h5(tmp_path / "a.h5"),
+    }[storage]()
+    expected = td.clone()[[0, *range(11)]]
+    td[:11].map(TensorDict.clone, chunksize=1, out=td[1:], **FORK)
+    assert (td.clone() == expected).all()
+
+
+def test_a_pool_takes_no_option_for_making_one():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        for name, value in {"num_workers": 2, "generator": torch.Generator()}.items():
+            with pytest.raises(ValueError, match=name):
+                rows(2).map(TensorDict.clone, pool=pool, **{name: value})

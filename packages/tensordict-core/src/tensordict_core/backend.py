@@ -31,7 +31,7 @@ from tensordict_core._kinds import class_of
 from tensordict_core._modules.parallel import FieldsForTorch, rebuilds_for_torch, took_tensors
 from tensordict_core._move import Move, Names, names_or_none
 from tensordict_core._node.kernels import Node, is_branch, move_entry
-from tensordict_core._node.overlap import overlaps_itself
+from tensordict_core._node.overlap import overlapping, overlaps_itself, window
 from tensordict_core._node.pending import PendingEntries
 from tensordict_core._node.protocol import ORDINARY, Entry, Packed, Parts, Storage, Stub
 from tensordict_core._node.tree import (
@@ -129,6 +129,7 @@ __all__ = [
     "no_subclass_dispatch",
     "optional_import",
     "outside_modes",
+    "overlapping",
     "overlaps_itself",
     "parse_index",
     "ragged_dim",
@@ -144,5 +145,6 @@ __all__ = [
     "spread_like",
     "took_tensors",
     "whole",
+    "window",
     "write_count",
 ]

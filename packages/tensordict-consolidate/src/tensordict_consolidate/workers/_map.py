@@ -14,7 +14,16 @@ from tqdm import tqdm
 from tensordict_consolidate.workers._pool import Options, results
 from tensordict_consolidate.workers._worker import Changes, Function
 from tensordict_core import TensorCollection, maybe_dense_stack
-from tensordict_core.backend import Node, is_branch, is_dense_tensor, overlaps_itself, whole
+from tensordict_core.backend import (
+    IndexView,
+    Node,
+    is_branch,
+    is_dense_tensor,
+    overlapping,
+    overlaps_itself,
+    whole,
+    window,
+)
 
 Rows = tuple[Any, ...]
 
@@ -30,6 +39,8 @@ def map_chunks(
             f"out must have {td.batch_size[dim]} rows along dimension {dim}, "
             f"but its batch size is {list(out.batch_size)}."
         )
+    if out is not None and _writes_other_rows(td, out):
+        td = td.clone()
     shared_out = out if out is not None and _workers_can_write(out) else None
     with closing(_outputs(td, fn, chunks, shared_out, options)) as outputs:
         if out is None:
@@ -52,6 +63,27 @@ def _outputs(
     tasks = _tasks(td, chunks, out, options.index_with_generator)
     outputs = results(fn, tasks, options, partial(_take_objects, td, chunks))
     return _with_bar(outputs, len(chunks)) if options.pbar else outputs
+
+
+def _writes_other_rows(td: Any, out: Any) -> bool:
+    """Tell whether the result of one chunk could land in the rows of another."""
+    if td is out or td._remote != out._remote:
+        return False
+    if td._remote:
+        return _viewed(td) is _viewed(out)
+    mine, theirs = td._leaves(), out._leaves()
+    # A leaf that is the very same in both takes each row's result in that row.
+    same = set(map(window, mine))
+    others = [leaf for leaf in theirs if window(leaf) not in same]
+    own = {id(column._own_cells()): column for column in td._columns()}
+    shifted = any(
+        own.get(id(column._own_cells()), column) is not column for column in out._columns()
+    )
+    return shifted or bool(overlapping(others, mine))
+
+
+def _viewed(td: Any) -> Any:
+    return _viewed(td._parent) if isinstance(td, IndexView) else td._unwrapped()
 
 
 def _take_objects(td: TensorCollection, chunks: list[Rows], number: int, changes: Changes) -> None:

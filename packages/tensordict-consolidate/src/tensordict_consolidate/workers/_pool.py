@@ -39,6 +39,19 @@ class Options:
     mp_start_method: str | None
     shuffle: bool = False
 
+    def __post_init__(self) -> None:
+        if self.pool is None:
+            return
+        given = {
+            "num_workers": self.num_workers not in (None, self.size()),
+            "generator": self.generator is not None and not self.shuffle,
+            "max_tasks_per_child": self.max_tasks_per_child is not None,
+            "worker_threads": self.worker_threads != 1,
+            "mp_start_method": self.mp_start_method is not None,
+        }
+        if idle := [name for name, is_given in given.items() if is_given]:
+            raise ValueError(f"{idle} would set up a new pool, and cannot go with pool=.")
+
     def size(self) -> int:
         """Return the number of workers."""
         if self.pool is not None:

@@ -46,7 +46,7 @@ class Workers(TensorLike):
             dim: The batch dimension to split.
             num_workers: The size of the pool that is made for this call. By default, one per CPU.
             out: Where to write the results. The workers do that themselves if it holds only shared
-                or memory-mapped tensors.
+                or memory-mapped tensors. Each chunk is one write, which is done whole or refused.
             chunksize: The rows in a chunk. With 0, ``fn`` gets single rows, without ``dim``.
             num_chunks: How many chunks, in place of ``chunksize``. By default, one per worker.
             pool: A ``multiprocessing`` pool to use as it is, in place of ``num_workers``,
@@ -65,7 +65,8 @@ class Workers(TensorLike):
         Raises:
             Exception: Whatever ``fn`` raised. Its cause holds the worker's traceback.
             RuntimeError: If a worker dies.
-            ValueError: If both ``chunksize`` and ``num_chunks`` are given.
+            ValueError: If both ``chunksize`` and ``num_chunks`` are given, or ``pool`` comes with
+                an option that it takes the place of.
 
         Examples:
             >>> import torch
