@@ -316,3 +316,19 @@ def test_metadata_keeps_its_class_as_it_does_in_memory(redis_address, reopen):
         change(td)
         change(store)
         assert_alike()
+
+
+@pytest.mark.parametrize("way", ["arithmetic", "apply"])
+def test_an_operation_in_place_loses_no_write_of_another(redis_address, reopen, monkeypatch, way):
+    store = TensorDict(x=torch.zeros(2), batch_size=[2]).to_store(**redis_address)
+    other, fetch, rows = reopen(store), type(store._session).fetch, [5.0]
+
+    def fetch_and_be_overtaken(*arguments):
+        replies = fetch(*arguments)
+        if rows:
+            other.set_at_("x", rows.pop(), 0)
+        return replies
+
+    monkeypatch.setattr(type(store._session), "fetch", fetch_and_be_overtaken)
+    store.add_(1) if way == "arithmetic" else store.apply_(lambda x: x + 1)
+    assert other["x"].tolist() == [6, 1]

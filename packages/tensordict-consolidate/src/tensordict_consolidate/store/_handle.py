@@ -299,6 +299,10 @@ class StoreHandle(TensorDictBase):
     get_at = _in_one_step(TensorDictBase.get_at)
     set_at_ = _in_one_step(TensorDictBase.set_at_)
 
+    def _run_job(self, job: Any, *rest: Any) -> Self:  # type: ignore[override]
+        general = functools.partial(super()._run_job, job, *rest)
+        return self._atomically(general) if job.inplace else general()
+
 
 def _against(index: Index, shape: Size) -> Index:
     """Return ``index``, read again if it was read against sizes that have changed since."""

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import numpy as np
+
 from tensordict_consolidate.store._catalog import Catalog
 from tensordict_consolidate.store._records import Leaf
 from tensordict_consolidate.store._rows import Runs
-from tensordict_consolidate.store._scripts import READ
+from tensordict_consolidate.store._scripts import READ, STAMP, TOKEN_LENGTH
 from tensordict_consolidate.store._server import Command, Server, StoreError, StoreUnavailableError
 
 # Lua cannot pass many more to one command.
 ARGUMENTS_PER_CALL = 2000
+_FIRST = Runs(np.array([0]), np.array([1]))
 
 
 class StalePlanError(Exception):
-    """The layout on the server is not the one that was planned on. Nothing was changed."""
+    """The server no longer has what was planned on. Nothing was changed."""
 
 
 def server_key(prefix: str, end: str) -> bytes:
@@ -56,6 +59,11 @@ class Plan:
         self._commands.append((name, key, *arguments))
         # Those replies come last, and in reverse.
         return -len(self._commands)
+
+    def ask_stamp(self) -> int:
+        """Have a read give the token of the latest write, and return the place of that reply."""
+        self.steps.append((self.key(STAMP), TOKEN_LENGTH, self.runs(_FIRST)))
+        return len(self.steps) - 1
 
     def read(self, server: Server, layout: Catalog | None) -> list[Any]:
         """Return the replies to the steps and to the plain commands, from one atomic step."""

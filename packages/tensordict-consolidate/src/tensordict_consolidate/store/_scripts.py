@@ -12,6 +12,8 @@ HEADER_FIELDS = (
 )  # fmt: skip
 # The value of the version starts with a token of this length.
 TOKEN_LENGTH = 32
+# This key gets a new token with every write, which tells whether what was read still holds.
+STAMP = "__write__"
 # A hash of rows always has this field, so that one which was evicted differs from an empty one.
 ROWS_MARK = "mark"
 
@@ -89,6 +91,7 @@ local function forbidden(command, ...)
 end
 local function objection()
   if stale() then return -1 end
+  if plan.stamp and call('GETRANGE', KEYS[plan.stamp[1]], 0, -1) ~= plan.stamp[2] then return -1 end
   for n, check in ipairs(plan.checks) do
     if call(check[1], KEYS[check[2]], unpack(check, 4)) ~= check[3] then return n end
   end

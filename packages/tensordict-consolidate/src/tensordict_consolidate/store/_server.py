@@ -21,7 +21,7 @@ MEBIBYTE = 1 << 20
 _BYTES_PER_EXTRA_SECOND = 32 * MEBIBYTE
 # The default of the server's proto-max-bulk-len, which cannot be set below one mebibyte.
 _USUAL_VALUE_LIMIT = 512 * MEBIBYTE
-_ADDRESS = {"host", "port", "db", "unix_socket_path"}
+_UNSET = (("host", "localhost"), ("port", 6379), ("db", 0), ("unix_socket_path", None))
 _PORTABLE_OPTIONS = (
     "host", "port", "db", "username", "password", "socket_timeout", "socket_connect_timeout",
     "credential_provider", "redis_connect_func", "client_name", "protocol",
@@ -49,12 +49,12 @@ class Server:
 
     def __init__(self, options: dict[str, Any], client: Any = None) -> None:
         self._redis = extra("redis")
-        if client is not None and (others := sorted(options.keys() - _ADDRESS)):
-            raise TypeError(f"With client=, set {others} on that client instead.")
         if client is None and "connection_pool" in options:
-            client = self._redis.Redis(connection_pool=options["connection_pool"])
+            client = self._redis.Redis(connection_pool=options.pop("connection_pool"))
         if client is not None:
-            options = _options_of(client)
+            given, options = options, _options_of(client)
+            if idle := [k for k, v in given.items() if (k, v) not in (*_UNSET, *options.items())]:
+                raise TypeError(f"With a client or a pool, set {idle} on that instead.")
         elif options.get("unix_socket_path") is not None:
             options = options | {"unix_socket_path": str(options["unix_socket_path"])}
         _check(options)

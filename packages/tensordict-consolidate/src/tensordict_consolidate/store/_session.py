@@ -1,7 +1,8 @@
 """What all handles on one store share: the link, the known layout, and the open transaction.
 
 An operation is planned on the layout that was last seen, and sent with a guard. If another handle
-has changed the layout since, nothing is applied: the operation runs again on the new layout.
+has changed the layout since, or values that the operation has read, nothing is applied: the
+operation runs again.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from tensordict_consolidate.store._transaction import Transaction
 
 T = TypeVar("T")
 
-_ATTEMPTS = 200
+_ATTEMPTS, _RETRY_SECONDS = 200, 30
 # Not the module's generator: that one is the user's to seed, and is the same in every fork.
 _jitter = random.SystemRandom()
 
@@ -143,8 +144,11 @@ class Session:
             return plan.read(self.server, planned_on)
         if not transaction.written.isdisjoint(plan.relied_on):
             self._catalog = transaction.commit()
+        stamp_at = plan.ask_stamp()
         replies = plan.read(self.server, transaction.base)
         transaction.confirmed = True
+        if transaction.stamp is None:
+            transaction.stamp = replies[stamp_at].decode(errors="replace")
         return replies
 
     def _transact(self, action: Callable[[], T]) -> T:
@@ -164,7 +168,10 @@ class Session:
     def _retried(self, action: Callable[[], T]) -> T:
         if not self._cache_metadata:
             self.refresh(force=True)
+        deadline = time.monotonic() + _RETRY_SECONDS
         for attempt in range(_ATTEMPTS):
+            if attempt > 2 and time.monotonic() > deadline:
+                break
             planned_on = self._catalog
             try:
                 return action()
@@ -179,4 +186,4 @@ class Session:
                 self.refresh(force=True)
                 if self._catalog.same_layout(planned_on):
                     raise
-        raise StoreError(f"The layout of {self.source} changed during {_ATTEMPTS} attempts.")
+        raise StoreError(f"Others kept changing {self.source}, so this operation was not applied.")

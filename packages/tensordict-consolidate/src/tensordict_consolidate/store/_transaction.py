@@ -32,7 +32,7 @@ from tensordict_consolidate.store._records import (
     usable,
 )
 from tensordict_consolidate.store._rows import Piece, Selection
-from tensordict_consolidate.store._scripts import HEADER_FIELDS, ROWS_MARK, WRITE
+from tensordict_consolidate.store._scripts import HEADER_FIELDS, ROWS_MARK, STAMP, WRITE
 from tensordict_consolidate.store._server import MEBIBYTE, Command, Server, StoreError
 from tensordict_core.backend import Index, Kind, StoredCells
 
@@ -47,6 +47,7 @@ class Transaction:
         catalog: The layout as it will be once the writes are applied.
         base: The layout that was planned on.
         written: The names of the leaves whose data on the server is behind.
+        stamp: The token of the latest write at the time of the first read, if there was a read.
         confirmed: Whether the server is known to have had the layout that was planned on.
     """
 
@@ -69,6 +70,7 @@ class Transaction:
         self._replaced: set[str] = set()
         self._selection: Selection | None = None
         self.written: set[str] = set()
+        self.stamp: str | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -78,9 +80,16 @@ class Transaction:
         """Send the writes, and return the layout that the server has afterwards."""
         if self.catalog is not self.base:
             self._put_header()
+        if self.catalog.exists and self.written:
+            self._call("SET", STAMP, uuid.uuid4().hex)
         checks = [(name, key, *rest) for key, ((name, *rest), _) in self._checks.items()]
         script = self._plan.command(
-            WRITE, self.base, checks=checks, uploads=self._uploads, stores=bool(self.written)
+            WRITE,
+            self.base,
+            stamp=self.stamp is not None and (self._plan.key(STAMP), self.stamp),
+            checks=checks,
+            uploads=self._uploads,
+            stores=bool(self.written),
         )
         commands = [*self._uploading, script]
         *uploaded, outcome = self._server.run(commands, atomic=False, nbytes=self._plan.nbytes)
@@ -135,6 +144,7 @@ class Transaction:
         for key in list(self.edit().entries):
             self.drop((key,))
         self._call("DEL", "__nodes__")
+        self._call("DEL", STAMP)
         self.catalog.exists = False
 
     def put_tensor(

@@ -90,6 +90,15 @@ def compute_in_place(
     node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]
 ) -> None:
     """Change the leaves of ``node``. A tensor that stands under several keys changes once."""
+    if node._remote:  # No other writer may come between the read and the write.
+        node._atomically(lambda: _compute_in_place(node, op, operands, options))
+    else:
+        _compute_in_place(node, op, operands, options)
+
+
+def _compute_in_place(
+    node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]
+) -> None:
     if node._is_objects and operands and not isinstance(operands[0], Leading):
         raise no_arithmetic_error()
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
