@@ -43,13 +43,15 @@ class Dataset(Leaf):
         is_objects = self._is_null or self._is_utf8
         self._examine(node, (*(shape or ()), *self._inner), STRING if is_objects else stored)
         self._check_stack_size()
+        is_plain = self.dtype is not None and shape and not self._inner and stored.kind != "V"
+        self._element_type = h5py.h5t.py_create(stored) if is_plain else None
 
     def shape(self, batch_size: Size = Size()) -> Size:  # noqa: B008
         """Only a dataset with chunks can be resized. Rows that another process adds stay unseen."""
         if self.is_live:
             self.node.refresh()
         if self.chunks is not None:
-            self._shape = Size((*self.node.shape, *self._inner))
+            self._shape = Size((*self.node.id.shape, *self._inner))
         if self.is_live and batch_size and self._shape[0] > batch_size[0]:
             return Size((batch_size[0], *self._shape[1:]))
         return self._shape
@@ -65,6 +67,11 @@ class Dataset(Leaf):
             return np.array(None, object)
         outer, inner = self._split(selection)
         try:
+            if (spaces := self._spaces(selection)) is not None:
+                self.node.id.read(
+                    *spaces[1:], box := np.empty(spaces[0], self.stored), self._element_type
+                )
+                return box
             read, guard = itemgetter(outer), self._guard
             rows: Array = read(self.node) if guard is None else guard.read(self.node, read)
         except OSError:
@@ -76,6 +83,11 @@ class Dataset(Leaf):
         return rows[inner] if inner else rows
 
     def __setitem__(self, selection: tuple[Any, ...], values: Array) -> None:
+        if values.dtype == self.stored and (spaces := self._spaces(selection)) is not None:
+            self.node.id.write(
+                *spaces[1:], np.ascontiguousarray(values).reshape(spaces[0]), self._element_type
+            )
+            return
         outer, inner = self._split(selection)
         if self._guard is not None:  # HDF5 visits the heaps of the items that it replaces.
             self._guard.read(self.node, itemgetter(outer))
@@ -90,6 +102,22 @@ class Dataset(Leaf):
         if self._is_utf8 and not self.node.dtype.hasobject:
             return None
         return super().elements_for(index, value)
+
+    def _spaces(self, selection: tuple[Any, ...]) -> tuple[list[int], Any, Any] | None:
+        """Select a box of numbers for the library itself. Indexing takes h5py much longer."""
+        if (
+            self._element_type is None
+            or selection[-1] is not ...
+            or np.ndarray in map(type, selection)
+        ):
+            return None
+        taken = [range(n)[at] for at, n in zip(selection[:-1], self._shape, strict=False)]
+        taken += map(range, self._shape[len(taken) :])
+        box = [(at, 1, 1) if type(at) is int else (at.start, len(at), at.step) for at in taken]
+        start, count, step = zip(*box, strict=True)
+        (space := self.node.id.get_space()).select_hyperslab(start, count, step)
+        shape = [len(at) for at in taken if type(at) is range]
+        return shape, extra("h5py").h5s.create_simple(count), space
 
     def _split(self, selection: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return the part that selects elements, and the part that indexes the result."""

@@ -154,19 +154,19 @@ class Hdf5File(ArrayFile):
 
     def names(self, group: Any) -> list[str]:
         h5, found = extra("h5py").h5, list[bytes]()
-        is_ordered = group.id.get_create_plist().get_link_creation_order()
-        order = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
-        group.id.links.iterate(found.append, idx_type=order)
+        try:
+            group.id.links.iterate(found.append, idx_type=h5.INDEX_CRT_ORDER)
+        except (RuntimeError, ValueError):  # The group does not track that order.
+            group.id.links.iterate((found := []).append, idx_type=h5.INDEX_NAME)
         return [name.decode(errors="surrogateescape") for name in found]
 
     def stamp(self, group: Any, name: str) -> Hashable | None:
         h5g, raw = extra("h5py").h5g, _raw(name)
-        if name != "." and not group.id.links.exists(raw):
-            return None
         try:
             found = h5g.get_objinfo(group.id, raw)
         except (KeyError, OSError, RuntimeError, ValueError):
-            return object()  # It leads nowhere, as reading it will say.
+            # A link that leads nowhere is an entry, and reading it will say so.
+            return object() if group.id.links.exists(raw) else None
         return None if found.type == h5g.TYPE else (found.fileno, found.objno)
 
     def check_current(self, node: Any, stamp: Hashable) -> None:

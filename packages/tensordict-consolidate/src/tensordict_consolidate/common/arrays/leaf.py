@@ -169,8 +169,10 @@ class Leaf:
     def _read(self, index: Index, shape: Size) -> Array:
         index.check_bounds()
         try:
+            rows = read_rows(self, shape, index)
+        except Exception:
             with self.file.reading(self.path):
-                rows = read_rows(self, shape, index)
+                raise
         finally:
             self.file.check_current(self.node, self.stamp)
         return rows if rows.dtype.isnative else rows.astype(rows.dtype.newbyteorder("="))

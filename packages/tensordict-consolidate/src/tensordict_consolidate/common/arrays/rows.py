@@ -6,6 +6,7 @@ distinct rows, and the place of each wanted row in that block.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -97,6 +98,7 @@ def _is_gridded(index: Index) -> bool:
     return sum(map(_is_list, index.items)) <= 1
 
 
+@functools.lru_cache(4)  # The leaves of one read or write share the index.
 def _block_of(index: Index, chunks: Chunks) -> _Block:
     leading = parse_index(index.items_on(CPU), index.source[: _dims_taken(index)])
     leading.check_bounds()
