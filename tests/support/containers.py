@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tensordict
+from support.sqlite_backend import SqliteTensorDict
 from tensordict import TensorDict, is_non_tensor, is_tensor_collection
 from tensordict_core import IndexView
 
@@ -14,7 +15,7 @@ IN_MEMORY = ["dense", "lazy", "lazy_last", "view", "typed", "typed_lazy", "tenso
 PACKED = ["consolidated", "memmap"]
 BLOCKS = ["unread_block", "partly_read_block", "read_block", "cloned_block", "columns"]
 BLOCKS += ["shared_block"]
-REMOTE = ["h5", "zarr", "store", "lazy_store"]
+REMOTE = ["h5", "zarr", "sqlite", "store", "lazy_store"]
 KINDS = IN_MEMORY + PACKED + REMOTE
 # Their keys are fixed: by a lock, or by the fields of a class.
 FIXED_KEYS = ["consolidated", "memmap", "tensorclass"]
@@ -92,6 +93,8 @@ def build(kind, td, folder=None, redis_address=None):
         return td.to_h5(folder / f"data{next(_serial)}.h5")
     if kind == "zarr":
         return td.to_zarr(folder / f"data{next(_serial)}.zarr")
+    if kind == "sqlite":
+        return SqliteTensorDict(td.batch_size).update(td)
     if kind == "store":
         return tensordict.TensorDictStore.from_tensordict(td, **redis_address)
     assert kind == "lazy_store"

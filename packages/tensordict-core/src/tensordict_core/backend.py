@@ -18,6 +18,7 @@ from tensordict_core._containers.dense_storage import allocate
 from tensordict_core._containers.object_stores import FixedCells
 from tensordict_core._containers.object_values import deep_copies, same_object
 from tensordict_core._containers.objects import ObjectColumn
+from tensordict_core._containers.remote import Remote
 from tensordict_core._containers.view import IndexView
 from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.attributes import describe_tensor
@@ -87,6 +88,7 @@ __all__ = [
     "Packed",
     "Parts",
     "PendingEntries",
+    "Remote",
     "SizeLike",
     "Storage",
     "StoredCells",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -28,6 +27,7 @@ from tensordict_core.backend import (
     Entry,
     Index,
     Names,
+    Remote,
     Stub,
     is_dense_tensor,
     names_or_none,
@@ -43,23 +43,13 @@ Link = tuple[str, Hashable]
 _MOST_OPEN_ARRAYS = 1024
 
 
-class _Lock:
-    """The lock of one group. A handle keeps those of its ancestors, but not their handles."""
-
-    is_set = False
-
-
-class Group(TensorDictBase):
+class Group(Remote):
     """One group of an open file. Each read goes to the file, so other handles are never stale."""
-
-    _remote = True
-    _checks_leaf_membership = True
-    _renames_keys = False
 
     def _attach(self, file: ArrayFile, node: Any, parent: Group | None, key: str = "") -> None:
         self._file, self._node, self._device = file, node, file.device
         self._path: KeyPath = () if parent is None else (*parent._path, key)
-        self._locks: tuple[_Lock, ...] = (*(() if parent is None else parent._locks), _Lock())
+        self._start_below(parent)
         self._open: dict[str, tuple[Hashable, Leaf | Self]] = {}
         check_depth(self._path, file.name)
         with file.reading(self._path):
@@ -307,22 +297,6 @@ class Group(TensorDictBase):
             self._file.check_current(self._node, self._stamp)
             self._file.set_attributes(self._node, facts.attributes())
             self._facts = facts
-
-    # Locks
-
-    @property
-    def _locked(self) -> bool:
-        return any(lock.is_set for lock in self._locks)
-
-    @_locked.setter
-    def _locked(self, value: bool) -> None:
-        self._locks[-1].is_set = value
-        for _, item in () if value else self._open.values():
-            if isinstance(item, Group):
-                item._release(None)
-
-    def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
-        return any(lock.is_set for lock in self._locks[:-1]) or super()._is_held(apart_from)
 
 
 def _fitted_names(names: Names | None, size: Size) -> Names | None:
