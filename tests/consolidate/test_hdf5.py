@@ -1,5 +1,6 @@
 """HDF5 files: ours, those of h5py's users, and damaged ones."""
 
+import os
 import pickle
 import signal
 import subprocess
@@ -272,6 +273,31 @@ def test_a_forked_child_reads_but_does_not_write(file):
                 stored[0] = {"a": 5.0}
 
         assert in_fork(child) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_closes_late_harms_nothing_and_holds_no_lock(file):
+    rows().set("s", NonTensorStack(*"abcd")).to_h5(file).close()
+
+    def parent():
+        writer = from_h5(file, mode="r+")
+        wait, go = os.pipe()
+        if not os.fork():
+            os.read(wait, 1)
+            assert writer["s"] == list("abcd")
+            writer.close()
+            return
+        try:
+            writer["large"] = torch.ones(4, 10_000)
+            writer.close()
+            from_h5(file).close()
+        finally:
+            os.write(go, b"!")
+        assert os.wait()[1] == 0
+
+    assert in_fork(parent) == 0
+    with from_h5(file) as stored:
+        assert stored["large"].all()
 
 
 def test_a_missing_filter_is_named(file):

@@ -101,5 +101,5 @@ def test_data_in_other_files_is_not_looked_for(url_of, tmp_path):
     with from_h5(url_of("a.h5")) as stored:
         assert stored["x"].tolist() == [1, 2]
         for key in ("linked", "apart"):
-            with pytest.raises(FormatError, match=f"'{key}'.*another file"):
+            with pytest.raises(FormatError, match=f"'{key}'.*(another|external) file"):
                 stored[key]

@@ -19,7 +19,11 @@ import numpy as np
 from torch import Size
 
 from tensordict_consolidate.common.arrays.file import ArrayFile, ReadOnlyError
-from tensordict_consolidate.common.arrays.format import OUR_ATTRIBUTES, STACK_ATTRIBUTE
+from tensordict_consolidate.common.arrays.format import (
+    OUR_ATTRIBUTES,
+    STACK_ATTRIBUTE,
+    is_plain_text,
+)
 from tensordict_consolidate.common.arrays.leaf import Leaf
 from tensordict_consolidate.common.checks import parse_json
 from tensordict_consolidate.common.errors import (
@@ -34,6 +38,7 @@ from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.common.files import is_url, local_path, replacing
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.hdf5._dataset import Dataset, encode
+from tensordict_consolidate.hdf5._forks import close_file, watch_writer
 from tensordict_consolidate.hdf5._heap import HeapGuard
 
 if sys.platform != "win32":
@@ -78,13 +83,15 @@ class Hdf5File(ArrayFile):
             else:
                 source.close()
                 self.attach(_open_path(os.path.abspath(location), writable, is_copy))
-        except (OSError, ValueError, OverflowError, RuntimeError) as error:
+        except (KeyError, OSError, OverflowError, RuntimeError, ValueError) as error:
             if getattr(error, "errno", None) is not None:
                 raise
             kind = TruncatedError if "truncated" in str(error) else ForeignDataError
             raise kind(source.name, f"it is not a whole HDF5 file ({error})") from error
         self.name = source.name if self._url else self.name
         # HDF5 shares one opening within a process, and so reports the mode of the first.
+        if self.is_writable:
+            watch_writer(self._file)
         self.is_writable &= writable
 
     def attach(self, group: Any) -> None:
@@ -109,13 +116,14 @@ class Hdf5File(ArrayFile):
             # The draft is still open and locked, so no reader or writer has come in between.
             self.attach(h5py.File(path, "r+", **_FILE_OPTIONS))
             self._guard = None
+            watch_writer(self._file)
 
     def close(self) -> None:
         if self._guard is not None:
             self._guard.close()
         if self.root is not None:
             self.root = None
-            self._file.close()
+            close_file(self._file)
 
     def check_open(self) -> None:
         if self.root is not None and not self.root.id.valid:
@@ -216,14 +224,12 @@ class Hdf5File(ArrayFile):
         """Tell whether a value can be an attribute of another file. A reference cannot."""
         if isinstance(value, (dict, extra("h5py").Empty)):
             return not isinstance(value, dict)
-        if isinstance(value, list) and len(set(map(type, value))) > 1:
-            return False
         try:
             array = np.asarray(value)
         except ValueError:
             return False
         if array.dtype.kind in "OU":
-            return all(isinstance(item, str) and "\0" not in item for item in array.flat)
+            return all(map(is_plain_text, np.asarray(value, object).flat))
         return not array.dtype.hasobject
 
     def check_entry(self, path: KeyPath, shape: Size) -> None:

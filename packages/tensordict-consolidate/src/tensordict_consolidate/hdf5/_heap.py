@@ -71,9 +71,11 @@ class HeapGuard:
                 self._twins[number] = self._twin(file)
             return read(self._twins[number][node.name] if self._twins[number] else node)
         # The file changes, so its twin is good for one trial only. Some refuse a second opening.
-        file.flush()
-        with contextlib.suppress(OSError, KeyError, TypeError), self._twin(file) as twin:
-            read(twin[node.name])
+        with contextlib.suppress(OSError, KeyError, RuntimeError):
+            file.flush()
+            if node.name and (twin := self._twin(file)) is not None:
+                with twin:
+                    read(twin[node.name])
         return read(node)
 
     def _twin(self, file: Any) -> Any:

@@ -33,7 +33,7 @@ def metadata_of(folder: str | Path) -> str | None:
 
 def open_directory(folder: Path, *lock: str) -> int | None:
     """Return a descriptor, which holds the lock and keeps the inode from being used again."""
-    if not folder.exists() and _aside(folder).exists():
+    if not folder.exists() and os.path.exists(_aside(folder)):
         with drafting(folder, folder):
             _recover(folder)
     while os.name == "posix":
@@ -128,12 +128,12 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _aside(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name[:50]}.replaced")
+    return folder.with_name(f".{folder.name}.replaced")
 
 
 def _recover(folder: Path) -> None:
     """Finish for a writer that was killed between its renames."""
     if folder.exists():
         remove(_aside(folder))
-    elif _aside(folder).exists():
+    elif os.path.exists(_aside(folder)):
         os.rename(_aside(folder), folder)
