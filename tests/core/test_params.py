@@ -285,3 +285,31 @@ def test_it_is_freed_without_the_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+NESTED_WRITES = {
+    "update_": lambda td, new: td.update_(new),
+    "update": lambda td, new: td.update(new, inplace=True),
+    "rows": lambda td, new: td.__setitem__(slice(None), new),
+    "picked rows": lambda td, new: td.update_at_(new, torch.arange(2)),
+}
+
+
+@pytest.mark.parametrize("write", NESTED_WRITES)
+def test_a_write_to_a_tree_reaches_the_parameters_inside_it(write):
+    params = TensorDictParams(TensorDict({"w": torch.zeros(2), "n": {"b": torch.zeros(2)}}, [2]))
+    td, weight = TensorDict(x=torch.zeros(2), p=params, batch_size=[2]), params["w"]
+    new = td.apply(lambda leaf: torch.ones(2, requires_grad=True))
+    NESTED_WRITES[write](td, new)
+    assert params["w"] is weight and weight.is_leaf
+    assert (td == 1).all() and td["x"].grad_fn is not None
+
+
+def test_a_write_to_parameters_is_whole_and_reads_its_source_first():
+    rows = torch.arange(3.0)
+    params = TensorDictParams(TensorDict(a=rows.clone(), b=rows + 3, batch_size=[3]))
+    with pytest.raises(RuntimeError, match="'b'"):
+        params.update_(TensorDict(a=rows + 9, b=torch.ones(3, 2), batch_size=[3]))
+    params.update_({"a": params["b"], "b": params["a"]})
+    params[1:] = params[:2]
+    assert (params["a"].tolist(), params["b"].tolist()) == ([3, 3, 4], [0, 0, 1])

@@ -34,6 +34,8 @@ def _without_grad(method: Method) -> Method:
 
     @functools.wraps(method)
     def overwrite(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return method(*args, **kwargs)
         with torch.no_grad():
             return method(*args, **kwargs)
 
@@ -158,7 +160,10 @@ class TensorDictParams(TreeModule):
 
     @_through_guard
     def _set_path(self, path: Any, value: Any, inplace: bool, non_blocking: bool) -> None:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not inplace):
+        if inplace and torch.is_grad_enabled():
+            with torch.no_grad():
+                self._source._set_path(path, value, inplace, non_blocking)
+        else:
             self._source._set_path(path, value, inplace, non_blocking)
         self._register.settle(path)
 
@@ -173,7 +178,10 @@ class TensorDictParams(TreeModule):
     del_ = _through_guard(TensorDictBase.del_)
     rename_key_ = _through_guard(TensorDictBase.rename_key_)
     pop = _through_guard(TensorDictBase.pop)
-    _write = _without_grad(TensorDictBase._write)
+    # A plan keeps the mode of each step, so these also serve a write to a tree that holds this one.
+    _plan = _without_grad(TreeModule._plan)
+    _plan_entry = _without_grad(TreeModule._plan_entry)
+    _write_rows = _without_grad(TensorDictBase._write_rows)
     set_ = _without_grad(TensorDictBase.set_)
     update_ = _without_grad(TensorDictBase.update_)
     set_at_ = _without_grad(TensorDictBase.set_at_)

@@ -37,7 +37,8 @@ def _method(name: str) -> Callable[..., Any]:
 def _like(make: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def call(input: Any, *args: Any, **kwargs: Any) -> Any:
         device = as_device(kwargs.get("device")) or NO_DEFAULT
-        return input._map(lambda leaf: make(leaf, *args, **kwargs), device)
+        each = (lambda leaf: make(leaf, *args, **kwargs)) if args or kwargs else make
+        return input._map(each, device)
 
     return call
 

@@ -83,6 +83,8 @@ class Register:
     def _settle(self, node: Any, prefix: str, only: str | None, made: dict[int, Any]) -> None:
         parts = node._parts()
         for key, value in list(parts.items()) if only is None else [(only, parts[only])]:
+            if type(value) is Parameter:
+                continue
             if isinstance(value, Node):
                 self._settle(value, f"{prefix}{key}.", None, made)
             elif _is_plain(value) and self.guests.get(prefix + key, (None,))[0] is not value:

@@ -26,6 +26,8 @@ from tensordict_core._ops.masks import Masks
 from tensordict_core._transfer import Transfer, as_tensors_report
 from tensordict_keys import KeyPath
 
+_HOST = torch.device("cpu")
+
 CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
 # These parse no argument, which for a small leaf is a tenth of the cost.
 _QUICK_CASTS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
@@ -209,7 +211,11 @@ class Device(Masks):
             ]
             chosen = iter([cast_filter(path, leaf) for path, leaf in paths])
 
+        only_to_host = dtype is None and memory_format is None and target == _HOST
+
         def convert(leaf: Tensor) -> Tensor:
+            if only_to_host and leaf.is_cpu:
+                return leaf
             wanted = dtype if chosen is None or next(chosen) else None
             overlaps = device is not None and transfer.start(leaf, device)
             if memory_format is not None and leaf.ndim in (4, 5):
