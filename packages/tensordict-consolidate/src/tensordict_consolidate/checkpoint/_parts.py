@@ -249,10 +249,10 @@ def _accelerators() -> dict[str, tuple[Any, int]]:
 
 def part_of(value: Any) -> Part | None:
     """Return the part for an object that can be restored in place."""
-    if isinstance(value, nn.Module):
-        return _Module(value)
     if isinstance(value, (Tensor, Node)):
         return _Data(value)
+    if isinstance(value, nn.Module):
+        return _Module(value)
     if isinstance(value, torch.optim.Optimizer):
         return _Optimizer(value)
     generators = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

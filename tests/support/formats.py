@@ -1,0 +1,86 @@
+"""Every way to store a tensordict at a path. A row here joins the tables of faults and round trips.
+
+Each row of the registry joins too, through the writer that ``tensordict convert`` uses.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import tensordict as td
+from tensordict import TensorDict
+from tensordict_consolidate.registry import FORMATS, open_stored
+
+
+class Writer(NamedTuple):
+    """A public call that writes, and one that reads what it wrote.
+
+    Attributes:
+        format: Its name in the registry, and in the manual's table of what each format keeps.
+        suffix: The end of the path.
+        write: ``write(data, path)``. It leaves nothing open.
+        read: ``read(path)`` returns the data, and leaves nothing open.
+    """
+
+    format: str
+    suffix: str
+    write: Callable
+    read: Callable
+
+
+def closing(opened):
+    with contextlib.closing(opened):
+        return opened.to_tensordict()
+
+
+WRITERS = {
+    "consolidate": Writer(
+        "consolidated", ".td", lambda data, path: data.consolidate(path), td.from_consolidated
+    ),
+    "save": Writer("memmap", ".mm", lambda data, path: data.save(path, copy_existing=True), td.load),
+    "memmap": Writer("memmap", ".mm", lambda data, path: data.memmap(path, copy_existing=True), td.load_memmap),
+    "to_safetensors": Writer("safetensors", ".safetensors", td.to_safetensors, td.from_safetensors),
+    "to_h5": Writer(
+        "h5",
+        ".h5",
+        lambda data, path: data.to_h5(path).close(),
+        lambda path: closing(td.from_h5(path)),
+    ),
+    "save_checkpoint": Writer(
+        "checkpoint",
+        ".ckpt",
+        lambda data, path: td.save_checkpoint(path, {"data": data}),
+        lambda path: td.load_checkpoint(path, random_state=False)["data"],
+    ),
+}
+
+
+def read_any(path):
+    with open_stored(str(path)) as stored:
+        return stored.opened.td.to_tensordict()
+
+
+def converter(row):
+    def write(data, path):
+        row.write(data, str(path), progress=lambda count: None)
+
+    return Writer(row.name, row.suffixes[0].rstrip("/"), write, read_any)
+
+
+CONVERTERS = {f"convert_to_{row.name}": converter(row) for row in FORMATS if row.write is not None}
+
+
+def through_torch_save(data, path):
+    torch.save(data, path)
+    return torch.load(path, weights_only=True)
+
+
+# These write no path of their own: ``trip(data, path)`` returns a copy.
+MESSAGES = {
+    "bytes": lambda data, path: TensorDict.from_bytes(data.to_bytes()),
+    "pickle": lambda data, path: pickle.loads(pickle.dumps(data)),
+    "torch.save": through_torch_save,
+}
