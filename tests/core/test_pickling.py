@@ -369,3 +369,12 @@ def test_a_lambda_that_the_pypi_release_pickled_runs(pypi_release, tmp_path):
     )
     pypi_release.run(code, tmp_path / "module.pt")
     assert torch.load(tmp_path / "module.pt", weights_only=False)(TensorDict(x=1))["y"] == 2
+
+
+def test_a_leaf_of_two_containers_is_one_tensor_again(codec):
+    first = TensorDict(x=grid(1000))
+    data = codec[0]([first, first.copy()])
+    one, other = codec[1](data)
+    one["x"].add_(1)
+    assert torch.equal(other["x"], grid(1000, start=1))
+    assert len(data) < 8000

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, TypeAlias
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.compiler import is_compiling
 
 from tensordict_core._convert.checkpointed import StateWithObjects
@@ -46,19 +45,23 @@ def write_state(node: Node, state: Any, prefix: str, keep_vars: bool, flatten: b
 
 def state_of(node: Node, keep_vars: bool, flatten: bool, copies: _Copies | None = None) -> Any:
     """Return the state dict of a tree, or of a column of objects."""
+    if copies is None and not (keep_vars or is_compiling() or in_transform()):
+        copies = {}
     state: Any = OrderedDict()
     state._metadata = records = OrderedDict()
     records[""] = _record(node)
     if not node._is_objects:
-        _add_level(node, state, "", keep_vars, flatten, {} if copies is None else copies)
-    if any(map(_holds_objects, records.values())):
-        state = StateWithObjects(state)
-        state._metadata = records
+        _add_level(node, state, "", keep_vars, flatten, copies)
+    for record in records.values():
+        if len(record) > 2 and _holds_objects(record):
+            state = StateWithObjects(state)
+            state._metadata = records
+            break
     return state
 
 
 def _add_level(
-    node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool, copies: _Copies
+    node: Node, state: Any, prefix: str, keep_vars: bool, flatten: bool, copies: _Copies | None
 ) -> None:
     records = state._metadata
     for key, value in all_entries(node, "state_dict").items():
@@ -71,38 +74,39 @@ def _add_level(
                 f"Two entries would both be called {name!r} in a flat state dict. "
                 "Pass flatten=False."
             )
-        elif is_tensor:
-            state[name] = value if keep_vars else _detached(value, copies)
-        elif not flatten:
-            state[name] = state_of(value, keep_vars, flatten, copies)
-        else:
+        elif not is_tensor and flatten:
             records[name] = _record(value)
             if not value._is_objects:
                 _add_level(value, state, f"{name}.", keep_vars, flatten, copies)
-
-
-def _detached(leaf: Tensor, copies: _Copies) -> Tensor:
-    """Return a leaf as a module would, but copy one whose memory is not wholly its own.
-
-    ``torch.save`` would write the other entries of a block with it, or the path of its file.
-    """
-    if is_compiling() or in_transform() or not _is_borrowed(leaf):
-        return leaf.detach()
-    if id(leaf) not in copies:
-        plain = leaf.as_subclass(Tensor) if hasattr(leaf, "_is_memmap") else leaf
-        copies[id(leaf)] = leaf, plain.detach().clone()
-    return copies[id(leaf)][1]
+        elif not is_tensor:
+            state[name] = state_of(value, keep_vars, flatten, copies)
+        elif copies is not None and _is_borrowed(value):
+            state[name] = _copied(value, copies)
+        else:
+            state[name] = value if keep_vars else value.detach()
 
 
 def _is_borrowed(leaf: Tensor) -> bool:
-    if not is_dense_tensor(leaf):
+    """Tell whether ``torch.save`` would write other data with a leaf, or a file could change it."""
+    if type(leaf) is not Tensor or leaf.is_nested:
+        if is_dense_tensor(leaf):
+            return hasattr(leaf, "_is_memmap")
         return any(map(_is_borrowed, split(leaf)[1].values()))
-    if type(leaf) is not Tensor or leaf.layout is not torch.strided:
-        return hasattr(leaf, "_is_memmap")
-    if isinstance(leaf, nn.Buffer):  # Callers write to a module through its state dict.
+    try:
+        storage = leaf.untyped_storage()
+    except NotImplementedError:  # It is sparse.
         return False
-    storage = leaf.untyped_storage()
-    return storage.nbytes() > leaf.nbytes or getattr(storage, "writes_through", False)
+    if type(storage) is UntypedStorage and storage.nbytes() <= leaf.nbytes:
+        return False
+    # Callers write to a module through its state dict.
+    return not isinstance(leaf, nn.Buffer)
+
+
+def _copied(leaf: Tensor, copies: _Copies) -> Tensor:
+    if id(leaf) not in copies:
+        copy = (leaf.detach() if leaf.requires_grad else leaf).clone()
+        copies[id(leaf)] = leaf, copy.as_subclass(Tensor) if hasattr(copy, "_is_memmap") else copy
+    return copies[id(leaf)][1]
 
 
 def _holds_objects(record: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any, Self, cast
 
@@ -11,7 +12,10 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import is_torch_save, own_attributes, reduce_tree
+from tensordict_core._torch_private import foreach
 from tensordict_core._unbatched import UnbatchedTensor
+
+_clone_each = foreach("clone")
 
 
 class Pickling(TensorLike):
@@ -34,16 +38,18 @@ class Pickling(TensorLike):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if self._is_objects:
             return cast(Self, cast(Any, self)._with(lambda rows: copy.deepcopy(rows, memo)))
-        originals, parts = self._parts(), {}
-        for key, value in originals.items():
-            if id(value) in memo:
-                parts[key] = memo[id(value)]
-            elif type(value) is type(self):
-                parts[key] = value.__deepcopy__(memo)
-            elif type(value) is not Tensor and isinstance(value, Node):
-                parts[key] = copy.deepcopy(value, memo)
-            else:
-                parts[key] = memo[id(value)] = _copied(value, memo)
+        originals = self._parts()
+        bare = {
+            id(value): value
+            for value in originals.values()
+            if type(value) is Tensor
+            and not (value.requires_grad or value.__dict__ or id(value) in memo)
+        }
+        memo.update(zip(bare, _clones(list(bare.values())), strict=True))
+        parts = {
+            key: memo[id(value)] if id(value) in memo else _copied_entry(value, memo)
+            for key, value in originals.items()
+        }
         # The memo must keep the originals alive, or other objects could get their ids.
         memo.setdefault(id(memo), []).append(list(originals.values()))
         twin = memo[id(self)] = self._rebuild(parts, self._device)
@@ -52,11 +58,20 @@ class Pickling(TensorLike):
         return twin
 
 
+def _clones(leaves: list[Tensor]) -> Any:
+    if _clone_each is not None and len(leaves) > 2:
+        with contextlib.suppress(RuntimeError):  # The list kernel does not take every tensor.
+            return _clone_each(leaves)
+    return [leaf.clone() for leaf in leaves]
+
+
+def _copied_entry(entry: Any, memo: dict[int, Any]) -> Any:
+    copied = entry.__deepcopy__(memo) if isinstance(entry, Node) else _copied(entry, memo)
+    return memo.setdefault(id(entry), copied)
+
+
 def _copied(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
     """Copy a leaf. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
-    if type(leaf) is Tensor:
-        is_bare = not (leaf.requires_grad or vars(leaf))
-        return leaf.clone() if is_bare or not leaf.is_leaf else copy.deepcopy(leaf, memo)
     if not leaf.is_leaf:
         return leaf.clone()
     if type(leaf) is not nn.Parameter and not _copies_badly(leaf):

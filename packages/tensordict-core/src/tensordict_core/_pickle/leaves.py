@@ -10,6 +10,7 @@ import ctypes
 from multiprocessing.reduction import ForkingPickler
 from pickle import PickleBuffer
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from tensordict_core._jagged import jagged_from_parts, jagged_parts
 from tensordict_core._unbatched import UnbatchedTensor
 
-# A leaf is pickled as a tensor, or as a tuple that starts with one of these.
+# A leaf loads as a tensor, or as a tuple that starts with one of these. Only version 1 has _RAW.
 _RAW, _VIEW, _JAGGED, _UNBATCHED, _PARAMETER = range(5)
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -27,14 +28,17 @@ class Leaves:
     """Distinct tensors, which unpickle as a list.
 
     It is a class so that multiprocessing can be told to treat it in its own way.
+
+    Args:
+        tensors: The tensors.
+        raw: Memory may go as plain bytes. ``torch.save`` needs real tensors, for ``map_location``.
     """
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: list[Tensor], raw: bool) -> None:
+        self.tensors, self._raw = tensors, raw
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # torch.save uses protocol 2, and needs real tensors for map_location and mmap.
-        return rebuild_leaves, (_records(self.tensors, raw=protocol >= 5, handles=False),)
+        return rebuild_leaves, (_records(self.tensors, self._raw, handles=False),)
 
 
 def _reduce_for_a_process(leaves: Leaves) -> tuple[Any, ...]:
@@ -118,10 +122,39 @@ def _own(tensor: Tensor, raw: bool) -> Any:
     """Return the record of a tensor that needs no other."""
     if not (raw and _goes_raw(tensor)):
         return tensor
-    # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]
-    return _RAW, PickleBuffer(memory), _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+    return _in_pickles.get(id(tensor)) or _in_pickles.setdefault(id(tensor), _Bytes(tensor))
+
+
+class _Bytes:
+    """A contiguous tensor on the CPU, pickled without torch's own, far slower, serialization."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        tensor = self._tensor
+        # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
+        memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+        memory.owner = tensor  # type: ignore[attr-defined]
+        data = PickleBuffer(memory) if protocol >= 5 else memory.raw
+        return rebuild_bytes, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+
+
+# A pickler keeps these alive, so a tensor that two containers hold is written once.
+_in_pickles: WeakValueDictionary[int, _Bytes] = WeakValueDictionary()
+
+
+def rebuild_bytes(data: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    """Return a tensor over ``data``, or over a copy if that is read-only."""
+    memory = memoryview(data)
+    if memory.readonly or not memory.nbytes:
+        tensor = torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
+        if tensor.nbytes != memory.nbytes:
+            raise ValueError(f"{memory.nbytes} bytes are no {dtype} of shape {list(shape)}.")
+        ctypes.memmove(tensor.data_ptr(), bytes(data), memory.nbytes)
+        return tensor
+    flat = torch.frombuffer(data, dtype=DTYPES[dtype])
+    return flat if len(shape) == 1 and flat.shape == shape else flat.view(shape)
 
 
 def _over_one_base(views: list[Tensor], raw: bool) -> list[Any]:
@@ -152,11 +185,7 @@ def rebuild_leaves(records: list[Any]) -> list[Tensor]:
 def _rebuilt(record: tuple[Any, ...]) -> Tensor:
     kind, content = record[:2]
     if kind == _RAW:
-        dtype, shape, memory = DTYPES[record[2]], record[3], memoryview(content)
-        if not memory.nbytes:
-            return torch.empty(0, dtype=dtype, device="cpu").view(shape)
-        flat = torch.frombuffer(bytearray(memory) if memory.readonly else content, dtype=dtype)
-        return flat if len(shape) == 1 and flat.shape == shape else flat.view(shape)
+        return rebuild_bytes(content, *record[2:])
     content[:] = parts = rebuild_leaves(content)  # Views share this list, and so one base.
     if kind == _PARAMETER:
         return nn.Parameter(parts[0], record[2])

@@ -58,7 +58,8 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
     recipe.add(node._snapshot())
     is_subclass = type(node) is not containers.dense and isinstance(node, containers.dense)
     kind = name_of_class(type(node), protocol) if is_subclass else None
-    return rebuild_dense, (recipe.levels, Leaves(recipe.tensors), kind, own_attributes(node))
+    leaves = Leaves(recipe.tensors, raw=protocol > _TORCH_SAVE_PROTOCOL)
+    return rebuild_dense, (recipe.levels, leaves, kind, own_attributes(node))
 
 
 def own_attributes(node: Node) -> dict[str, Any]:
