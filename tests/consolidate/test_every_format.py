@@ -10,12 +10,11 @@ import torch
 import tensordict as td
 from support import REPOSITORY
 from support.containers import assert_holds, contents, grid, sample
-from support.formats import MESSAGES, WRITERS
+from support.formats import CONVERTERS, MESSAGES, WRITERS
 from tensordict import MetaData, NonTensorStack, TensorDict, lazy_stack
+from tensordict_consolidate.registry import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-
-rewriting = pytest.mark.xfail(reason="some formats are being rewritten")
 
 
 class Shot(td.TensorClass):
@@ -37,9 +36,9 @@ def ragged(layout):
 DTYPES = "bool uint8 int16 uint32 int64 float16 bfloat16 float64 complex64 float8_e4m3fn"
 # The columns of the manual's table. A format gets the worst outcome among the samples of one.
 KINDS = {
+    "Batch sizes": [lambda: sample(2, 3, names=["time", "agent"]), lambda: sample()],
     "Shapes": [
-        lambda: sample(2, 3, names=["time", "agent"]),
-        lambda: sample(),
+        lambda: sample(2, names=["time"]),
         lambda: sample(0),
         lambda: holding(strided=grid(3, 2).T, spread=grid(1).expand(2), nothing=grid(2, 0)),
     ],
@@ -50,7 +49,8 @@ KINDS = {
         lambda: holding(each=NonTensorStack((1, None), {2: b"x"})),
         lambda: holding(about=MetaData({"rate": 0.1})),
     ],
-    "Ragged": [lambda: ragged(torch.jagged), lambda: ragged(torch.strided)],
+    "Nested": [lambda: ragged(torch.strided)],
+    "Jagged": [lambda: ragged(torch.jagged)],
     "Unbatched": [lambda: holding(table=td.UnbatchedTensor(grid(3)))],
     "Lazy stacks": [
         lambda: lazy_stack([TensorDict(x=grid(1)), TensorDict(x=grid(1, start=4))]),
@@ -61,7 +61,9 @@ KINDS = {
         lambda: holding(shot=Shot(x=grid(2), batch_size=[2]), pose=Pose(x=grid(2), batch_size=[2])),
     ],
 }
-OUTCOMES = ["yes", "values", "refused"]
+OUTCOMES = ["yes", "values", "refused", "differs"]
+# They cannot say what a key or a value was.
+TEXT = ("csv", "tsv", "json", "jsonl")
 
 
 def manual_table():
@@ -82,6 +84,11 @@ def written_and_read(writer):
 
 
 TRIPS = {name: (writer.format, written_and_read(writer)) for name, writer in WRITERS.items()}
+TRIPS |= {
+    name: (writer.format, written_and_read(writer))
+    for name, writer in CONVERTERS.items()
+    if writer.format not in dict(TRIPS.values())
+}
 TRIPS |= {name: (name, trip) for name, trip in MESSAGES.items()}
 
 
@@ -118,33 +125,29 @@ def outcome(trip, data, path):
         return "yes"
     if data._stack_dim is not None:
         data, found = (lazy_stack(list(side.unbind(0))) for side in (data, found))
-    assert values(found) == values(data)
-    return "values"
+    return "values" if values(found) == values(data) else "differs"
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", TRIPS)
-@rewriting
 def test_each_kind_of_entry_fares_as_the_manual_says(name, kind, tmp_path):
     row, trip = TRIPS[name]
     found = [outcome(trip, make(), tmp_path / f"data{at}") for at, make in enumerate(KINDS[kind])]
     assert max(found, key=OUTCOMES.index) == manual_table()[row][kind], found
+    assert row in TEXT or "differs" not in found
 
 
-def test_every_row_of_the_manual_is_tried():
+def test_every_format_is_in_the_manual_and_is_tried():
+    assert {row.name for row in FORMATS} <= manual_table().keys()
     assert manual_table().keys() == {row for row, _ in TRIPS.values()}
 
 
-@rewriting
 def test_every_container_is_stored_with_its_values(make, tmp_path):
-    expected = sample(4)
+    expected = TensorDict(x=grid(4, start=0.5), n={"y": grid(4, start=0.25)}, batch_size=[4])
     data = make(expected)
     for name, (row, trip) in TRIPS.items():
         found = trip(data, tmp_path / f"by_{name.replace('.', '_')}")
-        if manual_table()[row]["Shapes"] == "yes" or manual_table()[row]["Dtypes"] == "yes":
-            assert_holds(found, expected)
-        else:
-            assert values(found.to_tensordict()) == values(expected), name
+        assert_holds(found.float() if row in TEXT else found, expected)
 
 
 SECRET = torch.tensor(list(b"not to be handed out" * 2), dtype=torch.uint8)
@@ -152,7 +155,6 @@ SECRET = torch.tensor(list(b"not to be handed out" * 2), dtype=torch.uint8)
 
 @pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize("form", ["container", "state_dict", "leaf"])
-@rewriting
 def test_torch_save_holds_the_selected_values_of_its_moment(make, form, protocol, tmp_path):
     data = make(
         TensorDict(x=grid(2, 3), n={"y": grid(2)}, other=SECRET.view(2, -1), batch_size=[2])

@@ -12,15 +12,15 @@ import traceback
 import pytest
 import torch
 
-from support.formats import CONVERTERS, WRITERS
+from support.formats import APPENDER, CONVERTERS, WRITERS
 from tensordict import NonTensorStack, TensorDict
-from tensordict_consolidate.registry import FORMATS
+from tensordict_consolidate import FormatError
 
 resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 ROWS, KILLS = 2048, 8
-EVERY_WRITER = WRITERS | CONVERTERS
+EVERY_WRITER = WRITERS | CONVERTERS | {"append_memmap": APPENDER}
 # The modules of the functions that reach the file system.
 SYSTEM_CALLS = ("posix", "fcntl", "io", "_io")
 
@@ -67,8 +67,6 @@ def number_of(found):
 
 @pytest.fixture(params=EVERY_WRITER)
 def place(request, tmp_path):
-    if request.param not in ("to_safetensors", "save_checkpoint", "convert_to_safetensors"):
-        request.applymarker(pytest.mark.xfail(reason="its format is being rewritten"))
     return Place(EVERY_WRITER[request.param], tmp_path)
 
 
@@ -101,10 +99,6 @@ def write_watched(place, on_step):
     sys.setprofile(watch)
     place.write(1)
     sys.setprofile(None)
-
-
-def test_every_format_of_the_registry_has_its_public_writer_here():
-    assert {row.name for row in FORMATS} <= {writer.format for writer in WRITERS.values()}
 
 
 def test_killed_over_good_data(place, tmp_path_factory):
@@ -141,9 +135,13 @@ def test_killed_over_good_data(place, tmp_path_factory):
 def test_disk_full(place, room):
     def write_without_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-        with pytest.raises(OSError):
-            place.write(1)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(OSError):
+                place.write(1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     assert start(write_without_room)() == 0
     assert place.read() == 0
@@ -156,7 +154,7 @@ def write_often(place, numbers):
             place.write(number)
         except BlockingIOError:
             # The other process has the file open for writing, and it is not taken from it.
-            assert place.writer.format == "h5"
+            assert place.writer.format in ("h5", "zarr")
 
 
 def test_second_writer(place):
@@ -179,6 +177,9 @@ def test_concurrent_reader(place):
                     break
             except BlockingIOError:
                 pass
+            except FormatError as error:
+                # Zarr reads each chunk on demand. It says that its version is gone, and mixes none.
+                assert place.writer.format == "zarr", error  # noqa: PT017
     finally:
         os.close(done)
         assert wait() == 0

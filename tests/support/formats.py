@@ -4,6 +4,7 @@ Each row of the registry joins too, through the writer that ``tensordict convert
 """
 
 import contextlib
+import os
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,8 +41,12 @@ WRITERS = {
     "consolidate": Writer(
         "consolidated", ".td", lambda data, path: data.consolidate(path), td.from_consolidated
     ),
-    "save": Writer("memmap", ".mm", lambda data, path: data.save(path, copy_existing=True), td.load),
-    "memmap": Writer("memmap", ".mm", lambda data, path: data.memmap(path, copy_existing=True), td.load_memmap),
+    "save": Writer(
+        "memmap", ".mm", lambda data, path: data.save(path, copy_existing=True), td.load
+    ),
+    "memmap": Writer(
+        "memmap", ".mm", lambda data, path: data.memmap(path, copy_existing=True), td.load_memmap
+    ),
     "to_safetensors": Writer("safetensors", ".safetensors", td.to_safetensors, td.from_safetensors),
     "to_h5": Writer(
         "h5",
@@ -49,6 +54,23 @@ WRITERS = {
         lambda data, path: data.to_h5(path).close(),
         lambda path: closing(td.from_h5(path)),
     ),
+    "to_zarr": Writer(
+        "zarr",
+        ".zarr",
+        lambda data, path: data.to_zarr(path).close(),
+        lambda path: closing(td.from_zarr(path)),
+    ),
+    "save_archive": Writer("archive", ".tdz", lambda data, path: data.save(path), td.load),
+    "to_parquet": Writer(
+        "parquet", ".parquet", lambda data, path: data.to_parquet(path), td.from_parquet
+    ),
+    "to_csv": Writer(
+        "csv",
+        ".csv",
+        lambda data, path: data.to_csv(path, separator="."),
+        lambda path: td.from_csv(path, separator="."),
+    ),
+    "to_json": Writer("json", ".json", lambda data, path: data.to_json(path), td.from_json),
     "save_checkpoint": Writer(
         "checkpoint",
         ".ckpt",
@@ -58,9 +80,21 @@ WRITERS = {
 }
 
 
+def append(data, path):
+    if os.path.exists(path):
+        td.append_memmap(path, data)
+    else:
+        data.save(path)
+
+
+# Its version is its last rows.
+APPENDER = Writer("memmap", ".mm", append, td.load)
+
+
 def read_any(path):
     with open_stored(str(path)) as stored:
-        return stored.opened.td.to_tensordict()
+        found = stored.opened.td
+        return found.to_tensordict() if found._remote else found
 
 
 def converter(row):

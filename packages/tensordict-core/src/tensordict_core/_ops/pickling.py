@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from typing import Any, Self, cast
 
@@ -12,10 +11,7 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import is_torch_save, own_attributes, reduce_tree
-from tensordict_core._torch_private import foreach
 from tensordict_core._unbatched import UnbatchedTensor
-
-_clone_each = foreach("clone")
 
 
 class Pickling(TensorLike):
@@ -39,17 +35,12 @@ class Pickling(TensorLike):
         if self._is_objects:
             return cast(Self, cast(Any, self)._with(lambda rows: copy.deepcopy(rows, memo)))
         originals = self._parts()
-        bare = {
-            id(value): value
-            for value in originals.values()
-            if type(value) is Tensor
-            and not (value.requires_grad or value.__dict__ or id(value) in memo)
-        }
-        memo.update(zip(bare, _clones(list(bare.values())), strict=True))
-        parts = {
-            key: memo[id(value)] if id(value) in memo else _copied_entry(value, memo)
-            for key, value in originals.items()
-        }
+        parts = {}
+        for key, value in originals.items():
+            if id(value) not in memo:
+                is_bare = type(value) is Tensor and not (value.requires_grad or value.__dict__)
+                memo[id(value)] = value.clone() if is_bare else _copied(value, memo)
+            parts[key] = memo[id(value)]
         # The memo must keep the originals alive, or other objects could get their ids.
         memo.setdefault(id(memo), []).append(list(originals.values()))
         twin = memo[id(self)] = self._rebuild(parts, self._device)
@@ -58,20 +49,10 @@ class Pickling(TensorLike):
         return twin
 
 
-def _clones(leaves: list[Tensor]) -> Any:
-    if _clone_each is not None and len(leaves) > 2:
-        with contextlib.suppress(RuntimeError):  # The list kernel does not take every tensor.
-            return _clone_each(leaves)
-    return [leaf.clone() for leaf in leaves]
-
-
-def _copied_entry(entry: Any, memo: dict[int, Any]) -> Any:
-    copied = entry.__deepcopy__(memo) if isinstance(entry, Node) else _copied(entry, memo)
-    return memo.setdefault(id(entry), copied)
-
-
-def _copied(leaf: Tensor, memo: dict[int, Any]) -> Tensor:
-    """Copy a leaf. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
+def _copied(leaf: Any, memo: dict[int, Any]) -> Any:
+    """Copy an entry. ``deepcopy`` alone refuses a graph, and copies a view's whole storage."""
+    if isinstance(leaf, Node):
+        return cast(Any, leaf).__deepcopy__(memo)
     if not leaf.is_leaf:
         return leaf.clone()
     if type(leaf) is not nn.Parameter and not _copies_badly(leaf):
