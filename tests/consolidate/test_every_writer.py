@@ -179,7 +179,7 @@ def test_concurrent_reader(place):
                 pass
             except FormatError as error:
                 # Zarr reads each chunk on demand. It says that its version is gone, and mixes none.
-                assert place.writer.format == "zarr", error  # noqa: PT017
+                assert place.writer.format == "zarr", error
     finally:
         os.close(done)
         assert wait() == 0

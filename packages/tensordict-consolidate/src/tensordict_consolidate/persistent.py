@@ -208,7 +208,9 @@ def _closing_on_error(file: ArrayFile) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        file.close()
+        # On a full disk this fails too, and the first error is the one that says why.
+        with contextlib.suppress(OSError, RuntimeError):
+            file.close()
         raise
 
 

@@ -199,7 +199,7 @@ def _text_table(
 
 # Data is offered to the rows in this order. A consolidated file comes first, because it starts with
 # the user's tensors, which can look like anything.
-FORMATS = (
+FORMATS = [
     Format(
         "consolidated",
         (".td", ".tdc"),
@@ -272,7 +272,7 @@ FORMATS = (
     _text_table("tsv", tables.read_csv, tables.write_csv, sep="\t"),
     _text_table("json", tables.read_json, tables.write_json),
     _text_table("jsonl", tables.read_json, tables.write_json, lines=True),
-)
+]
 
 
 class Stored(NamedTuple):

@@ -238,8 +238,12 @@ def _map(path: str, descriptor: int, nbytes: int, shared: bool) -> UntypedStorag
     return (pages if shared else torch.from_numpy(pages.numpy())).untyped_storage()
 
 
+class ReplacedError(FormatError):
+    """Another file has taken the path. A reader can start again."""
+
+
 def _replaced(path: str) -> FormatError:
-    return FormatError(path, "it was replaced or removed while it was being opened")
+    return ReplacedError(path, "it was replaced or removed while it was being opened")
 
 
 def _open(path: str, access: Access) -> tuple[int, bool]:

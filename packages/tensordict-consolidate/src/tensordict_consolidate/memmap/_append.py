@@ -50,7 +50,13 @@ from tensordict_consolidate.memmap._names import (
 )
 from tensordict_consolidate.memmap._objects import Objects, read_objects, replace_with_text
 from tensordict_consolidate.memmap._plan import suffixes
-from tensordict_consolidate.memmap._raw import Pieces, create_like, entry_at, replace_file, write_file
+from tensordict_consolidate.memmap._raw import (
+    Pieces,
+    create_like,
+    entry_at,
+    replace_file,
+    write_file,
+)
 from tensordict_consolidate.memmap._read import Leaf, leaf_of
 from tensordict_consolidate.memmap._tensor import absolute
 from tensordict_consolidate.memmap._text import text_names

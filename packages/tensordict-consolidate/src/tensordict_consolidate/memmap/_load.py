@@ -14,7 +14,7 @@ import torch
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError, PickleRefusedError
 from tensordict_consolidate.common.files import PathLike, identity_of, is_url
-from tensordict_consolidate.common.mapped import Mode
+from tensordict_consolidate.common.mapped import Mode, ReplacedError
 from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.memmap._archive import open_archive
 from tensordict_consolidate.memmap._directory import Directory
@@ -108,8 +108,11 @@ def with_files(
     read: Callable[[Files], T], prefix: PathLike, mode: Mode, allow_pickle: bool, threads: int = 0
 ) -> T:
     """Run ``read`` on one whole version of what is stored, whatever writers do meanwhile."""
-    if is_url(prefix) or os.path.isfile(prefix):
-        with open_archive(prefix, mode, allow_pickle, threads) as archive:
+    while is_url(prefix) or os.path.isfile(prefix):
+        with (
+            contextlib.suppress(ReplacedError),
+            open_archive(prefix, mode, allow_pickle, threads) as archive,
+        ):
             return read(archive)
     root, failed = os.path.abspath(prefix), None
     for attempt in range(_ATTEMPTS):
