@@ -5,11 +5,13 @@ import sys
 from support import public_api
 from support.environments import call
 
-# torch comes first: its Linux build needs some of what is then taken away.
+# The libraries come first: their Linux builds need some of what is then taken away.
 WITHOUT_UNIX = """
 import importlib, mmap, os, signal, sys
-import numpy, torch
+import ctypes, multiprocessing.heap, multiprocessing.pool, subprocess, tempfile, uuid
+import numpy, torch, torch._dynamo, torch.distributed.checkpoint
 
+sys.platform = "win32"
 for name in ("fcntl", "grp", "posix", "pwd", "resource", "termios"):
     sys.modules[name] = None
 removed = {
