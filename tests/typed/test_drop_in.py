@@ -107,3 +107,10 @@ def test_from_dataclass_never_changes_the_dataclass():
     assert issubclass(from_dataclass(plain, inplace=False), TensorClass)
     with pytest.raises(TypeError, match="inplace=True"):
         from_dataclass(plain, inplace=True)
+
+
+def test_flatten_gives_a_new_tree_even_with_nothing_to_merge(make_in_memory):
+    container = make_in_memory(TensorDict(x=torch.ones(2), batch_size=[2], names=["n"]))
+    flat = container.flatten()
+    assert flat is not container and flat.names == container.names
+    assert flat["x"].tolist() == [1, 1]

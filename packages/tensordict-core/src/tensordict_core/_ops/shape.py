@@ -122,14 +122,15 @@ class Shape(Update):
         start = batch_dim(start_dim or 0, ndim)
         end = batch_dim(-1 if end_dim is None else end_dim, ndim)
         batch_dim(start, end + 1)
-        if start == end:
+        # Not in place, the result is a new tree even then: callers add keys to it.
+        if start == end and inplace:
             return self._on_exit(None)
         merged = old[start : end + 1]
         move = Move(
             lambda leaf: leaf.flatten(start, end),
             ndim,
             Size((*old[:start], math.prod(merged), *old[end + 1 :])),
-            [*range(start), None, *range(end + 1, ndim)],
+            [*range(start), start if start == end else None, *range(end + 1, ndim)],
         )
         if inplace:
             return self._become(self._rebatch(move))
