@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from tensordict import TensorDict, from_h5, load_memmap
+from tensordict import TensorDict, from_h5
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*max_map_count")
+pytestmark = pytest.mark.filterwarnings("ignore:.*too many files")
 
 ROWS = 100_000
 FORMATS = {
-    "memmap": (TensorDict.memmap, load_memmap),
+    "memmap": (TensorDict.save, TensorDict.load),
     "h5": (lambda td, path: td.to_h5(path).close(), from_h5),
 }
 
@@ -49,7 +49,7 @@ def test_write_and_open_many_leaves(benchmark, tmp_path, kind, leaves):
     assert len(benchmark.pedantic(round_trip, rounds=1).keys()) == leaves
 
 
-@pytest.mark.parametrize("options", [{}, {"atomic": True}, {"checksum": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"atomic": False}, {"checksum": True}], ids=str)
 def test_write_a_directory(benchmark, tmp_path, options):
     benchmark(steps().memmap, tmp_path, **options)
 

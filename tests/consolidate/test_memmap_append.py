@@ -3,7 +3,10 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -192,3 +195,10 @@ def test_two_appenders_take_turns_and_a_reader_sees_whole_appends(tmp_path, widt
         loaded = TensorDict.load(tmp_path)
         assert len(loaded) % 3 == 0 and loaded["n", "s"] == list(map(str, loaded["x"].tolist()))
     assert sorted(loaded["x"].view(-1, 3).tolist()) == [[number] * 3 for number in range(51)]
+
+
+def test_the_example_of_the_robot_logger():
+    script = Path(__file__).parents[2] / "docs/examples/robot_logger.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "whole and in order" in done.stdout

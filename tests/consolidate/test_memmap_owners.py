@@ -179,6 +179,29 @@ def test_an_open_writer_is_not_replaced(tmp_path, how, target):
     assert content(load_memmap(path)) == content(rows(start=1))
 
 
+WRITES = {
+    "row": lambda td: td.__setitem__(0, rows()[3]),
+    "view": lambda td: td[1:].zero_(),
+    "reshaped": lambda td: td.view(2, 2).add_(1),
+    "update_": lambda td: td.update_(rows(start=5)),
+    "set_": lambda td: td.set_("a", torch.ones(4)),
+    "operator": lambda td: td["a"].__iadd__(1),
+    "out": lambda td: torch.neg(torch.ones(4), out=td["a"]),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_handle_whose_files_were_replaced_keeps_its_values_and_refuses_writes(tmp_path, name):
+    stale = rows().memmap(tmp_path)
+    rows(start=1).save(tmp_path)
+    with pytest.raises(RuntimeError, match="memmap_refresh_"):
+        WRITES[name](stale)
+    assert content(stale) == content(stale.clone().add_(0)) == content(rows())
+    assert content(pickle.loads(ForkingPickler.dumps(stale))) == content(rows())
+    WRITES[name](stale.memmap_refresh_())
+    assert content(load_memmap(tmp_path)) == content(stale) != content(rows(start=1))
+
+
 def test_a_writer_may_save_its_own_rows(tmp_path):
     buffer = rows().memmap_like(tmp_path).add_(1)
     buffer.memmap_(checksum=True)[:2].save(tmp_path, copy_existing=True)

@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tensordict_consolidate.common.files import (
+    Identity,
     copy_access,
     drafting,
     lock_file,
@@ -32,6 +33,7 @@ from tensordict_consolidate.memmap._raw import (
     refuse_open_writer,
     remove_file,
 )
+from tensordict_consolidate.memmap._tensor import retire
 
 
 @contextlib.contextmanager
@@ -87,6 +89,7 @@ class Draft:
         self._root, self.path, self.is_new = root, path, is_new
         self._files: Collection[str] = ()
         self._folders: dict[str, None] = {}
+        self._replaced: set[Identity] = set()
         self.old, self.sync = Inventory(root, ()), False
 
     def begin(self, files: Collection[str], existsok: bool, kept: Collection[str] = ()) -> None:
@@ -112,6 +115,7 @@ class Draft:
         for name in sorted({*self._files, *self.old.files}.difference(kept)):
             if (found := entry_at(file := f"{self._root}/{name}")) is None:
                 continue
+            self._replaced.add((found.st_dev, found.st_ino))
             if stat.S_ISDIR(found.st_mode) and name in self._files:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file)
             if not existsok and (posixpath.basename(name) != META or not kept):
@@ -134,6 +138,7 @@ class Draft:
             sync_directory(f"{self.path}/{folder}")
         os.replace(self.path, f"{self._root}/{NEXT}")
         _settle(self._root, self.sync)
+        retire(self._replaced)
 
     def _copy_access(self) -> None:
         """Give each file the permissions of the one that it replaces, or of the old metadata."""

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
 from tensordict_consolidate.common.dtypes import check_storable
-from tensordict_consolidate.common.files import PathLike, identity_of, local_path, replacing
+from tensordict_consolidate.common.files import (
+    Identity,
+    PathLike,
+    identity_of,
+    local_path,
+    replacing,
+)
 from tensordict_consolidate.common.mapped import (
     FileOrigin,
     MappedStorage,
@@ -49,7 +57,13 @@ from tensordict_core.backend import (
     in_transform,
     is_torch_save,
     nested_sizes,
+    no_subclass_dispatch,
 )
+
+_get_item = Tensor.__getitem__
+# The tensors that were mapped to write through to a file.
+_WRITING: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+_WRITES = re.compile(r"__(setitem|i(?!n|ter)\w+)__|(?!requires_grad_|share_memory_)\w*[^_]_")
 
 
 def _keeping_class(name: str) -> Any:
@@ -63,7 +77,7 @@ def _keeping_class(name: str) -> Any:
         storage = self.untyped_storage()
         for part in (result,) if isinstance(result, Tensor) else result:
             if type(part) is Tensor and part.untyped_storage() is storage:
-                part.__class__ = MemoryMappedTensor
+                part.__class__ = type(self)
         return result
 
     run.__name__ = name
@@ -297,11 +311,12 @@ class MemoryMappedTensor(Tensor):
         return origin.path
 
     def __getitem__(self, index: Any) -> Any:
-        result = super().__getitem__(index)
-        if (type(index) is Tensor and index.ndim) or is_compiling() or in_transform():
+        result = _get_item(self, index)
+        kind = type(index)
+        if (kind is Tensor and index.ndim) or is_compiling() or in_transform():
             return result
-        if result.untyped_storage() is self.untyped_storage():
-            result.__class__ = MemoryMappedTensor
+        if kind is int or kind is slice or result.untyped_storage() is self.untyped_storage():
+            result.__class__ = type(self)
         return result
 
     as_strided = _keeping_class("as_strided")
@@ -349,6 +364,38 @@ class MemoryMappedTensor(Tensor):
         return twin
 
 
+class ReplacedTensor(MemoryMappedTensor):
+    """A mapping whose file this process has replaced. It keeps its values, and takes no write."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args and _WRITES.fullmatch(func.__name__) else kwargs.get("out")
+        for tensor in target if isinstance(target, (list, tuple)) else (target,):
+            if isinstance(tensor, cls):
+                raise RuntimeError(
+                    f"{tensor.filename} was replaced after it was mapped, so this write would be "
+                    "lost. Call memmap_refresh_() on its tensordict, or load it again."
+                )
+        with no_subclass_dispatch():
+            result = func(*args, **kwargs)
+            for part in result if isinstance(result, (list, tuple)) else (result,):
+                origin = origin_of(part) if type(part) is Tensor else None
+                if isinstance(origin, FileOrigin) and origin.shared and not origin.is_current():
+                    part.__class__ = cls
+        return result
+
+
+def retire(files: Collection[Identity | None]) -> None:
+    """Refuse further writes to the mappings of these files, if they were replaced or removed."""
+    # One step makes the list, so that no other thread can change it meanwhile.
+    for reference in _WRITING.valuerefs() if files else ():
+        tensor: Any = reference()
+        origin = None if tensor is None else origin_of(tensor)
+        if isinstance(origin, FileOrigin) and origin.identity in files and not origin.is_current():
+            tensor.__class__ = ReplacedTensor
+
+
 class NoFileError(RuntimeError, AttributeError):
     """Anonymous memory was asked for its file name. ``hasattr`` takes this as a no."""
 
@@ -356,6 +403,8 @@ class NoFileError(RuntimeError, AttributeError):
 def mapped(tensor: Tensor) -> MemoryMappedTensor:
     """Give the class to a new tensor over a mapped storage."""
     tensor.__class__ = MemoryMappedTensor
+    if getattr(tensor.untyped_storage(), "writes_through", False):
+        _WRITING[id(tensor)] = tensor
     assert isinstance(tensor, MemoryMappedTensor)
     return tensor
 
@@ -420,9 +469,11 @@ def _create(
     if os.path.islink(path):
         raise RuntimeError(f"{path} is a symbolic link. Remove it, or name its target.")
     refuse_open_writer(path)
+    old = identity_of(path)
     with replacing(path) as draft:
         write_file(os.fspath(draft), pieces, at=0)
         os.truncate(draft, nbytes)
+    retire({old} - {None})
     return mapped(view(map_file(path, nbytes, None), dtype, shape))
 
 
