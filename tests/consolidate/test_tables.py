@@ -223,7 +223,7 @@ def test_nulls_are_refused_filled_or_masked():
 
 def test_a_file_loses_no_integer_null_or_time():
     never = datetime.datetime(9999, 12, 31)
-    table = with_nulls().append_column("far", [[never] * 2])
+    table = with_nulls().drop_columns("pair").append_column("far", [[never] * 2])
     table = table.append_column("exact", pa.array([BIG, 0], pa.timestamp("ns", "UTC")))
     pq.write_table(table, file := io.BytesIO())
     td = from_parquet(file)

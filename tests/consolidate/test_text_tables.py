@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import re
+import warnings
 
 import pytest
 import torch
@@ -105,6 +106,17 @@ def test_a_doubt_names_the_option_that_settles_it(text, words, options, result):
 def test_a_malformed_file_is_refused_with_its_cause(text, words):
     with pytest.raises(FormatError, match=words):
         read(text)
+
+
+@pytest.mark.parametrize("title", ["People\n\n", "People,,\n"])
+def test_a_title_above_nothing_but_text(title):
+    assert columns(read(f"{title}a,b,c\nx,y,z\n")) == repr({"a": ["x"], "b": ["y"], "c": ["z"]})
+
+
+def test_a_late_cell_decides_as_an_early_one():
+    for last, value in {"0.5": 0.5, "007": "007", "0x1F": "0x1F", str(2**63): 2**63}.items():
+        with warnings.catch_warnings(action="ignore"):
+            assert read("a\n" + "1\n" * 300 + last).get("a").tolist()[-1] == value
 
 
 def test_reading_changes_no_value():

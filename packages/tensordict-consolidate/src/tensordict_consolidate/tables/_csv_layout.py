@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensordict_consolidate.common.errors import FormatError, brief
@@ -53,8 +53,13 @@ def find_separator(text: str, separators: str, skip: int) -> tuple[str, list[Row
     return max(samples, key=lambda sample: _evenness(sample[1]))
 
 
+def lines_of(text: str) -> Iterator[str]:
+    """Yield the lines with their ends, and look no further than they are taken."""
+    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|\Z)", text))
+
+
 def _sample(text: str, sep: str, skip: int) -> list[Row]:
-    reader = csv.reader(itertools.islice(io.StringIO(text, newline=""), skip, None), delimiter=sep)
+    reader = csv.reader(itertools.islice(lines_of(text), skip, None), delimiter=sep)
     rows: list[Row] = []
     try:
         for cells in reader:
@@ -86,7 +91,10 @@ def _header(rows: list[Row], source: str) -> Row:
     used = set().union(*[row.filled() for row in rows if len(row.cells) == width]) - {0}
     at = next((n for n, row in enumerate(rows) if used <= row.filled()), 0)
     header, below = rows[at], [row.numbers() for row in rows[at + 1 :]]
-    if at and (header.numbers() or not any(below)):
+    # Words are names if numbers follow, or if the title above is plainly one.
+    last = rows[at - 1]
+    is_set_off = header.line > last.line + 1 or (len(last.cells) > 2 and len(last.filled()) == 1)
+    if at and (header.numbers() or not (any(below) or is_set_off)):
         doubt = (
             f"line {header.line} is the first to fill every column, and does not look like names"
         )

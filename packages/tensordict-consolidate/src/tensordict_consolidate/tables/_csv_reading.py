@@ -17,9 +17,10 @@ from tensordict_consolidate.tables._csv_layout import (
     Row,
     find_layout,
     find_separator,
+    lines_of,
 )
 from tensordict_consolidate.tables._csv_writing import NULL, TOTAL, matches, unguarded
-from tensordict_consolidate.tables._entries import Columns, Reader
+from tensordict_consolidate.tables._entries import EXACT_INTEGERS, Columns, Reader
 from tensordict_consolidate.tables._frames import read_frame
 from tensordict_consolidate.tables._io import name_of, pa, pc, pcsv, pd, read_text
 from tensordict_consolidate.tables._json import numbers_of
@@ -32,6 +33,9 @@ _NUMBERS = {
     rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{NOT_FINITE}"
     for mark, group in _GROUP_MARKS.items()
 }
+_BOOLEAN = "(?i:true|false)"
+# So many cells tell that a column is text, which spares matching the others.
+_FIRST_CELLS = 64
 _ANY_NUMBER = "|".join(_NUMBERS.values())
 
 
@@ -67,7 +71,11 @@ def read_csv(
     table = _tidied(_cells(text, source, sep, header), header)
     if skipfooter is None:
         _refuse_footer(table, source)
-    columns = [_Column(*pair, source, decimal) for pair in zip(table.column_names, table.columns)]
+    has_points = decimal == "." or (
+        decimal is None and sep != ";" and (sep == "," or "," not in text)
+    )
+    pairs = zip(table.column_names, table.columns)
+    columns = [_Column(name, cells, source, decimal, has_points) for name, cells in pairs]
     settled = {column.marks[0] for column in columns if len(column.marks) == 1}
     values: Columns = [(column.name, column.values(sep, settled), {}) for column in columns]
     return Reader(source, **how).tree(values, len(table))
@@ -75,7 +83,7 @@ def read_csv(
 
 def _cells(text: str, source: str, sep: str, header: Row) -> Any:
     """Return all that is below the header, as a table of text."""
-    start = sum(map(len, itertools.islice(io.StringIO(text, newline=""), header.line)))
+    start = sum(map(len, itertools.islice(lines_of(text), header.line)))
     names, faults = [str(place) for place in range(len(header.cells))], []
 
     def skip_if_empty(row: Any) -> str:
@@ -140,30 +148,69 @@ def _refuse_footer(table: Any, source: str) -> None:
 
 
 def _all(text: Any, pattern: str) -> bool:
-    """Tell whether every cell that is not null matches. The first few tell quickly if not."""
-    return all(pc.all(matches(part, pattern), min_count=0).as_py() for part in (text[:64], text))
+    """Tell whether every cell that is not null matches."""
+    return bool(pc.all(matches(text, pattern), min_count=0).as_py())
 
 
 def _without(text: Any, pattern: str) -> Any:
     return pc.if_else(matches(text, pattern), None, text)
 
 
+def _present(text: Any) -> Any:
+    return _without(pc.utf8_trim_whitespace(text), MISSING)
+
+
+def _plain_numbers(text: Any) -> Any:
+    """Return numbers that are written as programs write them, without matching each, or None."""
+    try:
+        numbers = text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    starts = pc.binary_slice(text.cast(pa.large_binary()), 0, 2).unique().drop_null().to_pylist()
+    is_code = any(re.fullmatch(rb"0\d", start) for start in starts)
+    if is_code or not (pc.max(pc.abs(numbers)).as_py() or 0) < EXACT_INTEGERS:
+        return None
+    try:
+        text[:_FIRST_CELLS].cast(pa.int64())
+        return text.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return numbers
+
+
 class _Column:
-    """The cells under one name.
+    """The cells under one name. With ``has_points``, a point is known to be a decimal mark.
 
     Attributes:
         marks: The decimal marks with which each cell is a number, or missing.
     """
 
-    def __init__(self, name: str, text: Any, source: str, decimal: str | None) -> None:
+    def __init__(
+        self, name: str, text: Any, source: str, decimal: str | None, has_points: bool
+    ) -> None:
         self.name, self._text, self._source, self._decimal = name, text, source, decimal
-        self._present = _without(pc.utf8_trim_whitespace(text), MISSING)
-        self.marks = [mark for mark in decimal or _NUMBERS if _all(self._present, _NUMBERS[mark])]
+        first = _present(text[:_FIRST_CELLS]).drop_null()
+        self._is_text = (
+            len(first) and not pc.any(matches(first, f"{_ANY_NUMBER}|{_BOOLEAN}")).as_py()
+        )
+        self._plain = _plain_numbers(text) if has_points and not self._is_text else None
+        if self._plain is not None or self._is_text:
+            self.marks = (
+                ["."] if self._plain is not None and self._plain.type == pa.float64() else []
+            )
+        else:
+            self._present = _present(text)
+            self.marks = [m for m in decimal or _NUMBERS if _all(self._present, _NUMBERS[m])]
 
     def values(self, sep: str, settled: set[str]) -> Any:
         """Return numbers, booleans or text. ``settled`` has the marks that other columns need."""
+        if self._plain is not None:
+            return self._plain
+        if not (self._is_text or self.marks) and _all(self._present, _BOOLEAN):
+            return matches(self._present, "(?i:true)")
         if not self.marks:
-            return self._booleans_or_text()
+            if not self._is_text:
+                self._report_stray_words()
+            return unguarded(pc.if_else(pc.equal(self._text, NULL), None, self._text))
         marks, marked = self.marks, self._present.filter(matches(self._present, ".*[.,].*"))
         if len(marks) > 1 and len(settled) == 1:
             marks = list(settled)
@@ -190,10 +237,8 @@ class _Column:
         except ValueError:  # Python refuses thousands of digits.
             return self._text
 
-    def _booleans_or_text(self) -> Any:
+    def _report_stray_words(self) -> None:
         present = self._present
-        if _all(present, "(?i:true|false)"):
-            return matches(present, "(?i:true)")
         # A code or a guarded cell is no stray word.
         words = _without(present, rf"{_ANY_NUMBER}|\d+|'.*").drop_null()
         numbers = pc.sum(matches(present, _ANY_NUMBER), min_count=0).as_py()
@@ -202,4 +247,3 @@ class _Column:
             if words[0].as_py() == self.name:
                 raise FormatError(self._source, f"{cause}: the header is repeated")
             warnings.warn(f"In {self._source}, {cause}, so it is read as text.", stacklevel=6)
-        return unguarded(_without(self._text, NULL))

@@ -88,6 +88,8 @@ def _guarded(text: Any) -> Any:
 
 def unguarded(text: Any) -> Any:
     """Take off the apostrophes that writing has added."""
+    if not pc.any(pc.starts_with(text, "'")).as_py():
+        return text
     return pc.if_else(matches(text, f"'{_NOT_PLAIN}"), pc.utf8_slice_codeunits(text, 1), text)
 
 

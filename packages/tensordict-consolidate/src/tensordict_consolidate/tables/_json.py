@@ -60,7 +60,7 @@ def _values(entry: Entry, path: Path) -> list[Any]:
     if is_branch(entry):
         return _records(entry._snapshot(), None, path)
     if not isinstance(entry, Tensor):
-        return [plain_value(value, path) for value in entry.tolist()]
+        return [v if type(v) is str else plain_value(v, path) for v in entry.tolist()]
     if entry.is_nested:
         return [_values(row, path) for row in entry.unbind(0)]
     if not is_dense_tensor(entry) or entry.is_complex():
