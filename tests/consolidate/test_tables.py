@@ -253,6 +253,15 @@ def test_parquet_is_read_by_columns_and_in_batches(tmp_path):
     assert list(map(content, batches)) == [content(td[:2]), content(td[2:])]
 
 
+def test_only_parquet_takes_several_batch_dimensions():
+    td = episode()["agents"].clone().update({("n", "y"): torch.rand(3, 2), "task": "lift"})
+    td.names = ["env", "time"]
+    assert content(through_parquet(td)) == content(td)
+    for write in (to_arrow, TensorDict.to_pandas, lambda td: td.to_json(io.StringIO())):
+        with pytest.raises(ValueError, match="one batch dimension"):
+            write(td)
+
+
 def test_a_separator_joins_and_splits_keys(tmp_path):
     td = TensorDict(arm={"x": torch.rand(2), "y": torch.rand(2, 3)}, z=["a", "b"], batch_size=[2])
     td.to_parquet(path := tmp_path / "flat.parquet", separator="/")
@@ -293,7 +302,6 @@ def test_classes_and_the_options_of_a_constructor(tmp_path):
 @pytest.mark.parametrize(
     ("td", "words"),
     [
-        (TensorDict(x=torch.ones(2, 2), batch_size=[2, 2]), "one batch dimension"),
         (TensorDict(x=torch.ones(2), y=torch.ones(3)), "one batch dimension"),
         (TensorDict(x=torch.ones(2).to_sparse(), batch_size=[2]), "'x'"),
         (TensorDict(x=objects(object(), 1), batch_size=[2]), "'x'"),

@@ -39,14 +39,17 @@ def no_column(path: Path, cause: str) -> NoColumnError:
     return NoColumnError(f"Cannot make a column of {show_key(path)}: {cause}.")
 
 
-def with_rows(td: Any) -> Any:
-    """Return a container in memory with one batch dimension. Without any, its entries give it."""
+def with_rows(td: Any, several: bool = False) -> Any:
+    """Return a container in memory with one batch dimension, or ``several``.
+
+    If it has none, its entries give it one.
+    """
     if not is_branch(td):
         raise TypeError(f"Expected a tensordict, got {type(td).__name__}.")
     td = td._snapshot()
     if not td.batch_size:
         td = td._copy().auto_batch_size_(1) if td._keys() else td.expand(0)
-    if len(td.batch_size) != 1:
+    if not td.batch_size or (len(td.batch_size) > 1 and not several):
         advice = "Call reshape(-1)" if td.batch_size else "Its entries need one length"
         raise NoColumnError(
             f"A table needs a tensordict with one batch dimension, and the batch size is "
@@ -98,16 +101,16 @@ def to_arrow(td: TensorCollection) -> Any:
         [{'arm': {'angle': 1.0}}, {'arm': {'angle': 1.0}}]
     """
     if is_branch(td) and not td.batch_size:
-        raise NoColumnError(
-            "A table needs a tensordict with one batch dimension, and this has none."
-        )
-    return to_table(td)
+        raise NoColumnError("A table needs one batch dimension, and this tensordict has none.")
+    return to_table(with_rows(td))
 
 
 def to_table(td: Any, separator: str | None = None, for_parquet: bool = False, **note: Any) -> Any:
     """Return the table of a container. ``note`` is added to what it says of itself."""
-    td = with_rows(td)
+    td = with_rows(td, several=True)
     fields, arrays = _Columns(len(td), for_parquet).of(td, separator, ())
+    if td.ndim > 1:
+        note["shape"] = td.batch_size[1:]
     if td._names:
         note["names"] = td._names
     if not fields:

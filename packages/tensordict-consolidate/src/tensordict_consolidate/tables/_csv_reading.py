@@ -78,7 +78,7 @@ def read_csv(
     columns = [_Column(name, cells, source, decimal, has_points) for name, cells in pairs]
     settled = {column.marks[0] for column in columns if len(column.marks) == 1}
     values: Columns = [(column.name, column.values(sep, settled), {}) for column in columns]
-    return Reader(source, **how).tree(values, len(table))
+    return Reader(source, **how).tree(values, [len(table)])
 
 
 def _cells(text: str, source: str, sep: str, header: Row) -> Any:

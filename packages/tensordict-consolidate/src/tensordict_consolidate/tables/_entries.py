@@ -124,13 +124,14 @@ class Reader:
         """Return the tensordict of a ``pyarrow.Table``."""
         note = note_of(table.schema, self.source)
         rows = len(table) if table.num_columns else note.get("rows", len(table))
-        names = read_names(note.get("names"), 1, self.source, ())
-        return self.tree(self._fields(table.schema, table.columns, ()), rows, names)
+        inner = read_shape(note.get("shape", []), self.source, ())
+        names = read_names(note.get("names"), 1 + len(inner), self.source, ())
+        return self.tree(self._fields(table.schema, table.columns, ()), [rows, *inner], names)
 
-    def tree(self, columns: Columns, rows: int, names: Names | None = None) -> Any:
+    def tree(self, columns: Columns, size: list[int], names: Names | None = None) -> Any:
         """Return the tensordict of named columns: of Arrow, or tensors, lists or dicts of those."""
         self._offsets, self._masks = [], {}
-        td = self._level(columns, read_shape([rows], self.source, ()), names, ())
+        td = self._level(columns, read_shape(size, self.source, ()), names, ())
         if not self._masks:
             return td
         above = key_path(self.mask_key or "_mask")

@@ -64,7 +64,7 @@ def read_frame(frame: Any, how: dict[str, Any], source: str = "the frame") -> An
         raise TypeError(f"Expected a pandas.DataFrame, got {type(frame).__name__}.")
     reader = Reader(source, copy=True, **how)
     columns: Columns = [(str(name), _column(series, reader), {}) for name, series in frame.items()]
-    return reader.tree(columns, len(frame))
+    return reader.tree(columns, [len(frame)])
 
 
 def _column(series: Any, reader: Reader) -> Any:

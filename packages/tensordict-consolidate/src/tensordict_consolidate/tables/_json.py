@@ -103,7 +103,7 @@ def read_json(
     columns: Columns = [
         (key, _column([row.get(key) for row in data], source, (key,)), {}) for key in keys
     ]
-    return Reader(source, **how).tree(columns, len(data))
+    return Reader(source, **how).tree(columns, [len(data)])
 
 
 def _parse(text: str, source: str, first_line: int) -> Any:

@@ -75,13 +75,15 @@ class Tables(TensorLike):
     def to_parquet(self, path: Any, *, separator: str | None = None, **kwargs: Any) -> None:
         """Write the table of :func:`~tensordict.to_arrow` to a Parquet file, with checksums.
 
+        Of several batch dimensions, the first gives the rows.
+
         Args:
             path: A path, which is replaced once the file is whole, or an open file.
             separator: Joins nested keys, for readers that take no structs.
             **kwargs: Options of ``pyarrow.parquet.write_table``, such as ``compression="zstd"``.
 
         Raises:
-            ValueError: If there are several batch dimensions, or an entry has no column.
+            ValueError: If an entry has no column. The message names it.
 
         Examples:
             >>> import torch
