@@ -407,6 +407,20 @@ def test_jagged_leaves_keep_their_lengths_and_go_on_sharing_them():
             assert (sums(other), other["x"][1]) == (before, rank + 1)
 
 
+def test_autograd_sees_that_a_saved_leaf_was_overwritten():
+    @on_ranks(2)
+    def _(rank):
+        for td in (TensorDict(a=grid(2)), TensorDict(a=grid(2), b=grid(3)).consolidate()):
+            for write in (td.all_reduce, lambda td=td: TensorDict.recv(td, 1)):
+                loss = (torch.ones(2, requires_grad=True) * td["a"]).sum()
+                if rank and write != td.all_reduce:
+                    td.send(0)
+                    continue
+                write()
+                with pytest.raises(RuntimeError, match="modified by an inplace"):
+                    loss.backward()
+
+
 def test_tensors_do_not_arrive_without_their_objects():
     def fixed(td):
         words = td.get("words")

@@ -100,6 +100,8 @@ class Outline:
 
     def write_back(self) -> None:
         """Carry what was written into the leaves to the files, stores and views they came from."""
+        # A backend writes past autograd, which then could not tell that a saved tensor changed.
+        torch.autograd.graph.increment_version(list(self.tensors.values()))
         for node, copy in self._copies:
             node.update_(copy)
 
