@@ -5,6 +5,7 @@ figure is the median over the rounds.
 """
 
 import argparse
+import importlib
 import json
 import math
 import os
@@ -19,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from support.pypi_release import install
 
 # The jobs of these groups have too little in common for a mean.
-ASIDES = ("rivals/", "losses/")
+ASIDES = ("rivals/",)
 
 VARIANTS = {
     "plain": "ten leaves of 32 rows, or 1,000 small leaves, or 128 MiB",
@@ -45,28 +46,32 @@ def serve():
     """Answer each job name on standard input with the times of its work and of its baseline."""
     import torch
 
-    from support.jobs import JOBS
-
+    is_every = "--every" in sys.argv
+    jobs = importlib.import_module("support.every_container" if is_every else "support.jobs").JOBS
+    torch.set_grad_enabled(not is_every)
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    usable = [name for name in JOBS if torch.cuda.is_available() or not name.startswith("cuda/")]
+    usable = [name for name in jobs if torch.cuda.is_available() or not name.startswith("cuda/")]
     print(json.dumps(usable), flush=True)
     built = {}
     for name in map(str.strip, sys.stdin):
         if name not in built:
             torch.manual_seed(0)
             built.clear()
-            built[name] = JOBS[name]()
-            for work in filter(None, built[name]):
-                work()
+            try:
+                built[name] = jobs[name]()
+                for work in filter(None, built[name]):
+                    work()
+            except Exception:  # The PyPI release lacks some operations on some containers.
+                built[name] = None, None
         print(json.dumps([work and seconds_per_call(work) for work in built[name]]), flush=True)
 
 
 class Runner:
     def __init__(self, env, variant):
         env = {**env, "OMP_NUM_THREADS": "1", "BENCHMARK_VARIANT": variant}
-        command = [sys.executable, "-W", "ignore", __file__, "--serve"]
+        command = [sys.executable, "-W", "ignore", __file__, "--serve", *sys.argv[1:]]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
         self.jobs = self.read()
@@ -84,7 +89,9 @@ def measure(ours, release, name, rounds):
     runs = []
     for _ in range(rounds):
         (mine, baseline), (theirs, _) = ours.time(name), release.time(name)
-        runs.append((mine, theirs / mine, baseline and mine / baseline))
+        if mine is None:
+            sys.exit(f"{name} fails here.")
+        runs.append((mine, theirs and theirs / mine, baseline and mine / baseline))
     return [None if None in column else statistics.median(column) for column in zip(*runs)]
 
 
@@ -123,6 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="groups or jobs; by default, all")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--every", action="store_true", help="every operation on every container")
     parser.add_argument("--variant", choices=VARIANTS, default="plain", help=str(VARIANTS))
     parser.add_argument("--chart", type=Path, help="write the groups' speed-ups here, as SVG")
     args = parser.parse_args()
@@ -134,7 +142,10 @@ def main():
     print(f"{'job':38}{'microseconds':>14}{'speed-up':>10}{'of baseline':>13}")
     rows = {}
     for name in names:
-        seconds, gain, cost = rows[name] = measure(ours, release, name, args.rounds)
+        seconds, gain, cost = measure(ours, release, name, args.rounds)
+        if gain is None:
+            continue
+        rows[name] = seconds, gain, cost
         print(
             f"{name:38}{seconds * 1e6:14.2f}{gain:10.2f}{f'{cost:.2f}' if cost else '':>13}",
             flush=True,

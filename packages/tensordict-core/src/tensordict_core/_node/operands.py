@@ -10,24 +10,9 @@ from torch import Tensor
 from tensordict_core._errors import blame
 from tensordict_core._jagged import on_offsets_of
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.protocol import ORDINARY, Parts, Stub
+from tensordict_core._node.protocol import ORDINARY, Stub
+from tensordict_core._node.walks import counterparts, walk
 from tensordict_core._unbatched import UnbatchedTensor
-
-
-def counterparts(node: Node, other: Any) -> Parts:
-    """Return the parts of ``other`` that go with ``node._parts()``, under the same keys."""
-    if node._stack_dim is None:
-        parts: Parts = other._parts() if other._stack_dim is None else other._dense_entries()
-        return parts
-    if len(other._batch_size) <= node._stack_dim:
-        other = other._fitted(node._batch_size[: node._stack_dim + 1])
-    count, theirs = node._batch_size[node._stack_dim], other._batch_size[node._stack_dim]
-    if count != theirs:
-        raise RuntimeError(
-            f"batch dimension mismatch: the lazy stack has {count} members along dimension "
-            f"{node._stack_dim}, but the other batch size is {list(other._batch_size)}."
-        )
-    return dict(enumerate(other._unbind(node._stack_dim)))
 
 
 def match(node: Node, other: Any, mine: list[Tensor], found: list[Tensor]) -> None:
@@ -125,7 +110,7 @@ def _is_tensor(value: object) -> bool:
 
 def _holds_tensors(value: Any) -> bool:
     if isinstance(value, Node):
-        return any(_holds_tensors(part) for part in value._layout().values())
+        return any(_is_tensor(entry) for _, entry in walk(value))
     return _is_tensor(value)
 
 

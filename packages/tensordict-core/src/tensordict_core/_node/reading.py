@@ -11,6 +11,7 @@ from tensordict_core._errors import ExclusiveKeysError
 from tensordict_core._jagged import cat_nested
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
+from tensordict_core._node.walks import walk
 from tensordict_core._torch_private import no_subclass_dispatch
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -55,13 +56,8 @@ def exclusive_keys(node: Node) -> list[str]:
 
 def keyed_leaves(node: Node, method: str) -> dict[tuple[str, ...], Entry]:
     """Return the tensors and columns of objects by key, depth first, as ``all_entries`` does."""
-    found = {}
-    for key, value in all_entries(node, method).items():
-        if is_branch(value):
-            found.update({(key, *path): leaf for path, leaf in keyed_leaves(value, method).items()})
-        else:
-            found[(key,)] = value
-    return found
+    entries = walk(node, lambda level: all_entries(level, method))
+    return {path: entry for path, entry in entries if path and not is_branch(entry)}
 
 
 def keyed_tensors(node: Node, method: str) -> dict[tuple[str, ...], Tensor]:

@@ -10,13 +10,14 @@ from torch import Tensor
 from tensordict_core._arguments import NO_DEFAULT, DeviceLike, SizeLike, as_device, as_size
 from tensordict_core._errors import locked_error
 from tensordict_core._index import parse_index
-from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.kernels import Node
 from tensordict_core._node.reading import exclusive_keys
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._node.walks import levels
+from tensordict_core._ops.apply import Apply
 from tensordict_core._registry import containers
 
 
-class Aliases(TensorLike):
+class Aliases(Apply):
     """Other names for what the public methods do, some of them without the checks."""
 
     @classmethod
@@ -85,16 +86,7 @@ class Aliases(TensorLike):
     @property
     def _has_exclusive_keys(self) -> bool:
         """Whether a lazy stack has a key, at any depth, that some of its members lack."""
-        if exclusive_keys(self):
-            return True
-        children = [self._branch((key,)) for key in self._keys() if self._is_level(key)]
-        return any(child._has_exclusive_keys for child in children)
-
-    def _is_level(self, key: str) -> bool:
-        # Asking a member spares a lazy stack the stacking of a leaf.
-        if self._stack_dim is None:
-            return is_branch(self._describe(key))
-        return all(member._is_level(key) for member in self._members())
+        return any(map(exclusive_keys, levels(self, lambda level: level._skeleton())))
 
     def _get_sub_tensordict(self, index: Any) -> Any:
         return containers.view(self, parse_index(index, self._batch_size))

@@ -23,11 +23,11 @@ from tensordict_core._errors import blame
 from tensordict_core._index import whole
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, check_container, is_branch
-from tensordict_core._node.operands import counterparts
 from tensordict_core._node.protocol import ORDINARY
+from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.admission import starts_with
-from tensordict_core._ops.densify import Densify
 from tensordict_core._ops.listing import IsLeaf
+from tensordict_core._ops.update import Update
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import row_count
 from tensordict_core._transfer import BLOCKING
@@ -53,7 +53,7 @@ class Job:
     nested_keys: bool = False
 
 
-class Apply(Densify):
+class Apply(Update):
     """``apply`` and its relatives."""
 
     def apply(

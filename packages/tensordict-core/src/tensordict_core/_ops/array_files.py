@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict_core._arguments import SizeLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._ops.files import PathLike
-from tensordict_core._ops.tensorlike import TensorLike
 from tensordict_core._upward import consolidate_package
 
 
-class ArrayFiles(TensorLike):
+class ArrayFiles(Admission):
     """Keeps the entries in a file, and reads or writes only the rows that are indexed."""
 
     def to_h5(

@@ -7,8 +7,7 @@ from typing import Any, Protocol, Self, TypeVar, cast, overload
 
 import torch
 
-from tensordict_core._ops.device import CastFilter
-from tensordict_core._ops.memory import Memory
+from tensordict_core._ops.device import CastFilter, Device
 
 T = TypeVar("T")
 
@@ -40,7 +39,7 @@ def _caster(name: str) -> CastMethod:
     return cast(CastMethod, method)
 
 
-class Casts(Memory):
+class Casts(Device):
     """One method for each dtype."""
 
     def type(self, dst_type: torch.dtype | str, *, cast_filter: CastFilter | None = None) -> Self:

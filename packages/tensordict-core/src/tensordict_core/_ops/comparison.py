@@ -11,16 +11,17 @@ from torch import Tensor
 
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.operands import counterparts
 from tensordict_core._node.pairs import pair_plain
+from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.elementwise import Kernel, compute
+from tensordict_core._ops.indexing import Indexing
 from tensordict_core._ops.pointwise import Pointwise
 from tensordict_core._ops.selection import Selection
 
 _COMPARABLE = (Node, Mapping, Tensor, np.ndarray, np.number, bool, int, float, complex)
 
 
-class Comparison(Pointwise):
+class Comparison(Pointwise, Indexing, Selection):
     """A comparison gives a tree of boolean tensors, for ``all`` or ``any`` to reduce."""
 
     def __eq__(self, other: object) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self, TypeVar, cast, overload
 import torch
 
 from tensordict_core._arguments import DeviceLike, as_device
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._upward import consolidate_package
 
 T_co = TypeVar("T_co", covariant=True)
@@ -34,7 +34,7 @@ def unpickle_block(state: tuple[Any, ...], data: Any) -> Any:
 torch.serialization.add_safe_globals([unpickle_block])
 
 
-class Consolidation(TensorLike):
+class Consolidation(Admission):
     """Packs every tensor into one block."""
 
     _unpickle_block = staticmethod(unpickle_block)

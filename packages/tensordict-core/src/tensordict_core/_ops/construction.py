@@ -14,13 +14,13 @@ from tensordict_core._convert.build import Batching, batching, strict_batching
 from tensordict_core._convert.pytree import described
 from tensordict_core._convert.structured import Array, is_struct_array, struct_fields
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
 from tensordict_core._upward import consolidate_package
 from tensordict_keys import NestedKey
 
 
-class Construction(TensorLike):
+class Construction(Admission):
     """The ``from_*`` methods. Each builds a dense tensordict, which the class then adopts."""
 
     @classmethod

@@ -21,13 +21,13 @@ from tensordict_core._convert.state import state_of, write_state
 from tensordict_core._convert.structured import Array, to_struct_array
 from tensordict_core._errors import locked_error
 from tensordict_core._node.reading import keyed_tensors, python_value
-from tensordict_core._ops.construction import Construction
+from tensordict_core._ops.entries import Entries
 from tensordict_core._reduce.run import join_leaves
 from tensordict_core._registry import containers
 from tensordict_keys import NestedKey, key_path, shortest_key
 
 
-class Conversion(Construction):
+class Conversion(Entries):
     """The methods that turn a container into something else."""
 
     def pack(self, dim: int = -1, *, layout: PackLayout | None = None) -> tuple[Tensor, PackLayout]:

@@ -25,7 +25,9 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import has_addresses
 from tensordict_core._node.pairs import needs_no_graph
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._ops.casts import Casts
+from tensordict_core._ops.apply import Apply
+from tensordict_core._ops.device import Device
+from tensordict_core._ops.join import Join
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
@@ -34,7 +36,7 @@ from tensordict_keys import key_path, key_tree
 _clone_each = foreach("clone")
 
 
-class Copies(Casts):
+class Copies(Join, Device, Apply):
     """The results are unlocked."""
 
     def clone(

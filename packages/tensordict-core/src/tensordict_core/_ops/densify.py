@@ -12,12 +12,14 @@ from tensordict_core._move import batch_dim
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
 from tensordict_core._ops.join import Join, stack_entries
+from tensordict_core._ops.selection import Selection
+from tensordict_core._ops.split import Split
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor
 
 
-class Densify(Join):
+class Densify(Join, Split, Selection):
     """From dense to lazy and back."""
 
     def to_lazystack(self, dim: int = 0) -> Any:

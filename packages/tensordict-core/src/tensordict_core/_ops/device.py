@@ -20,9 +20,10 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._convert.attributes import targets_of
 from tensordict_core._index import whole
-from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.walks import levels, walk
 from tensordict_core._ops.admission import same_objects
-from tensordict_core._ops.masks import Masks
+from tensordict_core._ops.indexing import Indexing
+from tensordict_core._ops.write_back import WriteBack
 from tensordict_core._transfer import Transfer, as_tensors_report
 from tensordict_keys import KeyPath
 
@@ -39,7 +40,7 @@ _QUICK_CASTS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Device(Masks):
+class Device(Indexing, WriteBack):
     """Where the tensors are."""
 
     # A typed class can declare which leaves its casts touch.
@@ -81,15 +82,8 @@ class Device(Masks):
 
     def _leaf_outlines(self) -> list[Any]:
         """Return the tensors, with stubs for those that are remote."""
-        found = []
-        for value in self._layout().values():
-            if type(value) is Tensor:
-                found.append(value)
-            elif isinstance(value, Device):
-                found += value._leaf_outlines()
-            elif value.dtype is not None:
-                found.append(value)
-        return found
+        leaves = [entry for _, entry in walk(self) if not isinstance(entry, Device)]
+        return [leaf for leaf in leaves if leaf.dtype is not None]
 
     def to(
         self,
@@ -276,10 +270,8 @@ class Device(Masks):
         return self
 
     def _set_device(self, device: torch.device | None) -> None:
-        self._device = device
-        for value in self._layout().values():
-            if is_branch(value):
-                value._set_device(device)
+        for level in levels(self):
+            level._device = device
 
     def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
         """Return the tensors in pinned memory. A consolidated container stays one block.

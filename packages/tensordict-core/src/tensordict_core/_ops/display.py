@@ -7,10 +7,10 @@ from tensordict_core._display.detailed import detailed, objects_text
 from tensordict_core._display.html import html_tree
 from tensordict_core._display.options import get_printoptions
 from tensordict_core._display.outline import outline
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._node.kernels import Node
 
 
-class Display(TensorLike):
+class Display(Node):
     """``repr`` and its HTML counterpart."""
 
     # The fields that a typed class keeps out of its text.

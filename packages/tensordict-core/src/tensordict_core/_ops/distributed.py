@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tensordict_core._arguments import DeviceLike
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._upward import consolidate_package
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Distributed(TensorLike):
+class Distributed(Admission):
     """Declares the methods. ``tensordict_consolidate`` does the work."""
 
     def send(

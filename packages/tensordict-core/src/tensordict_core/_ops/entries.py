@@ -238,6 +238,9 @@ class Entries(Writes):
         child = self._describe(path[0])
         return child._holders_of(path[1:]) if is_branch(child) else []
 
+    def _stores(self, path: KeyPath) -> bool:
+        return len(self._holders_of(path)) > 0
+
     def _require(self, path: KeyPath) -> Entry:
         value = self._lookup(path)
         if value is None:

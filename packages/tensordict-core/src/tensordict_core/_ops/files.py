@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core._arguments import DeviceLike, SizeLike, as_device, as_size
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
 from tensordict_core._upward import consolidate_package
 from tensordict_keys import NestedKey
@@ -21,7 +21,7 @@ Mode: TypeAlias = Literal["r", "r+"] | None
 _STORAGES = (None, "memmap", "h5", "zarr", "shared", "redis", "dragonfly")
 
 
-class Files(TensorLike):
+class Files(Admission):
     """Keeps the entries in files, of which only the parts that are used are read."""
 
     def memmap(
@@ -238,7 +238,7 @@ class Files(TensorLike):
         device: DeviceLike | None = None,
         non_blocking: bool = False,
         *,
-        out: TensorLike | None = None,
+        out: Any = None,
         robust_key: bool | None = True,
         subpath: NestedKey | None = None,
         mode: Mode = None,

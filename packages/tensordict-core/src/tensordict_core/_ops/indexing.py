@@ -23,7 +23,7 @@ from tensordict_core._node.tree import can_replace_leaves, replace_leaves
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.batch import rows_shape
 from tensordict_core._ops.entries import content_of
-from tensordict_core._ops.renaming import Renaming
+from tensordict_core._ops.listing import Listing
 from tensordict_core._registry import containers
 from tensordict_core._values import as_entry, without_rounding
 from tensordict_keys import NestedKey, key_path
@@ -36,7 +36,7 @@ Rows: TypeAlias = "_Item | tuple[_Item, ...]"
 _ROWS_AT_ONCE = 64
 
 
-class Indexing(Renaming):
+class Indexing(Listing):
     """Reads and writes rows."""
 
     @overload

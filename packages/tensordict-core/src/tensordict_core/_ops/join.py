@@ -16,14 +16,14 @@ from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.protocol import ORDINARY, Entry
-from tensordict_core._ops.split import Split
+from tensordict_core._ops.writes import Writes
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
 _STACK, _CAT = torch.stack, torch.cat
 
 
-class Join(Split):
+class Join(Writes):
     """Several containers into one. The result has the class of the first."""
 
     @classmethod

@@ -13,6 +13,7 @@ from tensordict_core._convert.checkpointed import mapping_error
 from tensordict_core._errors import StackError
 from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.walks import walk
 from tensordict_core._ops.entries import Entries
 from tensordict_core._torch_private import distributed_checkpoint_asks
 from tensordict_keys import KEY_SEPARATOR, KeyPath, unravel_key_to_tuple
@@ -207,13 +208,6 @@ def _leaf_count(node: Node) -> int:
     return count
 
 
-def _key_count(node: Node) -> int:
-    count = 0
-    for value in node._skeleton().values():
-        count += 1 if type(value) is Tensor or not is_branch(value) else 1 + _key_count(value)
-    return count
-
-
 def _leaf_values(node: Node, found: list[Any]) -> list[Any]:
     for value in node._entries().values():
         if type(value) is Tensor or not isinstance(value, Node) or value._is_objects:
@@ -242,7 +236,7 @@ class Keys(KeysView[Any]):
 
     def __len__(self) -> int:
         if self._nested and not self._leaves_only and self._is_leaf is None:
-            return _key_count(self._node)
+            return sum(1 for _ in walk(self._node, lambda level: level._skeleton())) - 1
         return len(self._listed())
 
     def __contains__(self, key: object) -> bool:

@@ -147,8 +147,12 @@ class Locking(Node):
         if self._holders:
             if holder is not None:
                 self._holders.pop(id(holder()), None)
-            if Locking._is_held(self):
-                return
+            # From the end, since a dictionary is slow to start where keys were taken out.
+            while self._holders:
+                mark, other = self._holders.popitem()
+                if other() is not None:
+                    self._holders[mark] = other
+                    return
             self._holders = None
         self._locked = False
         self._packed = self._directory = None

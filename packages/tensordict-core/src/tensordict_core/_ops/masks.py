@@ -12,10 +12,12 @@ from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import blame
 from tensordict_core._jagged import where_nested
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.operands import counterparts, shaper, with_ndim
+from tensordict_core._node.operands import shaper, with_ndim
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._ops.comparison import Comparison
+from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.elementwise import Kernel, Leading, compute_in_place, kernel
+from tensordict_core._ops.pointwise import Pointwise
+from tensordict_core._ops.update import Update
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -29,7 +31,7 @@ def _fill_in_place(leaf: Tensor, mask: Tensor, value: Any) -> Tensor:
 _MASKED_FILL, _MASKED_FILL_ = kernel("masked_fill"), Kernel(_fill_in_place)
 
 
-class Masks(Comparison):
+class Masks(Pointwise, Update):
     """A mask covers the first batch dimensions."""
 
     def masked_fill(self, mask: Tensor, value: Any) -> Self:
@@ -149,7 +151,7 @@ def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
 
 def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
     """Return the entries of ``node``, with a stand-in for each that only ``model`` has."""
-    entries = node._dense_entries().copy()
+    entries: dict[str, Any] = node._dense_entries().copy()
     for key in [key for key in model._keys() if key not in entries]:
         value = model._get(key)
         if is_branch(value):

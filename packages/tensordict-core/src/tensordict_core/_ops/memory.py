@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from tensordict_core._jagged import jagged_parts
-from tensordict_core._ops.device import Device
+from tensordict_core._kinds import is_non_tensor
+from tensordict_core._node.walks import walk
+from tensordict_core._ops.locking import Locking
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
 
-class Memory(Device):
+class Memory(Locking):
     """Memory that another process can see."""
 
     def share_memory_(self) -> Self:
@@ -46,10 +48,7 @@ class Memory(Device):
         containers.share_objects(self._columns())
 
     def _columns(self) -> list[Any]:
-        if self._is_objects:
-            return [self]
-        below = [value for value in self._parts().values() if isinstance(value, Memory)]
-        return [column for value in below for column in value._columns()]
+        return [entry for _, entry in walk(self) if is_non_tensor(entry)]
 
     def is_shared(self) -> bool:
         """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""

@@ -12,12 +12,12 @@ from tensordict_core._modules.parallel import FieldsForTorch, tensors_for_torch
 from tensordict_core._modules.reading import Stacker, read_module, tree_of_state
 from tensordict_core._modules.swap import Swap
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.listing import Listing
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import run_load_hooks, run_loaded_hooks
 
 
-class Modules(TensorLike):
+class Modules(Listing):
     """Exchanges tensors with ``torch.nn`` modules."""
 
     # Set on what ``to_module`` returns, which a later call puts back without a second look.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self, cast
 
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.batch import Batch
 from tensordict_core._pad.batch import check_can_grow, pad_in_place, padded, read_widths, rehearse
 from tensordict_core._pad.ragged import valid_rows, without_nested
 from tensordict_keys import NestedKey
 
 
-class Padding(TensorLike):
+class Padding(Batch):
     """Makes a batch larger, or a ragged one rectangular."""
 
     def pad(

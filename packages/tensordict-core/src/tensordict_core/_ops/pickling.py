@@ -8,13 +8,13 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from tensordict_core._node.kernels import Node
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.locking import Locking
 from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import is_torch_save, own_attributes, reduce_tree
 from tensordict_core._unbatched import UnbatchedTensor
 
 
-class Pickling(TensorLike):
+class Pickling(Locking):
     """Pickles and copies any container that is in memory."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

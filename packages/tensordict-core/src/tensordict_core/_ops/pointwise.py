@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
-from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, kernel
+from tensordict_core._ops.listing import Listing
 from tensordict_core._ops.pointwise_factories import (
     binary,
     binary_in_place,
@@ -51,7 +51,7 @@ _foreach_mul_: Any = kernel("mul_").many
 _MUL_ = kernel("mul_")._replace(many=_mul_each_)
 
 
-class Pointwise(Apply):
+class Pointwise(Listing):
     """The methods and operators of a tensor that work on each element alone."""
 
     # Where the last digit depends on an element's position, a function is not fusable.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.operands import counterparts
+from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, kernel
 
 T = TypeVar("T")

@@ -11,7 +11,6 @@ from torch import Size, Tensor
 from tensordict_core._arguments import SizeLike, as_dims, as_size, check_tensor
 from tensordict_core._index import can_be_read
 from tensordict_core._move import DimensionError, Move, batch_dim
-from tensordict_core._node.kernels import check_container
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.shape import Shape
@@ -243,12 +242,3 @@ class Rearrange(Shape):
 
         result = self._rearranged(gather, (*index.shape, *old[index.ndim :]), range(index.ndim))
         return self._become(result) if inplace else result._into(out)
-
-    def _into(self, out: Self | None) -> Self:
-        """Return this result, or ``out`` after copying the result into it."""
-        if out is None:
-            return self
-        check_container(out, "out")
-        if not out._copy_blocks(self, False):
-            out._take_result(self)
-        return out

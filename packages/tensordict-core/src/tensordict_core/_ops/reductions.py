@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._move import batch_dim
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.writes import Writes
 from tensordict_core._reduce import walks
 from tensordict_core._reduce.factories import extreme, limit, running_extreme, spread, total, truth
 from tensordict_core._reduce.norms import norms
@@ -24,7 +24,7 @@ from tensordict_core._reduce.run import (
 )
 
 
-class Reductions(TensorLike):
+class Reductions(Writes):
     """Reductions. ``dim`` counts batch dimensions, and their names follow.
 
     Examples:

@@ -11,6 +11,7 @@ from tensordict_core._kinds import class_of, default_is_leaf
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._node.reading import keyed_leaves
 from tensordict_core._ops.listing import IsLeaf, leaf_items
+from tensordict_core._ops.selection import Selection
 from tensordict_core._ops.write_back import WriteBack
 from tensordict_core._registry import containers
 from tensordict_keys import (
@@ -26,7 +27,7 @@ from tensordict_keys import (
 )
 
 
-class Renaming(WriteBack):
+class Renaming(Selection, WriteBack):
     """Renames, and the change between nested keys and joined ones."""
 
     _renames_keys = True
@@ -141,9 +142,6 @@ class Renaming(WriteBack):
 
     def _check_destinations(self, paths: Sequence[KeyPath]) -> None:
         """Let a class with declared fields refuse the new keys of a rename."""
-
-    def _stores(self, path: KeyPath) -> bool:
-        return len(self._holders_of(path)) > 0
 
     def _move_entry(self, old: KeyPath, new: KeyPath) -> None:
         if self._stack_dim is not None:

@@ -11,6 +11,7 @@ from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._errors import KeyThroughLeafError
 from tensordict_core._kinds import is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.walks import map_leaves
 from tensordict_core._ops.listing import Listing
 from tensordict_keys import (
     KeyPath,
@@ -128,12 +129,8 @@ class Selection(Listing):
 
     def filter_non_tensor_data(self) -> Self:
         """Return a container without the non-tensor entries."""
-        parts = {
-            key: Selection.filter_non_tensor_data(value) if is_branch(value) else value
-            for key, value in self._parts().items()
-            if not is_non_tensor(value)
-        }
-        return self._rebuild(parts, self._device)
+        result: Self = map_leaves(lambda _, leaf: None if is_non_tensor(leaf) else leaf, self)
+        return result
 
     def split_keys(
         self,

@@ -15,13 +15,15 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_dims, as_size
 from tensordict_core._move import DimensionError, Move, batch_dim
-from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.operands import counterparts, with_ndim
+from tensordict_core._node.kernels import Node
+from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.tree import is_dense_tensor
-from tensordict_core._ops.update import Update
+from tensordict_core._node.walks import map_leaves
+from tensordict_core._ops.indexing import Indexing
+from tensordict_core._ops.write_back import WriteBack
 
 
-class Shape(Update):
+class Shape(Indexing, WriteBack):
     """Views of the batch."""
 
     def _viewed(self, move: Move, reverse: Callable[[Any], Any] | None) -> Self:
@@ -282,7 +284,7 @@ class Shape(Update):
         if not isinstance(other, Node):
             return self.expand(other.shape)
         result = self.expand(other._batch_size)
-        return cast(Self, _with_features_of(result, other)._locked_like(self))
+        return cast(Self, map_leaves(_with_features_of, result, other)._locked_like(self))
 
     def broadcast_to(self, shape: SizeLike) -> Self:
         """Act as ``expand``."""
@@ -327,15 +329,10 @@ def _unflatten(leaf: Tensor, dim: int, sizes: Size) -> Tensor:
     return torch.unflatten(leaf, dim, sizes) if type(leaf) is Tensor else leaf.unflatten(dim, sizes)
 
 
-def _with_features_of(node: Any, model: Any) -> Any:
-    parts, theirs = dict(node._parts()), counterparts(node, model)
-    for key, value in parts.items():
-        partner: Any = theirs.get(key)
-        if is_branch(value) and is_branch(partner):
-            parts[key] = _with_features_of(value, partner)
-        elif is_dense_tensor(value) and is_dense_tensor(partner):
-            parts[key] = with_ndim(value, partner.ndim, len(node._batch_size)).expand_as(partner)
-    return node._rebuild(parts, node._device)
+def _with_features_of(level: Node, leaf: Any, model: Any) -> Any:
+    if not (is_dense_tensor(leaf) and is_dense_tensor(model)):
+        return leaf
+    return with_ndim(leaf, model.ndim, len(level._batch_size)).expand_as(model)
 
 
 def _resolved(size: list[int], old: Sequence[int]) -> Size:

@@ -13,11 +13,11 @@ from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._node.protocol import ORDINARY, Entry
-from tensordict_core._ops.rearrange import Rearrange
+from tensordict_core._ops.indexing import Indexing
 from tensordict_core._registry import containers
 
 
-class Split(Rearrange):
+class Split(Indexing):
     """One container into several."""
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:

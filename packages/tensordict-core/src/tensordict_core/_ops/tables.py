@@ -9,12 +9,12 @@ import torch
 
 from tensordict_core._arguments import DeviceLike, SizeLike
 from tensordict_core._convert.build import Batching, strict_batching
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._ops.admission import Admission
 from tensordict_core._upward import consolidate_package
 from tensordict_keys import NestedKey
 
 
-class Tables(TensorLike):
+class Tables(Admission):
     """Converts to and from pandas, Parquet, CSV and JSON."""
 
     def to_pandas(self, *, separator: str | None = None) -> Any:

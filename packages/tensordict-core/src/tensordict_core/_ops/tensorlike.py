@@ -12,15 +12,16 @@ from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._errors import blame_path
 from tensordict_core._jagged import jagged_parts
 from tensordict_core._node.kernels import Node
-from tensordict_core._node.operands import counterparts
 from tensordict_core._node.protocol import Stub
+from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.admission import same_objects
-from tensordict_core._ops.copies import Copies
+from tensordict_core._ops.apply import Apply
+from tensordict_core._ops.device import Device
 from tensordict_core._pytree.regions import OPERATORS
 from tensordict_core._registry import containers, torch_functions
 
 
-class TensorLike(Copies):
+class TensorLike(Device, Apply):
     """All that a container needs to act as a tensor."""
 
     @classmethod

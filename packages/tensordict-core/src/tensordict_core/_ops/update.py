@@ -18,6 +18,7 @@ from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._ops.rollback import remember
+from tensordict_core._ops.selection import Selection
 from tensordict_core._ops.update_input import (
     as_input,
     chosen_keys,
@@ -46,7 +47,7 @@ PLAIN = Options()
 IN_PLACE = Options(inplace=True)
 
 
-class Update(Indexing):
+class Update(Indexing, Selection):
     """Merges another tree into this one."""
 
     # What another instance of this class holds can be stored here as it is.
@@ -271,16 +272,6 @@ class Update(Indexing):
         source = source._exclude(key_tree(absent))
         source._prune(absent)
         return source
-
-    def _copy_blocks(self, source: Node, non_blocking: bool) -> bool:
-        """Copy with one kernel for each dtype, or return false if the blocks do not allow it."""
-        block = self._packed
-        if block is None or source._packed is None or block.has_objects or is_compiling():
-            return False
-        runs = block.runs([source._packed])
-        for target, value in zip(runs[0], runs[1], strict=True) if runs else ():
-            target.copy_(value, non_blocking)
-        return runs is not None
 
     def _merge_quickly(self, source: Any, options: Options, only: KeyTree | None) -> bool:
         """Do a whole update that cannot be refused. If it is not such a one, return false."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 
-from tensordict_core._ops.tensorlike import TensorLike
+from tensordict_core._node.kernels import Node
 from tensordict_core._upward import consolidate_package
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Workers(TensorLike):
+class Workers(Node):
     """Hands chunks of rows to a process pool."""
 
     def map(
@@ -25,7 +25,7 @@ class Workers(TensorLike):
         dim: int = 0,
         num_workers: int | None = None,
         *,
-        out: TensorLike | None = None,
+        out: Any = None,
         chunksize: int | None = None,
         num_chunks: int | None = None,
         pool: Pool | None = None,

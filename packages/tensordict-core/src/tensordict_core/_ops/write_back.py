@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._node.kernels import is_branch
-from tensordict_core._node.operands import counterparts
-from tensordict_core._ops.selection import Selection
+from tensordict_core._node.walks import counterparts
+from tensordict_core._ops.locking import Locking
 from tensordict_core._torch_private import in_transform
 
 
-class WriteBack(Selection):
+class WriteBack(Locking):
     """Makes the result of an operation that has a reverse usable in a ``with`` statement."""
 
     def _writing_back(self, source: Any, reverse: Callable[[Any], Any], cast: bool = False) -> Self:

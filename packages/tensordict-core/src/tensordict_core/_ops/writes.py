@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Size, Tensor
@@ -15,7 +15,7 @@ from tensordict_core._errors import blame
 from tensordict_core._index import Index, put_rows, whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
-from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.overlap import independent, same_window
 from tensordict_core._node.pairs import write_plainly
@@ -103,12 +103,26 @@ class Writes(Admission):
     def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
         return write_plainly(((self, index, value),), non_blocking)
 
-    def _take_result(self, result: Any) -> None:
-        """Copy all of ``result`` into this container, which takes the entries that it lacks."""
-        rows = whole(self._batch_size)
-        if not self._write_plainly(rows, result, False):
-            plan = partial(self._plan, rows, result)
-            self._atomically(lambda: Plan(may_add=True, shares=True).run(plan))
+    def _copy_blocks(self, source: Node, non_blocking: bool) -> bool:
+        """Copy with one kernel for each dtype, or return false if the blocks do not allow it."""
+        block = self._packed
+        if block is None or source._packed is None or block.has_objects or is_compiling():
+            return False
+        runs = block.runs([source._packed])
+        for target, value in zip(runs[0], runs[1], strict=True) if runs else ():
+            target.copy_(value, non_blocking)
+        return runs is not None
+
+    def _into(self, out: Self | None) -> Self:
+        """Return this result, or ``out`` after copying it there. That takes the keys it lacks."""
+        if out is None:
+            return self
+        check_container(out, "out")
+        rows = whole(out._batch_size)
+        if not (out._copy_blocks(self, False) or out._write_plainly(rows, self, False)):
+            plan = partial(out._plan, rows, self)
+            out._atomically(lambda: Plan(may_add=True, shares=True).run(plan))
+        return out
 
     def _run_plan(self, fill: Callable[[Plan], None], may_add: bool, non_blocking: bool) -> None:
         self._atomically(lambda: Plan(may_add, non_blocking).run(fill))

@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Size, Tensor
 
-from tensordict_core._errors import blame, blame_path, locked_error
+from tensordict_core._errors import blame, blame_path
 from tensordict_core._jagged import jagged_parts, leaf_shape, move_nested, nest, with_new_offsets
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
+from tensordict_core._node.walks import levels
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
@@ -88,16 +89,13 @@ def pad_in_place(node: Any, widths: Widths, value: float, done: set[int]) -> Non
 
 def check_can_grow(node: Any) -> None:
     """Raise unless every level of a tree may have its leaves replaced by larger ones."""
-    if node.is_locked:
-        raise locked_error()
-    if node._remote or node._is_objects:
-        raise RuntimeError(
-            f"A {type(node._unwrapped()).__name__} does not own its rows, so it cannot be padded "
-            "in place. Pass inplace=False."
-        )
-    for part in node._parts().values():
-        if is_branch(part):
-            check_can_grow(part)
+    for level in levels(node):
+        level._check_unlocked()
+        if level._remote or level._is_objects:
+            raise RuntimeError(
+                f"A {type(level._unwrapped()).__name__} does not own its rows, so it cannot be "
+                "padded in place. Pass inplace=False."
+            )
 
 
 def rehearse(node: Node, widths: Widths, value: float) -> None:
