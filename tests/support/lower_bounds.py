@@ -15,7 +15,12 @@ from packaging.requirements import Requirement
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # The files that call those libraries. The tables of faults and of processes test only our code.
-TESTS = ["tests/consolidate"]
+SUBJECTS = """
+    array_files block_files command_line hdf5 safetensors store_rows tables text_tables urls zarr
+"""
+TESTS = [f"tests/consolidate/test_{subject}.py" for subject in SUBJECTS.split()]
+# The tests need one that works with the oldest NumPy.
+PANDAS = "pandas==2.2.3"
 
 
 def oldest():
@@ -35,8 +40,15 @@ def main(arguments):
     pins = oldest()
     print("Lower bounds:", *pins, flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        install = ["install", "--quiet", "--no-compile", "--only-binary", ":all:", "--target"]
-        subprocess.run([sys.executable, "-m", "pip", *install, folder, *pins], check=True)
+        install = [
+            "install",
+            "--quiet",
+            "--no-compile",
+            "--no-warn-conflicts",
+            "--only-binary=:all:",
+            "--target",
+        ]
+        subprocess.run([sys.executable, "-m", "pip", *install, folder, *pins, PANDAS], check=True)
         search = os.pathsep.join([folder, *filter(None, [os.environ.get("PYTHONPATH")])])
         command = [sys.executable, "-m", "pytest", "--quiet", *(arguments or TESTS)]
         return subprocess.call(command, cwd=REPOSITORY, env=os.environ | {"PYTHONPATH": search})

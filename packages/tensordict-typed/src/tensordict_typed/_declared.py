@@ -13,15 +13,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import MixedKindsError, Wrapper, allocate, is_branch, register_pytree
-from tensordict_typed._flat import flat_row, flat_stack
+from tensordict_keys import is_key
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
-
-_ROW_INDICES = (int, slice, Tensor)
 
 
 def _field_property(name: str, unwraps: bool) -> property:
@@ -56,12 +54,19 @@ def _is_field_property(attribute: Any) -> bool:
 
 
 def _of_source(name: str) -> Any:
-    """Return a property for a member that only some backends have."""
+    """Return a property that stands for a member of the wrapped container."""
 
     def read(self: Declared) -> Any:
         return getattr(self._tensordict, name)
 
-    return property(read, doc=f"``{name}`` of the wrapped container, if it has that member.")
+    def write(self: Declared, value: Any) -> None:
+        setattr(self._tensordict, name, value)
+
+    return property(
+        read,
+        write if name.startswith("_") else None,
+        doc=f"``{name}`` of the wrapped container, if it has that member.",
+    )
 
 
 class Declared(Wrapper):
@@ -90,6 +95,15 @@ class Declared(Wrapper):
     insert = _of_source("insert")
     get_nestedtensor = _of_source("get_nestedtensor")
     close = _of_source("close")
+
+    # As in ``Wrapper``, but with one call in place of two: every operation reads these.
+    _data = _of_source("_data")
+    _batch_size = _of_source("_batch_size")
+    _device = _of_source("_device")
+    _names = _of_source("_names")
+    _locked = _of_source("_locked")
+    _remote = _of_source("_remote")
+    _stack_dim = _of_source("_stack_dim")
 
     @property
     def _source(self) -> Any:
@@ -270,10 +284,15 @@ class Declared(Wrapper):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is torch.stack and len(args) == 1 and not kwargs:
-            source = flat_stack(args[0], cls)
-            if source is not None:
-                return args[0][0]._wrap(source)
+        if func is torch.stack and len(args) == 1 and not kwargs and type(args[0][0]) is cls:
+            items, sources = args[0], []
+            first = items[0]._tensordict
+            size = first._batch_size
+            for item in items:
+                if type(item) is cls and item._tensordict._batch_size == size:
+                    sources.append(item._tensordict)
+            if type(first) is TensorDict and len(sources) == len(items):
+                return items[0]._wrap(first._joined(sources, func, 0, Size((len(items), *size))))
         return super().__torch_function__(func, types, args, kwargs)
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.
@@ -301,10 +320,12 @@ class Declared(Wrapper):
             object.__delattr__(self, name)
 
         def __getitem__(self, index):
-            if type(index) is int and (row := flat_row(self._tensordict, index)) is not None:
-                return self._wrap(row)
-            if type(index) in _ROW_INDICES and type(source := self._tensordict) is TensorDict:
-                return self._wrap(source[index])
+            source = self._tensordict
+            if type(source) is TensorDict:
+                if type(index) is int and (row := source._first_rows(index)) is not None:
+                    return self._wrap(row)
+                if not is_key(index):
+                    return self._wrap(source[index])
             return super().__getitem__(index)
 
 

@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+
 from tensordict_core import TensorDict, TensorDictBase
 from tensordict_core.backend import Entry, Index, ObjectColumn, Transfer, is_branch
 from tensordict_keys import KeyPath, KeyTree
@@ -147,7 +149,7 @@ class FieldStorage(Declared):
         return self._as_declared(name, _plain_value(self._tensordict, name))
 
     def _unset_fields(self) -> Sequence[str]:
-        held = self._all_keys()
+        held = self._data or self._all_keys()
         return [name for name in self._schema.names if name not in held]
 
     # Writing
@@ -170,6 +172,8 @@ class FieldStorage(Declared):
             super()._set_path(path, value, inplace, non_blocking)
 
     def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
+        if type(value) is Tensor and key in self._direct:
+            return self._tensordict._admit(key, value, transfer)
         self._check_fields((key,))
         if not isinstance(value, dict) or self._schema.fields[key].container is not None:
             value = self._storable(key, value)

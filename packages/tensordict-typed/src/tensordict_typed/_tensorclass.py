@@ -216,6 +216,10 @@ class TensorClass(Defined, metaclass=PositionalFields):
             AttributeError: If there is no such field.
             RuntimeError: If the instance is locked, or the value does not fit the batch size.
         """
+        # A tensor needs no casting, so the source can take it by its own quickest way.
+        if type(value) is Tensor and type(key) is str and key in self._direct:
+            self._tensordict.set(key, value, inplace, non_blocking)
+            return self
         path = key_path(key)
         parent = self._branch(path[:-1])
         if isinstance(parent, FieldStorage):
