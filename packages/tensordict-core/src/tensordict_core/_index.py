@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._move import Move
-from tensordict_core._torch_private import in_transform
+from tensordict_core._torch_private import in_transform, is_compiling
 
 EVERYTHING = slice(None)
 # torch reads a shorter list that holds slices or sequences as if it were a tuple.
@@ -125,7 +124,7 @@ class Index(Move):
         """Write values that fit exactly, or scalars, at these checked rows of each target."""
         items = self.items_on(targets[0].device)
         first = items[0]
-        is_vector = len(items) == 1 and can_be_read(first) and first.ndim == 1 and len(first) > 0
+        is_vector = len(items) == 1 and can_be_read(first) and first.ndim == 1 and first.numel()
         if is_vector and first.dtype is torch.long and values[0].ndim and targets[0].is_cpu:
             # This kernel is the quicker, by several times for long rows.
             rows = first if self._has_no_negative else first % self.source[0]
@@ -147,7 +146,7 @@ class Index(Move):
             return None
         first = self.items[0]
         if len(self.items) == 1 and isinstance(first, Tensor) and first.numel():
-            if first.ndim == 1 and len(first) <= _FEW:
+            if first.ndim == 1 and first.numel() <= _FEW:
                 few = first.tolist()
                 if min(few) >= 0 and max(few) < self.source[0] and len(set(few)) == len(few):
                     self._is_checked = self._has_no_negative = True
@@ -203,7 +202,8 @@ def parse_index(index: Any, batch_size: Size) -> Index:
     """
     kind = type(index)
     if kind is range or (kind is list and set(map(type, index)) == {int}):
-        index, kind = _as_index_tensor(index), Tensor
+        # NumPy reads a list of integers several times sooner than torch.
+        index, kind = _as_index_tensor(index if is_compiling() else _integers(index)), Tensor
     if batch_size and (kind is int or kind is slice or kind is Tensor):
         found = _first_dim_only(index, batch_size)
         if found is not None:
@@ -417,6 +417,13 @@ def _slice(item: slice) -> slice:
             return item
     bounds, plain = (start, stop, step), (int, torch.SymInt)
     return slice(*[b if b is None or isinstance(b, plain) else operator.index(b) for b in bounds])
+
+
+def _integers(rows: Any) -> Any:
+    try:
+        return np.array(rows, np.int64)
+    except OverflowError as error:
+        raise IndexError(f"cannot use {rows!r:.80} as an index: {error}") from None
 
 
 def _as_index_tensor(item: Any) -> Tensor:

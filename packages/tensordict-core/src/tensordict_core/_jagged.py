@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._index import Index, slice_bounds
 from tensordict_core._move import Move
 from tensordict_core._torch_private import (
     in_transform,
+    is_compiling,
     nested_from_buffer,
     nested_sizes,
     ragged_dim,

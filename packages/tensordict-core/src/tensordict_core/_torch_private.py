@@ -75,6 +75,11 @@ SequenceKey: Any = _pytree.SequenceKey
 collate_functions: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 
 
+def is_compiling() -> bool:
+    """Act as ``torch.compiler.is_compiling``, in a third of the time."""
+    return is_dynamo_compiling() or torch.compiler._is_compiling_flag
+
+
 def is_exporting() -> bool:
     """Act as ``torch.compiler.is_exporting``, which older compilers always take to be true."""
     return torch.compiler._is_exporting_flag

@@ -8,11 +8,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Stub
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import is_compiling
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 _NUMERIC_KINDS = "biufc"

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._containers.dense_storage import DenseStorage
@@ -18,6 +17,7 @@ from tensordict_core._index import check_bounds, parse_index
 from tensordict_core._move import Names, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._node.protocol import ORDINARY
+from tensordict_core._torch_private import is_compiling
 
 # Several times quicker than indexing. It raises for negative rows, and on other devices.
 _index_select = torch.index_select

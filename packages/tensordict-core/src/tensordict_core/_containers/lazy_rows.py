@@ -217,7 +217,7 @@ def _picked(stack: Any, index: Index, item: Any, rest: tuple[Any, ...]) -> Any:
     members = stack._stacked_members
     marks: list[Any]
     if isinstance(item, Tensor) and all(other is EVERYTHING for other in rest):
-        marks = item.reshape(-1).tolist()
+        marks = (item if item.ndim == 1 else item.reshape(-1)).tolist()
         for extreme in (min(marks), max(marks)):
             check_position(extreme, stack._stack_dim, len(members))
         marks = [at % len(members) for at in marks]

@@ -36,6 +36,8 @@ def write_members(stack: Any, index: Index, value: Any, non_blocking: bool) -> b
     if is_dynamo_compiling() or not (is_rows or type(value) in NUMBERS):
         return False
     members = stack._stacked_members
+    if stack._stack_dim == 0 and len(index.items) == 1 and type(row := index.items[0]) is int:
+        return write_plainly([(members[row], whole(members[row]._batch_size), value)], non_blocking)
     try:
         writes = [(members[at], rows, part) for at, rows, part in route(stack, index, value)]
     except (IndexError, RuntimeError):

@@ -7,16 +7,16 @@ copy, and never a wrong value.
 from __future__ import annotations
 
 import itertools
+import operator
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.compiler import is_compiling
 
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._torch_private import in_transform
+from tensordict_core._torch_private import in_transform, is_compiling
 
 _storage = Tensor.untyped_storage
 _address, _is_resizable = UntypedStorage.data_ptr, UntypedStorage.resizable
@@ -32,29 +32,32 @@ def has_addresses() -> bool:
     return not (is_compiling() or in_transform())
 
 
-def own_storages(tensors: Sequence[Tensor]) -> set[int] | None:
-    """Return where the storages of ordinary tensors start, if that tells them all apart.
-
-    It does not for memory that NumPy or a file lends, in which a storage can start anywhere, nor
-    for a meta tensor.
+def are_separate(tensors: Sequence[Tensor]) -> bool:
+    """Tell quickly whether ordinary tensors have data, and share none. False may be a mistake.
 
     Raises:
         RuntimeError: If one has no storage, as a sparse tensor has not.
     """
-    storages = list(map(_storage, tensors))
-    starts = set(map(_address, storages))
-    return starts if 0 not in starts and all(map(_is_resizable, storages)) else None
+    storages = set(map(_storage, tensors))
+    if len(storages) == len(tensors):
+        starts = list(map(_address, storages))
+        # A storage that can be resized owns its memory. One that is lent can lie anywhere.
+        if all(map(_is_resizable, storages)):
+            return all(starts)
+        sizes = list(map(UntypedStorage.nbytes, storages))
+    elif all(map(Tensor.is_contiguous, tensors)):
+        starts, sizes = list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]
+    else:
+        return False
+    stops = sorted(map(operator.add, starts, sizes))
+    return all(starts) and all(map(operator.le, stops, sorted(starts)[1:]))
 
 
-def are_apart(targets: Sequence[Tensor], values: Sequence[Tensor]) -> bool:
+def are_apart(targets: list[Tensor], values: list[Tensor]) -> bool:
     """Tell whether ordinary values have data, of which no write into the targets changes any."""
-    read, written = set(map(_storage, values)), set(map(_storage, targets))
-    if (
-        all(map(_address, read))
-        and read.isdisjoint(written)
-        # A storage that can be resized owns its memory.
-        and (all(map(_is_resizable, read)) or not _touched(map(_span, written), map(_span, read)))
-    ):
+    read = set(map(_storage, values))
+    owned = all(map(_is_resizable, read)) and all(map(_address, read))
+    if (owned and read.isdisjoint(map(_storage, targets))) or are_separate(targets + values):
         return True
     return not any(value.is_meta for value in values) and not overlapping(targets, values)
 
@@ -108,16 +111,12 @@ def overlapping(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[int
     """Return the positions of the values that writing into the targets could change."""
     if not has_addresses():
         return list(range(len(values))) if targets else []
-    return _touched(map(_extent, targets), map(_extent, values))
-
-
-def _touched(written: Iterable[tuple[int, int]], read: Iterable[tuple[int, int]]) -> list[int]:
-    extents = sorted(written)
+    extents = sorted(map(_extent, targets))
     starts = [start for start, _ in extents]
     reach = list(itertools.accumulate([stop for _, stop in extents], max))
     return [
         at
-        for at, (start, stop) in enumerate(read)
+        for at, (start, stop) in enumerate(map(_extent, values))
         if (before := bisect_left(starts, stop)) and reach[before - 1] > start
     ]
 

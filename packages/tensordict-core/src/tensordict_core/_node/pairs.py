@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._index import Index
-from tensordict_core._node.overlap import are_apart
+from tensordict_core._node.overlap import are_apart, are_separate
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import take_any_write
-from tensordict_core._torch_private import any_requires_grad, foreach, in_transform
+from tensordict_core._torch_private import any_requires_grad, foreach, in_transform, is_compiling
 
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
@@ -153,7 +153,9 @@ def _can_copy(targets: list[Tensor], values: list[Tensor], are_scalars: bool) ->
 
 def _scalars(number: complex, leaves: list[Tensor]) -> list[Tensor]:
     dtypes = [leaf.dtype for leaf in leaves]
-    scalars = {dtype: torch.tensor(number, dtype=dtype, device="cpu") for dtype in set(dtypes)}
+    scalars = {
+        dtype: torch.scalar_tensor(number, dtype=dtype, device="cpu") for dtype in set(dtypes)
+    }
     return [scalars[dtype] for dtype in dtypes]
 
 
@@ -179,9 +181,12 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
     if type(target) not in ORDINARY or type(value) not in ORDINARY or is_dynamo_compiling():
         return False
     try:
-        read = value.untyped_storage()
-        may_share = read is target.untyped_storage() or not read.resizable()
-        if (may_share and not are_apart([target], [value])) or target.is_inference():
+        read, written = value.untyped_storage(), target.untyped_storage()
+        if read is written or not read.resizable():
+            gap = read.data_ptr() - written.data_ptr()
+            if -read.nbytes() < gap < written.nbytes() and not are_separate((target, value)):
+                return False
+        if target.is_inference():
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False

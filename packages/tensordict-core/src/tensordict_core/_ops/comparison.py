@@ -46,7 +46,7 @@ class Comparison(Pointwise, Indexing, Selection):
     __hash__ = object.__hash__
 
     def _compared(self, test: Callable[[Any, Any], Any], other: Any) -> Self:
-        if isinstance(other, Mapping) and not isinstance(other, Node):
+        if not isinstance(other, Node) and isinstance(other, Mapping):
             other = self._as_source(other, self._batch_size)
         if test not in (operator.eq, operator.ne):
             return self._computed(Kernel(test), other)

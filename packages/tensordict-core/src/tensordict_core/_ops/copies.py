@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._arguments import (
     NO_DEFAULT,
@@ -29,7 +28,7 @@ from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.device import Device
 from tensordict_core._ops.join import Join
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import foreach
+from tensordict_core._torch_private import foreach, is_compiling
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import key_path, key_tree
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._errors import blame_path, no_arithmetic_error
 from tensordict_core._index import whole
@@ -21,10 +20,10 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
 from tensordict_core._node.overlap import (
     any_overlap,
+    are_separate,
     has_addresses,
     independent,
     overlapping,
-    own_storages,
     window,
 )
 from tensordict_core._node.pairs import NUMBERS, needs_no_graph, pair_plain
@@ -32,7 +31,7 @@ from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import check_broadcasts, check_writable, take_any_write
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import foreach, in_transform
+from tensordict_core._torch_private import foreach, in_transform, is_compiling
 from tensordict_core._unbatched import UnbatchedTensor
 
 _FULL_PRECISION = ({torch.float32}, {torch.float64})
@@ -105,7 +104,7 @@ def _compute_in_place(
         return
     paired = _paired(node, operands)
     if paired is not None and _is_plain_write(op, *paired, options):
-        _run(node, op, *paired, options, None, True)
+        _run(node, op, *paired, options, None, True, True)
         return
     operands = [_as_operand(node, operand) for operand in operands]
     if (size := _common_size(node, operands)) != node._batch_size:
@@ -129,9 +128,7 @@ def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], option
     try:
         if not needs_no_graph(tensors) or not all(map(Tensor.is_same_size, leaves, values)):
             return False
-        if len(own_storages(tensors) or ()) != len(tensors) and (
-            any_overlap(leaves) or overlapping(leaves, values)
-        ):
+        if not are_separate(tensors) and (any_overlap(leaves) or overlapping(leaves, values)):
             return False
         if not take_any_write(leaves):
             return False
@@ -327,8 +324,10 @@ def _run(
     options: dict[str, Any],
     chosen: list[int] | None,
     ordinary: bool = False,
+    needs_no_check: bool = False,
 ) -> Any:
-    if op.many is not None and chosen is None and _suits_foreach(leaves, columns, ordinary):
+    is_whole = chosen is None and len(leaves) > 0
+    if op.many and is_whole and (needs_no_check or _suits_foreach(leaves, columns, ordinary)):
         try:
             return op.many(leaves, *_with_tensor_scalar(op, leaves, columns), **options)
         except TypeError:
@@ -367,7 +366,7 @@ def _row(columns: list[Any], at: int) -> list[Any]:
 
 def _suits_foreach(leaves: list[Tensor], columns: list[Any], ordinary: bool) -> bool:
     """Tell whether a list kernel may run. ``ordinary`` vouches for the classes of the tensors."""
-    if not leaves or is_compiling():
+    if is_compiling():
         return False
     for column in (leaves, *columns):
         if type(column) is not list:

@@ -17,7 +17,7 @@ from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import copy_one
+from tensordict_core._node.pairs import NUMBERS, copy_one
 from tensordict_core._node.protocol import Stub
 from tensordict_core._node.tree import can_replace_leaves, replace_leaves
 from tensordict_core._ops.admission import starts_with
@@ -168,7 +168,9 @@ class Indexing(Listing):
 
     def _rows_from(self, value: Any, rows: Index) -> Any:
         """Return what a user assigns to ``rows`` as a container of their size, or as a tensor."""
-        if isinstance(value, Mapping) and not isinstance(value, Node):
+        if type(value) in NUMBERS:
+            return value
+        if not isinstance(value, Node) and isinstance(value, Mapping):
             return self._as_source(value, rows.size)
         if isinstance(value, (list, tuple, np.ndarray)):
             if len(value) and isinstance(value[0], Mapping):

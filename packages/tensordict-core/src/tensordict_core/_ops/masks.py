@@ -83,7 +83,7 @@ class Masks(Pointwise, Update):
         """
         size = self._batch_size
         rows = self._per_row(condition)
-        if isinstance(other, Mapping) and not isinstance(other, Node):
+        if not isinstance(other, Node) and isinstance(other, Mapping):
             other = self._as_source(other, size)
         if isinstance(other, Masks) and other._batch_size[: len(size)] != size:
             other = other._filling(size, self)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import torch
-from torch.compiler import is_compiling
 
 from tensordict_core._errors import batch_error, blame
 from tensordict_core._index import parse_index, whole
@@ -28,6 +27,7 @@ from tensordict_core._ops.update_input import (
     with_keywords,
 )
 from tensordict_core._ops.update_source import as_it_is_now
+from tensordict_core._torch_private import is_compiling
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -238,7 +238,7 @@ class Update(Indexing, Selection):
         Raises:
             RuntimeError: If there is more than one positional argument, or it is no mapping.
         """
-        if len(args) > 1 or not all(isinstance(arg, (Node, Mapping)) for arg in args):
+        if len(args) > 1 or (args and not isinstance(args[0], (dict, Node, Mapping))):
             raise RuntimeError("replace() takes one dictionary or tensordict, and keywords.")
         result = self._copy()
         result._update(with_keywords(args[0] if args else None, kwargs), PLAIN, None)

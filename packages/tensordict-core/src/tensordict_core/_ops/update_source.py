@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import overlapping
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import is_compiling
 from tensordict_core._values import as_entry, is_numeric_array
 from tensordict_keys import key_path
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_compiling
 
 from tensordict_core._dtensor import check_dtensor_write
 from tensordict_core._errors import blame
@@ -23,6 +22,7 @@ from tensordict_core._node.protocol import Entry
 from tensordict_core._node.writable import WriteError, check_writable
 from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
+from tensordict_core._torch_private import is_compiling
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import missing_key_error
