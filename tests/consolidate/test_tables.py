@@ -262,6 +262,13 @@ def test_only_parquet_takes_several_batch_dimensions():
             write(td)
 
 
+def test_only_floats_that_do_not_repeat_go_without_a_dictionary():
+    td = TensorDict(x=torch.rand(99), n={"x": torch.rand(99, 2), "y": torch.ones(99, 2)}, y="a")
+    td.to_parquet(file := io.BytesIO())
+    group = pq.read_metadata(file).row_group(0)
+    assert [group.column(n).has_dictionary_page for n in range(4)] == [False, False, True, True]
+
+
 def test_a_separator_joins_and_splits_keys(tmp_path):
     td = TensorDict(arm={"x": torch.rand(2), "y": torch.rand(2, 3)}, z=["a", "b"], batch_size=[2])
     td.to_parquet(path := tmp_path / "flat.parquet", separator="/")

@@ -13,6 +13,7 @@ from tensordict_consolidate.tables._io import name_of, pa, pq, reading, writing
 from tensordict_keys import NestedKey, key_path
 
 _GROUP_BYTES, _GROUP_ROWS = 128 << 20, 1 << 20
+_SAMPLE_ROWS = 4096
 
 
 def write_parquet(td: Any, path: Any, separator: str | None = None, **options: Any) -> None:
@@ -22,8 +23,26 @@ def write_parquet(td: Any, path: Any, separator: str | None = None, **options: A
     # A reader of some rows decodes their whole group, so wide rows get smaller groups.
     rows = _GROUP_BYTES * len(table) // max(table.get_total_buffer_size(), 1)
     options.setdefault("row_group_size", min(max(rows, 1), _GROUP_ROWS))
+    if "column_encoding" not in options:
+        first = table[:_SAMPLE_ROWS].to_batches()
+        columns = zip(table.column_names, first[0].columns) if first else []
+        options.setdefault("use_dictionary", [path for c in columns for path in _repeating(*c)])
     with writing(path) as draft:
         pq.write_table(table, draft, **options)
+
+
+def _repeating(name: str, sample: Any) -> Iterator[str]:
+    """Yield the leaves that a dictionary may shorten. To try one on measured floats takes long."""
+    sample = getattr(sample, "storage", sample)
+    if pa.types.is_struct(sample.type):
+        for field, child in zip(sample.type, sample.flatten()):
+            yield from _repeating(f"{name}.{field.name}", child)
+    elif pa.types.is_nested(sample.type):
+        yield from _repeating(f"{name}.list.element", sample.values[:_SAMPLE_ROWS])
+    elif sample.type not in (pa.float32(), pa.float64()) or len(sample.unique()) < 0.9 * len(
+        sample
+    ):
+        yield name
 
 
 def read_parquet(
