@@ -36,9 +36,9 @@ def load_with_torch(path, run):
 
 
 def timed(function, *arguments):
-    start = time.perf_counter()
+    start = time.perf_counter(), time.process_time()
     function(*arguments)
-    return time.perf_counter() - start
+    return time.perf_counter() - start[0], time.process_time() - start[1]
 
 
 def one_round(path, run, save, load):
@@ -63,8 +63,12 @@ def main():
         megabytes = 3 * sum(weight.nbytes for weight in run["model"].parameters()) / 1e6
         print(f"{name}, {megabytes:.0f} MB")
         for job in rounds[0][0]:
-            ours, theirs = (statistics.median(pair[at][job] for pair in rounds) for at in (0, 1))
-            print(f"  {job:8}{ours * 1e3:7.0f} ms{theirs * 1e3:7.0f} ms{ours / theirs:7.2f}")
+            (ours, our_cpu), (theirs, their_cpu) = (
+                map(statistics.median, zip(*[pair[side][job] for pair in rounds], strict=True))
+                for side in (0, 1)
+            )
+            times = f"{ours * 1e3:5.0f} ms against {theirs * 1e3:5.0f} ms"
+            print(f"  {job:8}{times}: {ours / theirs:.2f}, and {our_cpu / their_cpu:.2f} in CPU")
 
 
 if __name__ == "__main__":

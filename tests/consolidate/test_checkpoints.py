@@ -6,6 +6,7 @@ import io
 import json
 import random
 import runpy
+import shutil
 import threading
 
 import numpy as np
@@ -426,6 +427,10 @@ def test_two_ranks_under_fsdp2_are_resumed_by_two_and_by_one(path, tmp_path, cap
             run = sharded_run(True)
             load_checkpoint(source, run)
             assert_same(whole(run), expected)
+
+    save_checkpoint(shutil.copytree(path, tmp_path / "goes_on"), {**alone, "step": 3})
+    assert load_checkpoint(tmp_path / "goes_on", alone) == {"step": 3}
+    assert len(list((tmp_path / "goes_on").iterdir())) == 2
 
     (second,) = path.glob("rank-1-*")
     data = bytearray(second.read_bytes())

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import tensordict as td
-from support import REPOSITORY
+from support import REPOSITORY, example_format
 from support.containers import assert_holds, contents, grid, sample
 from support.formats import CONVERTERS, MESSAGES, WRITERS
 from tensordict import MetaData, NonTensorStack, TensorDict, lazy_stack
+from tensordict_consolidate.cli import main
 from tensordict_consolidate.registry import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -148,6 +149,23 @@ def test_every_container_is_stored_with_its_values(make, tmp_path):
     for name, (row, trip) in TRIPS.items():
         found = trip(data, tmp_path / f"by_{name.replace('.', '_')}")
         assert_holds(found.float() if row in TEXT else found, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_format_of_the_contributors_guide_keeps_all(kind, tmp_path):
+    trip = written_and_read(example_format.WRITER)
+    assert {outcome(trip, make(), tmp_path / "data") for make in KINDS[kind]} == {"yes"}
+
+
+def test_one_row_gives_that_format_every_command(tmp_path, monkeypatch, request, capsys):
+    monkeypatch.chdir(tmp_path)
+    sample(2).consolidate("data.td")
+    assert main(["convert", "data.td", "data.tree"]) == 1
+    FORMATS.append(example_format.ROW)
+    request.addfinalizer(FORMATS.pop)
+    commands = ["convert data.td data.tree", "verify data.tree", "diff data.td data.tree"]
+    assert [main(command.split()) for command in [*commands, "inspect data.tree"]] == [0] * 4
+    assert "data.tree: tree, format version 1" in capsys.readouterr().out
 
 
 SECRET = torch.tensor(list(b"not to be handed out" * 2), dtype=torch.uint8)

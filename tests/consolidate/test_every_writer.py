@@ -12,7 +12,8 @@ import traceback
 import pytest
 import torch
 
-from support.formats import APPENDER, CONVERTERS, WRITERS
+from support import example_format
+from support.formats import APPENDER, CONVERTERS, SHARDED, WRITERS
 from tensordict import NonTensorStack, TensorDict
 from tensordict_consolidate import FormatError
 
@@ -20,7 +21,11 @@ resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 ROWS, KILLS = 2048, 8
-EVERY_WRITER = WRITERS | CONVERTERS | {"append_memmap": APPENDER}
+EVERY_WRITER = (
+    WRITERS
+    | CONVERTERS
+    | {"append_memmap": APPENDER, "sharded_checkpoint": SHARDED, "example": example_format.WRITER}
+)
 # The modules of the functions that reach the file system.
 SYSTEM_CALLS = ("posix", "fcntl", "io", "_io")
 
@@ -138,7 +143,9 @@ def test_disk_full(place, room):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
-            with pytest.raises(OSError):
+            # h5py reports a failed flush as a RuntimeError.
+            kind = (OSError, RuntimeError) if place.writer.format == "h5" else OSError
+            with pytest.raises(kind, match="File too large"):
                 place.write(1)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

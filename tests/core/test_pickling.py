@@ -378,3 +378,14 @@ def test_a_leaf_of_two_containers_is_one_tensor_again(codec):
     one["x"].add_(1)
     assert torch.equal(other["x"], grid(1000, start=1))
     assert len(data) < 8000
+
+
+def test_memory_stays_where_it_is_while_buffers_show_it():
+    td, buffers = TensorDict(x=torch.ones(1 << 20)), []
+    data = pickle.dumps(td, 5, buffer_callback=buffers.append)
+    with pytest.raises(BufferError, match="out-of-band"):
+        td.share_memory_()
+    assert pickle.loads(ForkingPickler.dumps(td))["x"].eq(1).all()
+    assert pickle.loads(data, buffers=buffers)["x"].eq(1).all()
+    buffers.clear()
+    assert td.share_memory_().is_shared()

@@ -4,6 +4,7 @@ Each row of the registry joins too, through the writer that ``tensordict convert
 """
 
 import contextlib
+import json
 import os
 import pickle
 from collections.abc import Callable
@@ -60,7 +61,9 @@ WRITERS = {
         lambda data, path: data.to_zarr(path).close(),
         lambda path: closing(td.from_zarr(path)),
     ),
-    "save_archive": Writer("archive", ".tdz", lambda data, path: data.save(path), td.load),
+    "save_archive": Writer(
+        "archive", ".tdz", lambda data, path: data.save(path, copy_existing=True), td.load
+    ),
     "to_parquet": Writer(
         "parquet", ".parquet", lambda data, path: data.to_parquet(path), td.from_parquet
     ),
@@ -89,6 +92,18 @@ def append(data, path):
 
 # Its version is its last rows.
 APPENDER = Writer("memmap", ".mm", append, td.load)
+
+
+def save_as_ranks(data, path):
+    """One process saves to the directory of a sharded checkpoint, as each rank would."""
+    if not os.path.exists(path) and "://" not in str(path):
+        os.mkdir(path)
+        files = {"version": 1, "files": ["rank-0-0.safetensors"]}
+        (path / "checkpoint.json").write_text(json.dumps(files))
+    td.save_checkpoint(path, {"data": data})
+
+
+SHARDED = WRITERS["save_checkpoint"]._replace(write=save_as_ranks)
 
 
 def read_any(path):

@@ -132,6 +132,11 @@ def _open_checkpoint(request: Request) -> Opened:
     return Opened(checkpoint.as_tensordict(states), checkpoint.VERSION, has_checksums=True)
 
 
+def _verify_checkpoint(request: Request, progress: Progress) -> None:
+    for file in checkpoint.open_files(request.path):
+        file.verify(progress)
+
+
 def _is_hdf5(request: Request) -> bool:
     # A block of the user's may come first, of 512 bytes or a power of 2 more.
     return any(request.has(_HDF5_SIGNATURE, start) for start in (0, *(512 << n for n in range(20))))
@@ -215,9 +220,7 @@ FORMATS = [
         (),
         recognise=lambda request: checkpoint.is_checkpoint(request.path, request.source),
         open=_open_checkpoint,
-        verify=lambda request, progress: [
-            file.verify(progress) for file in checkpoint.open_files(request.path)
-        ],
+        verify=_verify_checkpoint,
         write=None,
     ),
     Format(

@@ -13,7 +13,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tensordict_consolidate.checkpoint._file import CheckpointFile, open_files, write_file
+from tensordict_consolidate.checkpoint._file import (
+    CheckpointFile,
+    is_checkpoint,
+    open_files,
+    write_file,
+)
 from tensordict_consolidate.checkpoint._parts import (
     RandomStates,
     is_value,
@@ -75,8 +80,8 @@ def save_checkpoint(
         state = encoder.encode(parts[name] if part is None else part.read(), (name,))
         saved[name] = {"state": state, "object": None if is_value(part) else part and part.facts()}
     job: Callable[[], None]
-    if encoder.sharded:
-        group = _sharded().own_group() if background else None
+    if encoder.sharded or is_checkpoint(target, None):
+        group = _sharded().own_group() if encoder.sharded and background else None
         job = functools.partial(_sharded().write_shards, target, {"parts": saved}, encoder, group)
     else:
         job = functools.partial(write_file, target, {"parts": saved}, encoder.tensors)

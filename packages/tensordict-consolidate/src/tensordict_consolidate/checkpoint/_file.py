@@ -62,7 +62,7 @@ def write_file(
     with replacing(path, sync=sync or None) as draft, open(draft, "wb", _PIECE_BYTES) as file:
         file.write(header)
         for name, source in ordered.items():
-            for _, data in source.pieces():
+            for data in streaming.chunks_of(source if source.tensor is None else source.tensor):
                 for start in range(0, len(data), _PIECE_BYTES):
                     # A copy, or another thread could change it between checksum and write.
                     piece = bytes(data[start : start + _PIECE_BYTES])

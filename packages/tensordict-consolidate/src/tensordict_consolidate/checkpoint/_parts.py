@@ -98,7 +98,7 @@ class _Module(Part):
             _check_same_keys(own, state, key)
         tied: dict[Any, str] = {}
         for name, mine in own.items():
-            theirs = state.get(name)
+            theirs: Any = state.get(name)
             if not self.stage and not (is_dense_tensor(mine) and is_dense_tensor(theirs)):
                 continue
             if self.stage or mine.shape == theirs.shape:

@@ -7,6 +7,7 @@ its own holds pickles, has no checksums, and overwrites the files of the previou
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -16,9 +17,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Size, Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties
+from torch.distributed.checkpoint import api, metadata, state_dict_loader, state_dict_saver, storage
 from torch.futures import Future
 
 from tensordict_consolidate.checkpoint import _file
@@ -52,7 +52,7 @@ def _done(result: Any) -> Any:
     return future
 
 
-class _Writer(_Storage, dcp.StorageWriter):
+class _Writer(_Storage, storage.StorageWriter):
     """Each rank writes a file with a new name. Then the first replaces the manifest."""
 
     def __init__(self, folder: str, structure: dict[str, Any], encoder: Encoder) -> None:
@@ -67,7 +67,7 @@ class _Writer(_Storage, dcp.StorageWriter):
         self._remove_unlisted()
         self._names = [f"rank-{rank}-{token}.safetensors" for rank in range(len(plans))]
         return [
-            dcp.SavePlan(plan.items, name, plan.planner_data)
+            dataclasses.replace(plan, storage_data=name)
             for plan, name in zip(plans, self._names, strict=True)
         ]
 
@@ -98,7 +98,7 @@ class _Writer(_Storage, dcp.StorageWriter):
             draft.write_text(json.dumps({"version": _file.VERSION, "files": self._names}))
 
 
-class _Reader(_Storage, dcp.StorageReader):
+class _Reader(_Storage, storage.StorageReader):
     def __init__(self, ranks: list[_file.CheckpointFile], targets: dict[str, Tensor]) -> None:
         self._targets = targets
         self._chunks = {
@@ -110,12 +110,14 @@ class _Reader(_Storage, dcp.StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         found: dict[str, Any] = {
-            name: dcp.TensorStorageMetadata(TensorProperties(target.dtype), target.shape, [])
+            name: metadata.TensorStorageMetadata(
+                metadata.TensorProperties(target.dtype), target.shape, []
+            )
             for name, target in self._targets.items()
         }
         for (name, offsets), (_, node) in self._chunks.items():
-            found[name].chunks.append(ChunkStorageMetadata(offsets, Size(node[3])))
-        return dcp.Metadata(found)
+            found[name].chunks.append(metadata.ChunkStorageMetadata(offsets, Size(node[3])))
+        return metadata.Metadata(found)
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         for item in plan.items:
@@ -140,22 +142,25 @@ def own_group() -> Any:
 
 
 def write_shards(folder: str, structure: dict[str, Any], encoder: Encoder, group: Any) -> None:
-    """Write a sharded checkpoint. Every rank calls this, and all succeed or all raise."""
-    writer = _Writer(folder, structure, encoder)
+    """Write a directory. If anything is sharded, every rank calls this, and all fail or none."""
+    if os.path.isfile(folder):
+        raise FileExistsError(f"{folder} is a file, and sharded state needs a directory.")
+    writer, state = _Writer(folder, structure, encoder), dict(encoder.sharded)
     with writer.closing, _first_failure():
-        dcp.save(dict(encoder.sharded), storage_writer=writer, process_group=group)  # type: ignore[attr-defined]
+        state_dict_saver.save(state, storage_writer=writer, process_group=group, no_dist=not state)
 
 
 def read_shards(ranks: list[_file.CheckpointFile], targets: dict[str, Tensor]) -> None:
     """Fill whole or sharded tensors from the chunks that they overlap. No other rank takes part."""
-    with warnings.catch_warnings(), _first_failure(), torch.no_grad():
-        warnings.filterwarnings("ignore", ".*single process")
-        dcp.load(dict(targets), storage_reader=_Reader(ranks, targets), no_dist=True)  # type: ignore[attr-defined]
+    with _first_failure(), torch.no_grad():
+        state_dict_loader.load(dict(targets), storage_reader=_Reader(ranks, targets), no_dist=True)
 
 
 @contextlib.contextmanager
 def _first_failure() -> Any:
+    # That one process works alone is no mistake here.
+    warnings.filterwarnings("ignore", ".*single process", module="torch.distributed.checkpoint")
     try:
         yield
-    except dcp.CheckpointException as error:  # It is no ``Exception``.
+    except api.CheckpointException as error:  # It is no ``Exception``.
         raise error.failures[min(error.failures)][0] from None

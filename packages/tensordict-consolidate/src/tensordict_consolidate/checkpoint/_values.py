@@ -38,7 +38,7 @@ _MAPPINGS = {
     cls.__name__: cls
     for cls in (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 }
-_FACTORIES = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
+_FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
 
 
 class Encoder:
@@ -62,6 +62,8 @@ class Encoder:
 
     def encode(self, value: Any, key: KeyPath) -> list[Any]:
         """Return ``[tag, ...]``, which ``Decoder.decode`` undoes."""
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+            return self._tensor(value, key)
         check_write_depth(len(key))
         kind, name = type(value), type(value).__name__
         if isinstance(value, Source):
@@ -74,7 +76,10 @@ class Encoder:
         if isinstance(value, (Node, Tensor)):
             return self._level(value, key)
         if kind is np.ndarray and value.dtype.isnative and f"torch.{value.dtype}" in DTYPES:
-            return ["array", self._tensor(torch.from_numpy(np.require(value, None, "CW")), key)]
+            return [
+                "array",
+                self._tensor(torch.from_numpy(np.require(value, None, ["C", "W"])), key),
+            ]
         if kind in (list, tuple) and _ATOMS.issuperset(map(type, value)):
             return ["value", encode_value(value, key)]
         if _SEQUENCES.get(name) is kind:
@@ -116,7 +121,8 @@ class Encoder:
             view = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
             identity = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, view
         if identity not in self._seen:
-            self._seen[identity] = tensor, self.add(source_of(tensor.detach()), key)
+            plain = tensor.detach() if tensor.requires_grad else tensor
+            self._seen[identity] = tensor, self.add(source_of(plain), key)
         return self._seen[identity][1]
 
     def add(self, source: Source, key: KeyPath) -> list[Any]:
@@ -185,7 +191,7 @@ class Decoder:
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](found.values(), *([] if extra is None else [extra]))
         if tag == "defaultdict":
-            return collections.defaultdict(extra and _FACTORIES[extra], found)
+            return collections.defaultdict(_FACTORIES.get(extra), found)
         mapping: Any = _MAPPINGS[tag](found)
         if extra is not None:
             mapping._metadata = self.decode(extra)
@@ -246,7 +252,7 @@ def _available(device: torch.device) -> torch.device:
 def as_tensordict(value: Any) -> Any:
     """Return state as a tree, for the command line. Any key becomes a string."""
     if isinstance(value, (Node, Tensor)):
-        return value.to_dense() if getattr(value, "is_sparse", False) else value
+        return value.to_dense() if isinstance(value, Tensor) and value.is_sparse else value
     items = _items_of(value)
     if not isinstance(value, Mapping) and _ATOMS.issuperset(map(type, items.values())):
         return NonTensorData(value)

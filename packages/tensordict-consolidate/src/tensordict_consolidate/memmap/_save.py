@@ -6,11 +6,12 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
-from tensordict_consolidate.common.files import PathLike
+from tensordict_consolidate.common.files import PathLike, drafting
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.common.mapped import Mode, spare_mappings
 from tensordict_consolidate.memmap._anonymous import Anonymous
@@ -133,11 +134,13 @@ def _to_archive(
     for file in () if options.copy_existing else plan.tensors:
         if file.original is not None:
             refuse_second_copy(file.original, root)
-    write_archive(root, plan, writer, options.compression)
-    if call == "convert":
-        return None
-    with open_archive(root, mode, options.share_non_tensor, options.num_threads) as archive:
-        return make(archive)
+    # A second writer waits until this one has opened what it wrote.
+    with drafting(Path(f"{os.path.realpath(root)}.open"), root):
+        write_archive(root, plan, writer, options.compression)
+        if call == "convert":
+            return None
+        with open_archive(root, mode, options.share_non_tensor, options.num_threads) as archive:
+            return make(archive)
 
 
 def _check_holds_its_leaves(node: TensorCollection) -> None:

@@ -13,6 +13,7 @@ from tensordict_core._jagged import jagged_parts
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.walks import walk
 from tensordict_core._ops.locking import Locking
+from tensordict_core._pickle.leaves import lent_leaves
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -36,9 +37,14 @@ class Memory(Locking):
                 "memmap and shared memory are mutually exclusive, and so are a file or a store and "
                 "shared memory. Call to_tensordict() first."
             )
-        for leaf in found:
-            for part in _dense_parts(leaf):
-                part.share_memory_()
+        parts = [part for leaf in found for part in _dense_parts(leaf)]
+        if lent_leaves(parts):
+            raise BufferError(
+                "The out-of-band buffers of a pickle still show this memory, so it cannot move. "
+                "Drop them first, or share a clone."
+            )
+        for part in parts:
+            part.share_memory_()
         self._share_objects()
         self._lock()
         return self._on_exit(None)

@@ -7,6 +7,7 @@ cover it, and otherwise only the views are.
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from pickle import PickleBuffer
 from typing import Any
@@ -42,7 +43,10 @@ class Leaves:
 
 
 def _reduce_for_a_process(leaves: Leaves) -> tuple[Any, ...]:
-    return rebuild_leaves, (_records(leaves.tensors, raw=False, handles=True),)
+    # torch moves what it sends to shared memory.
+    copies = {id(leaf): leaf.clone() for leaf in lent_leaves(leaves.tensors)}
+    tensors = [copies.get(id(leaf), leaf) for leaf in leaves.tensors]
+    return rebuild_leaves, (_records(tensors, raw=False, handles=True),)
 
 
 ForkingPickler.register(Leaves, _reduce_for_a_process)
@@ -136,12 +140,23 @@ class _Bytes:
         # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
         memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
         memory.owner = tensor  # type: ignore[attr-defined]
-        data = PickleBuffer(memory) if protocol >= 5 else memory.raw
+        data = PickleBuffer(_lent.setdefault(id(memory), memory)) if protocol >= 5 else memory.raw
         return rebuild_bytes, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
 
 
 # A pickler keeps these alive, so a tensor that two containers hold is written once.
 _in_pickles: WeakValueDictionary[int, _Bytes] = WeakValueDictionary()
+# The memory that out-of-band buffers show.
+_lent: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def lent_leaves(leaves: Iterable[Tensor]) -> list[Tensor]:
+    """Return the leaves whose memory must not move, because the buffers of a pickle show it."""
+    lent = {memory.owner.untyped_storage().data_ptr() for memory in list(_lent.values())}
+    if not (lent := lent - {0}):
+        return []
+    movable = [leaf for leaf in leaves if _is_plain(leaf) and not leaf.is_shared()]
+    return [leaf for leaf in movable if leaf.untyped_storage().data_ptr() in lent]
 
 
 def rebuild_bytes(data: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:

@@ -37,7 +37,7 @@ def is_torch_save(protocol: Any) -> bool:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("tensordict_"):
         frame = frame.f_back
     caller = frame and frame.f_globals.get("__name__")
-    return protocol <= _TORCH_SAVE_PROTOCOL or caller == "torch.serialization"
+    return bool(protocol <= _TORCH_SAVE_PROTOCOL or caller == "torch.serialization")
 
 
 def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:

@@ -50,7 +50,7 @@ def _is_nameless(value: Any) -> bool:
 def restore_module(module: Any, state: dict[str, Any]) -> None:
     """Give an empty module its attributes, which may be those of the PyPI release."""
     state = {k: v.function if isinstance(v, ByValue) else v for k, v in state.items()}
-    nn.Module.__setstate__(module, state)  # type: ignore[no-untyped-call]
+    nn.Module.__setstate__(module, state)
     if state.keys() & {"_out_keys_apparent", "_log_prob_keys"}:
         _rename_attributes(module, vars(module))
 
