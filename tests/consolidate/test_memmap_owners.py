@@ -68,6 +68,15 @@ def test_what_was_loaded_keeps_its_values_when_the_path_is_written_again(tmp_pat
     assert content(loaded.save(tmp_path / "copy")) == content(labelled())
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs Linux")
+def test_a_worker_gets_private_writes_that_torch_does_not_count(tmp_path):
+    TensorDict(x=torch.zeros(100_000)).save(tmp_path)
+    leaf = TensorDict.load(tmp_path)["x"]
+    assert not leaf.any() and len(ForkingPickler.dumps(leaf)) < 1000
+    leaf.numpy()[-1] = 1
+    assert TRAVELS["worker"](leaf)[-1] == 1 and len(ForkingPickler.dumps(leaf[:50_000])) < 1000
+
+
 def test_torch_save_of_a_view_holds_its_values_and_no_others(tmp_path):
     secret = torch.frombuffer(bytearray(b"open....not for publication....."), dtype=torch.uint8)
     stored = TensorDict(x=secret.view(4, 8), batch_size=[4]).memmap(tmp_path)

@@ -7,6 +7,7 @@ A mapped file holds no descriptor open.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import errno
 import mmap
 import os
@@ -18,6 +19,7 @@ from multiprocessing.heap import Arena
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
@@ -36,6 +38,8 @@ Recipe: TypeAlias = tuple[Callable[..., UntypedStorage], tuple[Any, ...]]
 _LINUX_MAP_NORESERVE = 0x4000
 _DESCRIPTORS = "/proc/self/fd"
 _MAPPINGS = "/proc/self/maps"
+_PAGES = "/proc/self/pagemap"
+_PAGES_AT_ONCE = 1 << 20
 _HAS_DESCRIPTORS = sys.platform == "linux" and os.path.isdir(_DESCRIPTORS)
 
 
@@ -127,11 +131,33 @@ class MappedStorage(UntypedStorage):
         if origin is None or not origin.is_current():
             return None
         # Pointing a tensor at its storage counts as its first write.
-        if origin.shared or (view is not None and write_count(view) <= 1):
+        if origin.shared or (view is not None and write_count(view) <= 1 and _is_clean(view)):
             # A stored pickle may be read on another machine, which numbers its devices otherwise.
             identity = origin.identity if between_processes else None
             return map_file, (origin.path, self.nbytes(), "r+" if origin.shared else "r", identity)
         return None
+
+
+def _is_clean(view: Tensor) -> bool:
+    """Ask Linux whether the pages of a private view are still those of the file.
+
+    torch does not count the writes that go through ``.data`` or NumPy.
+    """
+    storage = view.untyped_storage()
+    start, nbytes = storage.data_ptr(), storage.nbytes()
+    if not view.is_nested and view.numel():
+        span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride()))
+        start, nbytes = view.data_ptr(), span * view.element_size()
+    pages = range(start // mmap.PAGESIZE, -(-(start + nbytes) // mmap.PAGESIZE))
+    with contextlib.suppress(OSError), open(_PAGES, "rb", buffering=0) as table:
+        for first in pages[::_PAGES_AT_ONCE]:
+            table.seek(8 * first)
+            entries = table.read(8 * min(_PAGES_AT_ONCE, pages.stop - first))
+            # The top three bits say: present, swapped, backed by a file.
+            flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)
+            if ((flags == 0b100) | (flags == 0b010)).any():
+                return False
+    return True
 
 
 def load_storage(storage: UntypedStorage) -> UntypedStorage:
@@ -148,7 +174,20 @@ def _send(storage: MappedStorage) -> Any:
     return cast(Any, reduce_storage)(storage)
 
 
+def _open_named_arena(size: int, name: str) -> Arena:
+    arena: Any = Arena.__new__(Arena)
+    arena.__setstate__((size, name))
+    return cast(Arena, arena)
+
+
+def _send_named_arena(arena: Any) -> Any:
+    return _open_named_arena, (arena.size, arena.name)
+
+
 ForkingPickler.register(MappedStorage, _send)
+# On Windows a block has a name, which Python itself passes on only while a process starts.
+if "__setstate__" in vars(Arena):
+    ForkingPickler.register(Arena, _send_named_arena)
 torch.serialization.add_safe_globals([load_storage])
 
 

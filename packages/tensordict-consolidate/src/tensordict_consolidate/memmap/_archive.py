@@ -30,16 +30,21 @@ from tensordict_consolidate.common.errors import (
 )
 from tensordict_consolidate.common.files import PathLike, replacing
 from tensordict_consolidate.common.future import run_jobs
-from tensordict_consolidate.common.mapped import Mode, map_file, plain_alias
+from tensordict_consolidate.common.mapped import (
+    FileOrigin,
+    Mode,
+    bytes_of,
+    map_descriptor,
+    map_file,
+)
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import CHUNK_BYTES
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._names import META, TENSOR_SUFFIX
-from tensordict_consolidate.memmap._plan import Plan
 from tensordict_consolidate.memmap._raw import OpenForWriting, Pieces, refuse_open_writer
 from tensordict_consolidate.memmap._tensor import mapped
 from tensordict_consolidate.memmap._views import strided_view, view
-from tensordict_consolidate.memmap._write import Writer
+from tensordict_consolidate.memmap._write import Put
 from tensordict_core.backend import FixedCells, Kind
 
 _METHODS = {
@@ -56,50 +61,44 @@ _INPUT_BYTES = 1 << 20
 _FIXED = "The objects of an archive cannot change in place. Save it again, or use a directory."
 
 
-@contextlib.contextmanager
-def zip_writer(
-    path: PathLike, compression: str | int | None, level: int | None = None
-) -> Iterator[Callable[[str, Pieces], None]]:
-    """Yield a function that adds a member. The archive replaces ``path`` if the block succeeds."""
+def write_archive(
+    path: str, fill: Callable[[Put], None], compression: str | int | None, level: int | None = None
+) -> Source:
+    """Replace ``path`` by the members that ``fill`` puts, and return that very file, open."""
     method = _METHODS.get(compression or "stored", compression)  # type: ignore[arg-type]
     if method not in _METHODS.values():
         raise ValueError(f"compression must be one of {list(_METHODS)}, got {compression!r}.")
-    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+
+    def put(name: str, pieces: Pieces) -> None:
+        member: Any = zipfile.ZipInfo(name, max(time.localtime()[:6], (1980, 1, 1, 0, 0, 0)))
+        member.external_attr = 0o100644 << 16
+        if method != zipfile.ZIP_STORED and not name.endswith(META):
+            member.compress_type, member._compresslevel = method, level
+        elif name.endswith(TENSOR_SUFFIX):
+            header = _LOCAL_HEADER.size + len(name.encode()) + _FILLER.size + _ZIP64_FIELD_BYTES
+            gap = -(file.tell() + header) % ALIGNMENT
+            member.extra = _FILLER.pack(b"td", gap) + bytes(gap)
+        with archive.open(member, "w", force_zip64=True) as opened:
+            opened.writelines(pieces)
+
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     refuse_open_writer(os.path.realpath(path))
-    with replacing(path) as draft, open(draft, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-
-        def put(name: str, pieces: Pieces) -> None:
-            member: Any = zipfile.ZipInfo(name, max(time.localtime()[:6], (1980, 1, 1, 0, 0, 0)))
-            member.external_attr = 0o100644 << 16
-            if method != zipfile.ZIP_STORED and not name.endswith(META):
-                member.compress_type, member._compresslevel = method, level
-            elif name.endswith(TENSOR_SUFFIX):
-                header = _LOCAL_HEADER.size + len(name.encode()) + _FILLER.size + _ZIP64_FIELD_BYTES
-                gap = -(file.tell() + header) % ALIGNMENT
-                member.extra = _FILLER.pack(b"td", gap) + bytes(gap)
-            with archive.open(member, "w", force_zip64=True) as opened:
-                opened.writelines(pieces)
-
-        yield put
-
-
-def write_archive(path: str, plan: Plan, writer: Writer, compression: str | int | None) -> None:
-    """Write a plan as an archive. The zip format has a checksum of each member."""
-    with zip_writer(path, compression) as put:
-        writer.write_texts(put)
-        for file in plan.tensors:
-            starts = range(0, file.nbytes, CHUNK_BYTES)
-            zeros = (bytes(min(CHUNK_BYTES, file.nbytes - start)) for start in starts)
-            if file.nbytes:
-                put(file.name, zeros if file.source is None else writer.pieces(file))
+    with replacing(path) as draft:
+        with open(draft, "wb") as file, zipfile.ZipFile(file, "w") as archive:
+            fill(put)
+        # Windows renames no file that is open.
+        source = open_source(draft) if os.name == "posix" else None
+    source = source or open_source(path)
+    source.name = source.path = path
+    return source
 
 
 @contextlib.contextmanager
 def open_archive(
-    location: PathLike, mode: Mode = "r", allow_pickle: bool = False, num_threads: int = 0
+    where: PathLike | Source, mode: Mode = "r", allow_pickle: bool = False, num_threads: int = 0
 ) -> Iterator[Archive]:
     """Yield the files of an archive. Its tensors have their values once the block has ended."""
-    with open_source(location) as source:
+    with where if isinstance(where, Source) else open_source(where) as source:
         archive = Archive(source, mode, allow_pickle)
         yield archive
         run_jobs(archive.pending, num_threads)
@@ -148,6 +147,7 @@ class Archive(Files):
         check_extents(extents, source.size, self.root)
         self.pending: list[Callable[[], None]] = []
         self._storage: Any = None
+        self._bytes: Any = None
         self._folders: dict[str, set[str]] = {}
 
     def size(self, name: str) -> int | None:
@@ -248,7 +248,8 @@ class Archive(Files):
                 place = start // dtype.itemsize, shape, ()
                 return mapped(strided_view(self._pages(), dtype, *place))
             # With a storage of its own, a tensor takes no other with it into a pickle.
-            own = plain_alias(self._pages(), start, start + nbytes).untyped_storage()
+            self._bytes = bytes_of(self._pages()).numpy() if self._bytes is None else self._bytes
+            own = torch.from_numpy(self._bytes[start : start + nbytes]).untyped_storage()
             return view(own, dtype, shape)
         if self._writes:
             raise ValueError(f"mode='r+' needs {self.at(name)} uncompressed and aligned.")
@@ -258,10 +259,13 @@ class Archive(Files):
 
     def _pages(self) -> Any:
         if self._storage is None:
-            source = self._source
-            path, mode = os.path.abspath(source.name), "r+" if self._writes else "r"
-            self._storage = map_file(path, source.size, mode, source.identity)  # type: ignore[arg-type]
-            self._storage.hold = OpenForWriting(path) if self._writes else None
+            source, path = self._source, os.path.abspath(self.root)
+            origin = FileOrigin(path, self._writes, source.identity)
+            if self._writes:
+                self._storage = map_file(path, source.size, "r+", source.identity)
+                vars(self._storage)["hold"] = OpenForWriting(path)
+            else:
+                self._storage = map_descriptor(source.fileno(), path, source.size, "r", origin)
         return self._storage
 
     def _fill(self, target: memoryview, name: str) -> None:
@@ -301,7 +305,7 @@ def _inflated(pieces: Iterator[bytes], member: zipfile.ZipInfo, name: str) -> It
         while not engine.eof:
             try:
                 out = engine.decompress(data, min(left + 1, CHUNK_BYTES))
-            except (zlib_ng.error, lzma.LZMAError, OSError) as error:
+            except Exception as error:  # Each method has errors of its own.
                 raise FormatError(name, f"it does not decompress ({error})") from None
             if (left := left - len(out)) < 0:
                 raise FormatError(name, f"it inflates past its declared {member.file_size} bytes")

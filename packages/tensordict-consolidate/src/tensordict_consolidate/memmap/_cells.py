@@ -221,7 +221,7 @@ class FolderCells(StoredCells):
 
     def _size_on_disk(self) -> Size:
         """Return the batch size that one object stands for, with the rows that were appended."""
-        above = Files(self._tree.home).meta(self._folder.rpartition("/")[0], ()).get("shape")
+        above: Any = Files(self._tree.home).meta(self._folder.rpartition("/")[0], ()).get("shape")
         has_rows = self._size and type(above) is list and above
         return Size([max(above[0], self._size[0]), *self._size[1:]]) if has_rows else self._size
 

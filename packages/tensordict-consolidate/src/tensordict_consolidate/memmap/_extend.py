@@ -57,7 +57,7 @@ def make_memmap(
     shape: Any,
     dtype: torch.dtype | None,
     storage: UntypedStorage | None = None,
-) -> Tensor:
+) -> Any:
     """Add a tensor of zeros, or one with the bytes of ``storage``."""
     size, dtype = as_shape((shape,)), dtype or torch.get_default_dtype()
     if storage is not None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensordict_consolidate.common.errors import FormatError, PickleRefusedError
 from tensordict_consolidate.common.files import PathLike, identity_of
-from tensordict_consolidate.memmap._archive import open_archive, zip_writer
+from tensordict_consolidate.memmap._archive import open_archive, write_archive
 from tensordict_consolidate.memmap._directory import Directory
 from tensordict_consolidate.memmap._draft import drafted, one_writer
 from tensordict_consolidate.memmap._files import Files
@@ -19,6 +19,7 @@ from tensordict_consolidate.memmap._names import META, NEXT, WORK_NAMES
 from tensordict_consolidate.memmap._raw import file_pieces, is_writable, regular_size, write_file
 from tensordict_consolidate.memmap._read import Reader
 from tensordict_consolidate.memmap._tensor import absolute
+from tensordict_consolidate.memmap._write import Put
 
 # An entry of the central directory, with the lengths of the three fields that follow it.
 _INDEX_ENTRY = struct.Struct("<28x3H12x")
@@ -84,9 +85,12 @@ def pack_memmap(
         if Path(target).resolve().is_relative_to(root) or identity_of(target) in own:
             raise ValueError(f"The archive {target} must be outside the directory {root}.")
         _check_loads(Directory(tree, "r"))
-        with zip_writer(target, compression, compresslevel) as put:
+
+        def fill(put: Put) -> None:
             for name in names:
                 put(name, file_pieces(f"{tree}/{name}", os.path.getsize(f"{tree}/{name}")))
+
+        write_archive(target, fill, compression, compresslevel).close()
     return Path(archive_path)
 
 

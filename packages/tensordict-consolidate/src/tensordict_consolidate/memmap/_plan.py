@@ -145,7 +145,8 @@ class Plan:
     ) -> tuple[Json, dict[Any, Maker]]:
         namer = Namer(entries, level.names is not None, self._volume)
         size = level.batch_size if level.kind == Kind.DENSE else Size()
-        meta, makers, aliases = {}, {}, {}
+        meta: Json = {}
+        makers, aliases = {}, {}
         for key, value in entries.items():
             name, old = namer.claim(key, suffixes(value)), stored.get(key)
             stem = below(folder, escape(name))
@@ -169,8 +170,8 @@ class Plan:
         self, value: Any, stem: str, path: KeyPath, old: Any, with_data: bool
     ) -> tuple[Json, Maker]:
         _check_shape(value.shape, path)
-        record = {"device": "cpu", "shape": list(value.shape), "dtype": str(value.dtype)}
-        record["is_nested"] = False
+        form = {"shape": list(value.shape), "dtype": str(value.dtype), "is_nested": False}
+        record: Json = {"device": "cpu", **form}
         file = TensorFile(stem + TENSOR_SUFFIX, value.dtype, value.shape, record)
         if isinstance(value, Source):
             file.source = value if with_data else None
@@ -184,11 +185,7 @@ class Plan:
             file.source = file.original = None
             file.reuse = getattr(origin_of(old), "path", None) if old.numel() else None
         self.tensors.append(file)
-
-        def make(files: Files) -> Tensor:
-            return files.written(file)
-
-        return record, make
+        return record, lambda files: files.written(file)
 
     def _nested(
         self, level: Level, parts: Any, stem: str, path: KeyPath, stored: Any

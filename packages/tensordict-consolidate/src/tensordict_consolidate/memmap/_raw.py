@@ -7,7 +7,6 @@ import errno
 import gc
 import os
 import stat
-import sys
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,13 +15,10 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from tensordict_consolidate.common.checksums import checksum_of, crc32
-from tensordict_consolidate.common.files import copy_access, sync_descriptor
+from tensordict_consolidate.common.files import copy_access, flock, sync_descriptor
 from tensordict_consolidate.common.mapped import ArenaOrigin, FileOrigin, origin_of
 from tensordict_consolidate.common.streaming import CHUNK_BYTES
 from tensordict_consolidate.memmap._names import META, NEW
-
-if sys.platform != "win32":
-    import fcntl
 
 Pieces: TypeAlias = Iterable[bytes | memoryview]
 
@@ -160,17 +156,17 @@ class OpenForWriting:
     """Keeps a file from being replaced for as long as this object lives, in any process."""
 
     def __init__(self, path: str) -> None:
-        if sys.platform != "win32":  # There, no file that is mapped can be replaced.
-            descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        flock(descriptor, "LOCK_SH")
 
 
 def refuse_open_writer(path: str) -> None:
     """Refuse to replace a file for which an ``OpenForWriting`` lives."""
-    # A tensordict that its owner has dropped may still wait for the collector.
-    if _is_held(path) and gc.collect() >= 0 and _is_held(path):
+    if not _is_held(path):
+        return
+    gc.collect()  # A tensordict that its owner has dropped may still wait for this.
+    if _is_held(path):
         cause = (
             "It is open for writing, from memmap_like, from_schema or mode='r+', and later writes "
             "would be lost. Drop that tensordict first, or write to another path"
@@ -179,12 +175,10 @@ def refuse_open_writer(path: str) -> None:
 
 
 def _is_held(path: str) -> bool:
-    if sys.platform == "win32":
-        return False
     try:
         with open(os.open(path, WRITE_FLAGS), "rb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_UN)
+            flock(file.fileno(), "LOCK_EX", "LOCK_NB")
+            flock(file.fileno(), "LOCK_UN")
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

@@ -6,12 +6,11 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
-from tensordict_consolidate.common.files import PathLike, drafting
+from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.common.mapped import Mode, spare_mappings
 from tensordict_consolidate.memmap._anonymous import Anonymous
@@ -20,7 +19,7 @@ from tensordict_consolidate.memmap._directory import FEW_FILES, Directory, too_m
 from tensordict_consolidate.memmap._draft import drafted
 from tensordict_consolidate.memmap._names import META
 from tensordict_consolidate.memmap._plan import Maker, Plan
-from tensordict_consolidate.memmap._raw import exists_error, refuse_second_copy
+from tensordict_consolidate.memmap._raw import exists_error
 from tensordict_consolidate.memmap._read import Reader
 from tensordict_consolidate.memmap._tensor import absolute
 from tensordict_consolidate.memmap._write import Options, Writer, wait_for_devices
@@ -131,15 +130,10 @@ def _to_archive(
         if _planned(call, data, root, False, old)[0].differs:
             raise RuntimeError(f"{root} holds other entries or fewer rows, and cannot grow.")
         return type(data)._adopt(old) if hasattr(data, "_around") else old
-    for file in () if options.copy_existing else plan.tensors:
-        if file.original is not None:
-            refuse_second_copy(file.original, root)
-    # A second writer waits until this one has opened what it wrote.
-    with drafting(Path(f"{os.path.realpath(root)}.open"), root):
-        write_archive(root, plan, writer, options.compression)
+    with write_archive(root, writer.to_archive, options.compression) as source:
         if call == "convert":
             return None
-        with open_archive(root, mode, options.share_non_tensor, options.num_threads) as archive:
+        with open_archive(source, mode, options.share_non_tensor, options.num_threads) as archive:
             return make(archive)
 
 

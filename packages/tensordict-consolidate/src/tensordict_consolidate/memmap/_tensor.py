@@ -357,7 +357,8 @@ class MemoryMappedTensor(Tensor):
         return _values_of(self).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
-        return self.detach()
+        alias: Tensor = self.detach()
+        return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin: Tensor = memo.setdefault(id(self), self.detach().clone())

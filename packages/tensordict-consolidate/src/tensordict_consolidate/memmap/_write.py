@@ -15,7 +15,7 @@ import torch
 from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
-from tensordict_consolidate.common.streaming import Progress, chunks_of
+from tensordict_consolidate.common.streaming import CHUNK_BYTES, Progress, chunks_of
 from tensordict_consolidate.common.strings import encode_rows
 from tensordict_consolidate.memmap._draft import Draft, link
 from tensordict_consolidate.memmap._meta import encoded, sealed
@@ -101,6 +101,15 @@ class Writer:
             self._render_levels()
         for name, text in self._texts.items():
             put(name, (text,))
+
+    def to_archive(self, put: Put) -> None:
+        """Put every file into an archive, which keeps checksums of its own."""
+        self.write_texts(put)
+        for file in self._plan.tensors:
+            starts = range(0, file.nbytes, CHUNK_BYTES)
+            zeros = (bytes(min(CHUNK_BYTES, file.nbytes - start)) for start in starts)
+            if file.nbytes:
+                put(file.name, zeros if file.source is None else self.pieces(file))
 
     def to_directory(self, root: str, draft: Draft) -> None:
         """Fill a draft of ``root``, and commit it."""

@@ -55,7 +55,7 @@ class Files(Admission):
             existsok: Allow the files of an earlier save to be replaced.
             robust_key: Keys are always escaped in file names, so false is refused.
             archive: Write one zip file. By default, if ``prefix`` ends in ``.tdz``. The result
-                is then unlocked, and mapped privately.
+                is then unlocked and mapped privately, and ``copy_existing`` is not needed.
             compression: For an archive: ``"stored"``, ``"deflate"``, ``"bzip2"``, ``"lzma"``, or
                 a constant of ``zipfile``.
             atomic: If false, nothing is synced, and each tensor that keeps its dtype and shape is
