@@ -39,7 +39,7 @@ def test_a_flat_checkpoint_loads_through_the_hook_of_the_manual(tmp_path):
     assert_holds(loaded[:], data)
 
 
-@pytest.mark.parametrize("payload", ["directory", "consolidated", "torch"])
+@pytest.mark.parametrize("payload", ["directory", "archive", "consolidated", "torch"])
 def test_a_run_comes_back_from_its_checkpoint(payload, tmp_path):
     def run():
         loss = DQNLoss(QValueActor(torch.nn.Linear(3, 2), spec=OneHot(2)), action_space="one_hot")
