@@ -1,9 +1,9 @@
-"""What the memmap directory, HDF5 and the workers cost, and how that grows with the leaves."""
+"""What the memmap directory, HDF5, Zarr and the workers cost, and how that grows."""
 
 import pytest
 import torch
 
-from tensordict import TensorDict, from_h5
+from tensordict import TensorDict, from_h5, from_zarr
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too many files")
 
@@ -11,6 +11,7 @@ ROWS = 100_000
 FORMATS = {
     "memmap": (TensorDict.save, TensorDict.load),
     "h5": (lambda td, path: td.to_h5(path).close(), from_h5),
+    "zarr": (lambda td, path: td.to_zarr(path).close(), from_zarr),
 }
 
 
@@ -39,6 +40,7 @@ def test_opening_does_not_depend_on_the_size(benchmark, tmp_path, kind, mebibyte
 @pytest.mark.parametrize("leaves", [10_000, 100_000])
 @pytest.mark.parametrize("kind", FORMATS)
 def test_write_and_open_many_leaves(benchmark, tmp_path, kind, leaves):
+    leaves //= 10 if kind == "zarr" else 1  # Each leaf is a directory there.
     write, load = FORMATS[kind]
     td = TensorDict({f"k{i}": leaf for i, leaf in enumerate(torch.ones(leaves, 2))})
 

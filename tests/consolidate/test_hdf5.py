@@ -176,6 +176,18 @@ def test_set_rebinds_a_link_and_a_write_in_place_follows_it(file, kind):
         assert raw["raw"][:].tolist() == [1, 0]
 
 
+def test_a_rename_between_levels_keeps_attributes_and_inferred_batch_sizes(file):
+    with h5py.File(file, "w") as raw:
+        raw["id"], raw["g/x"], raw["g/y"] = [1, 2], np.ones((2, 3)), np.ones((2, 3))
+        raw["g/x"].attrs["unit"] = raw["g"].attrs["unit"] = "m"
+    with from_h5(file, mode="r+") as stored:
+        stored.rename_key_(("g", "x"), "x").rename_key_("g", "h")
+        assert stored.file["x"].attrs["unit"] == stored.file["h"].attrs["unit"] == "m"
+        assert stored["h"].batch_size == (2, 3)
+        with pytest.raises(RuntimeError, match="batch"):
+            stored.rename_key_("id", ("h", "id"))
+
+
 def test_a_soft_link_follows_the_name(file):
     with h5py.File(file, "w") as raw:
         raw["current"], raw["next"], raw["latest"] = [1], [2], h5py.SoftLink("/current")
@@ -223,6 +235,7 @@ def test_records_and_enums_are_written_and_converted(file, target, capsys):
     named = np.array([("a", 1), ("b", 2)], dtype=[("name", h5py.string_dtype()), ("n", "i2")])
     with h5py.File(file, "w") as raw:
         raw["log"], raw["named"], raw["legend"] = plain, named, ["x", "y", "z"]
+        raw["opaque"] = np.array([np.void(b"ab"), np.void(b"cd")])
         raw["mode"] = np.array([0, 1], h5py.enum_dtype({"off": 0, "on": 1}, "i1"))
     with from_h5(file, mode="r+") as stored:
         stored[0] = stored[1].exclude("named", "legend")
@@ -232,6 +245,7 @@ def test_records_and_enums_are_written_and_converted(file, target, capsys):
     assert "'enum' of 'mode'" in capsys.readouterr().err
     with open_stored(str(out)) as converted:
         row = converted.opened.td[0]
+        assert bytes(row["opaque"]) == b"cd"
         assert (row["log"]["step"], row["log"]["at"].tolist()) == (7, [2, 3])
         assert (row["named"]["name"], row["legend"].tolist()) == (b"a", ["x", "y", "z"])
 

@@ -11,6 +11,7 @@ import torch
 from support.disk import content, rows
 from tensordict import NonTensorStack, TensorDict, from_h5, from_safetensors, to_safetensors
 from tensordict_consolidate import FormatError
+from tensordict_consolidate.cli import main
 
 fsspec = pytest.importorskip("fsspec")
 h5py = pytest.importorskip("h5py")
@@ -68,10 +69,11 @@ def test_both_formats_open(url_of, tmp_path):
     td.to_h5(tmp_path / "a.h5", checksum=True, compression="gzip").close()
     to_safetensors(td, tmp_path / "a.safetensors")
     assert content(from_safetensors(url_of("a.safetensors"))) == content(td)
-    with from_h5(url_of("a.h5"), verify=True) as stored:
+    with from_h5(url := url_of("a.h5"), verify=True) as stored:
         assert content(stored) == content(pickle.loads(pickle.dumps(stored))) == content(td)
         with pytest.raises(PermissionError, match="read-only"):
             stored["a"] = torch.ones(4)
+    assert main(["verify", url]) == main(["diff", url, url_of("a.safetensors")]) == 0
 
 
 def test_only_the_wanted_bytes_travel(server, tmp_path):

@@ -127,6 +127,18 @@ def test_only_a_store_is_replaced_and_other_files_stay(folder):
         assert content(stored) == content(rows()) and (folder / "README").read_text() == "notes"
 
 
+def test_a_bare_array_is_not_replaced(folder):
+    zarr.create_array(folder, data=np.ones(2))
+    with pytest.raises(FileExistsError, match="one Zarr array"):
+        rows().to_zarr(folder)
+
+
+def test_negative_zeros_are_not_taken_for_empty_chunks(folder):
+    td = TensorDict(real=torch.tensor(-0.0), complex=torch.tensor(complex(-0.0, 0)))
+    with td.to_zarr(folder) as stored:
+        assert content(stored) == content(td)
+
+
 def test_a_writer_that_was_killed_between_two_renames_loses_nothing(folder, monkeypatch):
     monkeypatch.setattr(_directory, "_exchange", lambda first, second: False)
     rows().to_zarr(folder).close()

@@ -18,7 +18,7 @@ from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import DeviceLike, Names, SizeLike, as_device, as_size, is_torch_save
+from tensordict_core.backend import DeviceLike, SizeLike, as_device, as_size, is_torch_save
 
 _BACKENDS = {"h5": ("hdf5", "Hdf5File"), "zarr": ("zarr", "ZarrStore")}
 _MODES = ("r", "r+", "w", "w-", "x", "a")
@@ -175,7 +175,7 @@ class PersistentTensorDict(Group):
         self._atomically(lambda: None)  # It flushes what was written through the library.
         options = {"backend": file.backend, "allow_pickle": file.allow_pickle, **file.options}
         options.update(device=file.device, non_tensor_as_stack=file.columns)
-        return _reopened, (*place, self.mode, options, _batch_sizes(self), self._locked)
+        return _reopened, (*place, self.mode, options, self._batch_sizes(), self._locked)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -346,21 +346,6 @@ def _close(td: PersistentTensorDict, failed: bool) -> None:
     td.close()
 
 
-def _batch_sizes(node: Group) -> tuple[Size, Names | None, dict[str, Any]]:
-    """Return what a handle knows and its file may not: the batch size and names of each group."""
-    below = {
-        key: _batch_sizes(item) for key, (_, item) in node._open.items() if isinstance(item, Group)
-    }
-    return node._batch_size, node._names, below
-
-
-def _apply(node: Group, sizes: tuple[Size, Names | None, dict[str, Any]]) -> None:
-    node._batch_size, node._names, below = sizes
-    for key, nested in below.items():
-        if isinstance(child := node._describe(key), Group):
-            _apply(child, nested)
-
-
 def _reopened(
     filename: str, group: str, mode: str, options: dict[str, Any], sizes: Any, locked: bool
 ) -> PersistentTensorDict:
@@ -370,6 +355,6 @@ def _reopened(
         with file.reading(()):
             file.root = file.root[group] if group else file.root
         td = object.__new__(PersistentTensorDict)._take(file, sizes[0], closes=False)
-        _apply(td, sizes)
+        td._take_batch_sizes(sizes)
     td._locked = locked
     return td

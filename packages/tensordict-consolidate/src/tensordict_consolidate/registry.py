@@ -226,7 +226,7 @@ FORMATS = [
     Format(
         "memmap",
         (".mm", ".memmap", "/"),
-        recognise=lambda request: request.source is None,
+        recognise=lambda request: request.source is None and not _is_zarr(request),
         open=_open_memmap,
         verify=_verify_memmap,
         write=partial(convert_to_memmap, archive=False),

@@ -32,7 +32,7 @@ from tensordict_consolidate.common.pickles import pickled, unpickled
 _ATOMS = frozenset({str, bool, type(None)})
 # Past this, Python refuses to convert between an integer and its decimal digits.
 _MAX_INT_BITS = 2000
-_ARRAY_KINDS = "biufcSUmM"
+_ARRAY_KINDS = "biufcSUVmM"
 
 
 def _text(data: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from operator import itemgetter
 from typing import Any
@@ -44,6 +45,7 @@ class Dataset(Leaf):
         self._examine(node, (*(shape or ()), *self._inner), STRING if is_objects else stored)
         self._check_stack_size()
         is_plain = self.dtype is not None and shape and not self._inner and stored.kind != "V"
+        self._space: Any = None
         self._element_type = h5py.h5t.py_create(stored) if is_plain else None
 
     def shape(self, batch_size: Size = Size()) -> Size:  # noqa: B008
@@ -105,19 +107,21 @@ class Dataset(Leaf):
 
     def _spaces(self, selection: tuple[Any, ...]) -> tuple[list[int], Any, Any] | None:
         """Select a box of numbers for the library itself. Indexing takes h5py much longer."""
-        if (
-            self._element_type is None
-            or selection[-1] is not ...
-            or np.ndarray in map(type, selection)
-        ):
+        if self._element_type is None or np.ndarray in map(type, selection):
             return None
-        taken = [range(n)[at] for at, n in zip(selection[:-1], self._shape, strict=False)]
-        taken += map(range, self._shape[len(taken) :])
-        box = [(at, 1, 1) if type(at) is int else (at.start, len(at), at.step) for at in taken]
-        start, count, step = zip(*box, strict=True)
-        (space := self.node.id.get_space()).select_hyperslab(start, count, step)
-        shape = [len(at) for at in taken if type(at) is range]
-        return shape, extra("h5py").h5s.create_simple(count), space
+        start, count, step = [0] * len(self._shape), list(self._shape), [1] * len(self._shape)
+        shape = []
+        for dim, at in enumerate(taken := [at for at in selection if at is not ...]):
+            if type(at) is slice:
+                rows = range(count[dim])[at]
+                start[dim], count[dim], step[dim] = rows.start, len(rows), rows.step
+                shape.append(len(rows))
+            else:
+                start[dim], count[dim] = at, 1
+        if self._space is None or self.chunks:  # With chunks, it may have been resized.
+            self._space = self.node.id.get_space()
+        self._space.select_hyperslab(tuple(start), box := tuple(count), tuple(step))
+        return shape + count[len(taken) :], _memory_space(box), self._space
 
     def _split(self, selection: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return the part that selects elements, and the part that indexes the result."""
@@ -139,6 +143,11 @@ class Dataset(Leaf):
                 raise self.file.unreadable(self.path, cause)
 
 
+@functools.lru_cache(64)
+def _memory_space(shape: tuple[int, ...]) -> Any:
+    return extra("h5py").h5s.create_simple(shape)
+
+
 def encode(values: list[Any], size: Size | None, path: KeyPath) -> Encoded:
     """Return objects in the form that the PyPI release reads, if they have one."""
     if size is None and type(values[0]) is list and (array := _numbers(values[0])) is not None:
@@ -157,7 +166,7 @@ def encode(values: list[Any], size: Size | None, path: KeyPath) -> Encoded:
 
 
 def _is_plain_record(dtype: Any) -> bool:
-    return bool(dtype.names) and all(dtype[name].base.kind in "biufcS" for name in dtype.names)
+    return all(dtype[name].base.kind in "biufcS" for name in dtype.names or ())
 
 
 def _numbers(values: list[Any]) -> Array | None:

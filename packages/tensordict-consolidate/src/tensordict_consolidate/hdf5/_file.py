@@ -105,7 +105,7 @@ class Hdf5File(ArrayFile):
         self, location: Any, fill: Callable[[], None], replace: bool, sync: bool | None
     ) -> None:
         h5py, path = extra("h5py"), os.path.abspath(local_path(location))
-        with contextlib.ExitStack() as closing:
+        with _naming_errno(path), contextlib.ExitStack() as closing:
             with replacing(location, sync=sync) as draft:
                 if not replace and os.path.isfile(path) and os.path.getsize(path):
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
@@ -150,11 +150,12 @@ class Hdf5File(ArrayFile):
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if os.getpid() == self._pid:
-                self._file.flush()
+        with _naming_errno(self.name):
+            try:
+                yield
+            finally:
+                if os.getpid() == self._pid:
+                    self._file.flush()
 
     def locate(self, group: Any) -> tuple[Any, str] | None:
         path = self._url or os.path.abspath(group.file.filename)
@@ -276,6 +277,17 @@ class Hdf5File(ArrayFile):
         found = h5g.get_objinfo(group.id, _raw(name), follow_link=False)
         is_own = found.type == h5g.DATASET and found.nlink == 1
         return is_own and not (dataset.is_virtual or dataset.external)
+
+
+@contextlib.contextmanager
+def _naming_errno(path: str) -> Iterator[None]:
+    """h5py reports a flush or a close that the system refused as a ``RuntimeError``."""
+    try:
+        yield
+    except RuntimeError as error:
+        if found := re.search(r"errno = (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), path) from error
+        raise
 
 
 def _raw(name: str) -> bytes:

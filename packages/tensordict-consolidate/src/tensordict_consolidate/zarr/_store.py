@@ -100,6 +100,8 @@ class ZarrStore(ArrayFile):
             self._use(location, "w" if replace else "w-")
             self.transaction(fill)
         else:
+            if (stamp := _stamp_of(folder)) is not None and stamp[2] is not None:
+                raise FileExistsError(f"{folder} is one Zarr array, and not a group.")
             folder.parent.mkdir(parents=True, exist_ok=True)
             with drafting(folder, folder) as draft:
                 with replacing_store(folder, draft, replace, sync):
@@ -234,6 +236,8 @@ class ZarrStore(ArrayFile):
         item_bytes = _STRING_BYTES if dtype.hasobject else dtype.itemsize
         chunks = chunks_for(shape, item_bytes, _CHUNK_BYTES)
         options: dict[str, Any] = {"compressors": None, "chunks": chunks}
+        if dtype.kind == "c":  # zarr would take a chunk of negative zeros for an empty one.
+            options["config"] = {"write_empty_chunks": True}
         is_tensor = not dtype.hasobject and "__tensordict_non_tensor__" not in attributes
         for option, value in self.options.items():
             if option in ("chunks", "shards") and isinstance(value, (int, tuple, list)):
@@ -295,7 +299,7 @@ def _folder_of(location: Any) -> Path | None:
     return Path(os.path.realpath(local_path(location)))
 
 
-def _stamp_of(folder: Path) -> Hashable | None:
+def _stamp_of(folder: Path) -> tuple[int, Hashable, Hashable | None] | None:
     """A group stays the same when its attributes change. An array may have been resized."""
     if (metadata := metadata_of(folder)) is not None:
         with contextlib.suppress(FileNotFoundError):

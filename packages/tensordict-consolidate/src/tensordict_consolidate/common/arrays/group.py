@@ -38,6 +38,7 @@ from tensordict_core.backend import (
 T = TypeVar("T")
 # The name of a node, and its stamp.
 Link = tuple[str, Hashable]
+Sizes = tuple[Size, Names | None, dict[str, Any]]
 
 # An open dataset takes tens of kilobytes, and opening one takes longer than reading a few rows.
 _MOST_OPEN_ARRAYS = 1024
@@ -70,6 +71,17 @@ class Group(Remote):
         names = None if self._facts is None else self._facts.names
         names = names or (None if parent is None else parent._names)
         self._batch_size, self._names = size, _fitted_names(names, size)
+
+    def _batch_sizes(self) -> Sizes:
+        """Return what a handle knows and its file may not: each batch size, and its names."""
+        groups = {key: item for key, (_, item) in self._open.items() if isinstance(item, Group)}
+        return self._batch_size, self._names, {key: g._batch_sizes() for key, g in groups.items()}
+
+    def _take_batch_sizes(self, sizes: Sizes) -> None:
+        self._batch_size, self._names, below = sizes
+        for key, nested in below.items():
+            if isinstance(child := self._describe(key), Group):
+                child._take_batch_sizes(nested)
 
     # Finding entries
 
@@ -225,15 +237,11 @@ class Group(Remote):
 
     def _move_entry(self, old: tuple[str, ...], new: tuple[str, ...]) -> None:
         """Move the node itself where that is possible, with its attributes, and without a read."""
-        file, source = self._file, self._branch(old[:-1])
         depth = sum(self._look_at(new[:end]) is not None for end in range(1, len(new)))
-        target = self._branch(new[:depth])
-        if (
-            old[: len(new)] == new[: len(old)]
-            or target is None
-            or (source._batch_size, source._names) != (target._batch_size, target._names)
-            or not file.can_move(source._node, target._node)
-        ):
+        file, source, target = self._file, self._branch(old[:-1]), self._branch(new[:depth])
+        entry = source._describe(old[-1])
+        is_apart = target is not None and old[: len(new)] != new[: len(old)]
+        if not (is_apart and file.can_move(source._node, target._node) and target._suits(entry)):
             self._atomically(partial(super()._move_entry, old, new))
             return
         file.check_writable()
@@ -246,6 +254,17 @@ class Group(Remote):
             new_name = (target._link(new[-1]) or (file.name_of(new[-1]),))[0]
             source._forget(old[-1])
             self._atomically(partial(file.move, source._node, name, target._node, new_name))
+            if isinstance(entry, Group):
+                target._describe(new[-1])._take_batch_sizes(entry._batch_sizes())
+
+    def _suits(self, entry: Any) -> bool:
+        """Tell whether an entry of another group would be the same in this one."""
+        size = self._batch_size
+        if isinstance(entry, Group):
+            names = _fitted_names(entry._names, size)
+            return entry._batch_size[: len(size)] == size and names == self._names
+        has_rows = entry.kind in (Tensor, NonTensorStack)
+        return bool((entry.shape[: len(size)] if has_rows else entry.shape) == size)
 
     def _check_at(self, key: str, index: Index, value: Entry) -> None:
         leaf = self._leaf(key)
