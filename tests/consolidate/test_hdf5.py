@@ -250,6 +250,25 @@ def test_records_and_enums_are_written_and_converted(file, target, capsys):
         assert (row["named"]["name"], row["legend"].tolist()) == (b"a", ["x", "y", "z"])
 
 
+@pytest.mark.parametrize("index", [0, [2, 0], slice(0, 2)])
+def test_rows_that_fit_leave_the_types_of_another_program_as_they_are(file, index):
+    with h5py.File(file, "w") as raw:
+        raw["fixed"] = np.array([b"a", b"bcd", b"e"])
+        raw["utf8"] = np.array([b"a", "é".encode(), b"c"], h5py.string_dtype("utf-8", 2))
+        raw["ascii"] = np.array([b"a", b"bb", b"c"], h5py.string_dtype("ascii"))
+        raw["dates"] = np.arange(3).astype(h5py.opaque_dtype("M8[s]"))
+        raw["named"] = np.array([("a",), ("b",), ("c",)], [("name", h5py.string_dtype())])
+        raw.create_dataset("lists", (3,), h5py.vlen_dtype("i4"))[1] = [4, 5]
+        types = {key: raw[key].id.get_type().encode() for key in raw}
+    with from_h5(file, mode="r+") as stored:
+        row = stored[1].to_tensordict()
+        stored[index] = row
+        assert content(stored[0].to_tensordict()) == content(row)
+        assert {key: stored.file[key].id.get_type().encode() for key in types} == types
+        stored[0] = {"fixed": b"longer", "utf8": "éé"}
+        assert (stored[0]["fixed"], stored[0]["utf8"]) == (b"longer", "éé")
+
+
 SWMR_WRITER = """
 import sys, h5py
 with h5py.File(sys.argv[1], "w", libver="latest") as file:

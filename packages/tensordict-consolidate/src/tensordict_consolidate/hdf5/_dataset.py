@@ -36,11 +36,12 @@ class Dataset(Leaf):
         super().__init__(file, path)
         h5py, shape = extra("h5py"), node.shape
         stored, self._inner = node.dtype.base, node.dtype.shape
+        self._declared, self._item = stored, h5py.check_vlen_dtype(stored)
         self._is_null, self._guard = shape is None, guard if stored.hasobject else None
         self.is_live = node.chunks is not None and node.file.swmr_mode and not file.is_writable
         self._is_utf8 = getattr(h5py.check_string_dtype(stored), "encoding", None) == "utf-8"
         self.chunks = node.chunks and (*node.chunks, *self._inner)
-        self.is_marked = bool(h5py.check_opaque_dtype(stored))
+        self.is_marked = h5py.check_opaque_dtype(stored) and stored.kind in "biufc"
         is_objects = self._is_null or self._is_utf8
         self._examine(node, (*(shape or ()), *self._inner), STRING if is_objects else stored)
         self._check_stack_size()
@@ -97,13 +98,24 @@ class Dataset(Leaf):
             rows = self[outer]
             rows[inner] = values
             values = rows
-        self.node[outer] = values
+        if self._is_utf8 and self._item is None:
+            texts = [text.encode() for text in values.flat]
+            values = np.array(texts, self._declared).reshape(values.shape)
+        if values.dtype.kind == "O" and isinstance(values.flat[0], np.ndarray):
+            # Indexing would take rows of equal length for one more dimension.
+            self.node.write_direct(values.astype(self.stored), dest_sel=outer)
+        else:
+            self.node[outer] = values
 
-    def elements_for(self, index: Any, value: Any) -> Array | None:
-        """Refuse strings for elements of a fixed length, which HDF5 would cut short."""
-        if self._is_utf8 and not self.node.dtype.hasobject:
-            return None
-        return super().elements_for(index, value)
+    def _holds(self, value: Any) -> bool:
+        declared, item = self._declared, self._item
+        if self._is_utf8 and not declared.hasobject:  # HDF5 would cut a longer string short.
+            return super()._holds(value) and len(value.encode()) <= declared.itemsize
+        if item is bytes:
+            return type(value) is bytes and b"\0" not in value
+        if isinstance(item, np.dtype):
+            return type(value) is np.ndarray and (value.dtype, value.ndim) == (item, 1)
+        return super()._holds(value)
 
     def _spaces(self, selection: tuple[Any, ...]) -> tuple[list[int], Any, Any] | None:
         """Select a box of numbers for the library itself. Indexing takes h5py much longer."""

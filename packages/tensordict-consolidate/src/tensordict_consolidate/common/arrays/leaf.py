@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -19,6 +20,7 @@ from tensordict_consolidate.common.arrays.format import (
     STRING,
     TORCH_DTYPES,
     Array,
+    is_plain_text,
     json_rows,
     stored_dtype,
 )
@@ -139,15 +141,27 @@ class Leaf:
         """Return what to write into some rows, or ``None`` if the array cannot hold that."""
         if isinstance(value, Tensor):
             return np.frombuffer(byte_view(value), stored_dtype(value.dtype)).reshape(value.shape)
-        encoding = self._facts.get("encoding")
-        try:
-            encode = json_rows if encoding == JSON else self.file.encode
-            rows, found, _ = encode(value._flat(), value._batch_size, self.path)
-        except UnstorableError:
+        values, size = value._flat(), value._batch_size
+        if index.size_of(self._shape) != size:
             return None
-        fits = (found, rows.dtype, rows.dtype.metadata, rows.shape)
-        wanted = (encoding, self.stored, self.stored.metadata, index.size_of(self._shape))
-        return rows if fits == wanted else None
+        if self._facts.get("encoding") == JSON:
+            with contextlib.suppress(UnstorableError):
+                return json_rows(values, size, self.path).array
+        elif all(map(self._holds, values)):
+            return np.fromiter(values, self.stored, len(values)).reshape(size)
+        return None
+
+    def _holds(self, value: Any) -> bool:
+        """Tell whether an element would give an object back unchanged."""
+        stored, kind = self.stored, type(value)
+        if stored is STRING:
+            return is_plain_text(value)
+        if (kind, stored.kind) in ((bytes, "S"), (str, "U"), (bool, "b"), (float, "f")):
+            return repr(np.array(value, stored).item()) == repr(value)
+        if kind is int and stored.kind == "i":
+            return bool(np.iinfo(stored).min <= value <= np.iinfo(stored).max)
+        # The elements that have no type in Python are read as scalars of NumPy.
+        return isinstance(value, np.generic) and value.dtype == stored and stored.char in "VMmgG"
 
     def verify(self) -> None:
         """Compare the data with its checksum. A tensor takes bounded memory."""
