@@ -17,7 +17,7 @@ from tensordict_consolidate.common.files import replacing, sync_file
 
 ROUNDS = 7
 # Layers, and the width of each.
-MODELS = {"few large tensors": (8, 1536), "many small tensors": (300, 64)}
+MODELS = {"38 MB tensors": (2, 3072), "9 MB tensors": (8, 1536), "16 kB tensors": (300, 64)}
 
 
 def run_of(layers, width):

@@ -7,6 +7,8 @@ import json
 import random
 import runpy
 import shutil
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -442,3 +444,35 @@ def test_two_ranks_under_fsdp2_are_resumed_by_two_and_by_one(path, tmp_path, cap
     second.unlink()
     with pytest.raises(FormatError, match="rank-1.*missing"):
         load_checkpoint(path, alone)
+
+
+@pytest.mark.parametrize("count", [1000, 5_000_000])
+def test_a_tensor_that_changes_during_the_save_leaves_a_readable_file(path, count):
+    weights, saved = torch.zeros(count, dtype=torch.int32), threading.Event()
+
+    def change():
+        while not saved.is_set():
+            weights.add_(1)
+
+    (thread := threading.Thread(target=change)).start()
+    try:
+        for _ in range(2):
+            save_checkpoint(path, {"weights": weights})
+    finally:
+        saved.set()
+        thread.join()
+    assert load_checkpoint(path)["weights"].shape == (count,)
+    with path.open("r+b") as file:
+        file.seek(-count, 2)
+        file.write(b"damage")
+    with pytest.raises(ChecksumError):
+        load_checkpoint(path)
+
+
+def test_a_program_that_ends_finishes_its_background_save(path):
+    code = (
+        "import sys, torch, tensordict; "
+        "tensordict.save_checkpoint(sys.argv[1], {'x': torch.ones(5_000_000)}, background=True)"
+    )
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+    assert load_checkpoint(path)["x"].sum() == 5_000_000

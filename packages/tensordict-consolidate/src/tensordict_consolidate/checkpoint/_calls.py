@@ -136,9 +136,6 @@ def load_checkpoint(
     is_group = dist.is_available() and dist.is_initialized()
     rank, size = (dist.get_rank(), dist.get_world_size()) if is_group else (0, 1)
     file = files[rank % len(files)]
-    # Between them, the ranks verify all. Each also verifies the chunks that it reads.
-    for own in files[rank::size] or [file]:
-        own.verify()
     with _as_format_error(file.name):
         saved = {name: (p["state"], p["object"]) for name, p in file.structure["parts"].items()}
     targets = {name: part for name, value in parts.items() if (part := part_of(value)) is not None}
@@ -153,7 +150,8 @@ def load_checkpoint(
         targets[RANDOM] = RandomStates()
     layouts = {name: part.layout() for name, part in targets.items()}
     decoder = Decoder(file)
-    with _as_format_error(file.name):
+    # Between them, the ranks verify all. Each also verifies the chunks that it reads.
+    with _verifying(files[rank::size] or [file]), _as_format_error(file.name):
         states = {
             name: decoder.decode(saved[name][0], layouts[name], part.copies)
             for name, part in targets.items()
@@ -190,6 +188,17 @@ def _check_names(parts: Any) -> None:
         raise TypeError(f"parts must map names to what they stand for, got {brief(parts)}.")
     if RANDOM in parts:
         raise ValueError(f"The name {RANDOM!r} is that of the random states. Choose another.")
+
+
+@contextmanager
+def _verifying(files: list[CheckpointFile]) -> Iterator[None]:
+    """Verify files on a thread while the block runs. Damage explains any error of the block."""
+    with futures.ThreadPoolExecutor(1) as pool:
+        verified = pool.map(CheckpointFile.verify, files)
+        try:
+            yield
+        finally:
+            list(verified)
 
 
 @contextmanager

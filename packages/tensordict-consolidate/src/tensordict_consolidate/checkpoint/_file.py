@@ -8,11 +8,11 @@ file for each rank, and a manifest that names them.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,6 @@ from tensordict_consolidate.common.checksums import (
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import ForeignDataError, MetadataError, TruncatedError
 from tensordict_consolidate.common.files import replacing
-from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.formats.safetensors_file import TensorFile, plan_file
 
@@ -39,7 +38,6 @@ RANK_FILE = re.compile(r"rank-\d+-[0-9a-f]+\.safetensors")
 CHECKSUMS = "__checksums__"
 
 _STRUCTURE = "tensordict_checkpoint"
-_MAX_THREADS = 4
 # Small enough to stay in the cache of a core.
 _PIECE_BYTES = 256 << 10
 
@@ -59,19 +57,41 @@ def write_file(
     header, ordered = plan_file({**tensors, CHECKSUMS: table}, {"format": "pt", _STRUCTURE: text})
     del ordered[CHECKSUMS]
     sync = os.path.exists(path) if sync is None else sync
-    with replacing(path, sync=sync or None) as draft, open(draft, "wb", _PIECE_BYTES) as file:
+
+    def read_back(name: str, start: int, count: int) -> None:
+        written.seek(start)
+        for done in range(0, count, _PIECE_BYTES):
+            sums[name] = crc32(written.read(min(_PIECE_BYTES, count - done)), sums[name])
+        if sync and hasattr(os, "posix_fadvise"):
+            # This starts the disk on these bytes, so that the final sync has little left to do.
+            os.posix_fadvise(written.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+
+    # A checksum is never taken of a tensor itself, which another thread may be changing.
+    with (
+        replacing(path, sync=sync or None) as draft,
+        open(draft, "wb", _PIECE_BYTES) as file,
+        open(draft, "rb", 0) as written,
+        ThreadPoolExecutor(1) as pool,
+    ):
         file.write(header)
+        jobs = []
         for name, source in ordered.items():
+            is_small = source.shape.numel() * source.dtype.itemsize < _PIECE_BYTES
             for data in streaming.chunks_of(source if source.tensor is None else source.tensor):
-                for start in range(0, len(data), _PIECE_BYTES):
-                    # A copy, or another thread could change it between checksum and write.
-                    piece = bytes(data[start : start + _PIECE_BYTES])
-                    sums[name] = crc32(piece, sums[name])
-                    file.write(piece)
-                if sync and len(data) > _PIECE_BYTES and hasattr(os, "posix_fadvise"):
-                    # This starts the disk on these bytes, so that the final sync has little left.
-                    start = file.tell() - len(data)
-                    os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+                if is_small:
+                    file.write(copy := bytes(data))
+                    sums[name] = crc32(copy, sums[name])
+                else:
+                    file.write(data)
+                    file.flush()
+                    place = name, file.tell() - len(data), len(data)
+                    try:
+                        jobs.append(pool.submit(read_back, *place))
+                    except RuntimeError:  # The program is ending, and pools take no more work.
+                        pool.shutdown()
+                        read_back(*place)
+        for job in jobs:
+            job.result()
         file.write(np.array([_header_checksum(text, tensors), *sums.values()], "<u4").tobytes())
 
 
@@ -111,8 +131,8 @@ class CheckpointFile:
 
     def verify(self, progress: streaming.Progress = None) -> None:
         """Compare every tensor with its checksum."""
-        jobs = [functools.partial(self.verified, name, progress) for name in self.tensors]
-        run_jobs(jobs, min(torch.get_num_threads(), _MAX_THREADS))
+        for name in self.tensors:
+            self.verified(name, progress)
 
 
 def _has_marks(file: TensorFile) -> bool:

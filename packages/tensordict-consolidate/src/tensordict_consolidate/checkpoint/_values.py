@@ -228,7 +228,7 @@ def _empty(shape: Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     nbytes = shape.numel() * dtype.itemsize
     if device.type != "cpu" or nbytes < _HUGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    # NumPy asks for huge pages, which take a third of the time to fill.
+    # NumPy asks for huge pages, which are quicker to fill for the first time.
     return torch.from_numpy(np.empty(nbytes, np.uint8)).view(dtype).view(shape).detach()
 
 
