@@ -111,7 +111,7 @@ def test_bad_input_gets_one_line_and_a_status(command, words, tmp_path, capsys):
     ("command", "words"),
     [
         ("convert source.td", "target"),
-        ("convert source.td a --to tape", "consolidated, memmap"),
+        ("convert source.td a --to tape", "none of consolidated, "),
         ("diff source.td source.td --atol -1", "tolerance"),
     ],
 )

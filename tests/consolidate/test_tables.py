@@ -226,6 +226,10 @@ def test_a_file_loses_no_integer_null_or_time():
     table = with_nulls().drop_columns("pair").append_column("far", [[never] * 2])
     table = table.append_column("exact", pa.array([BIG, 0], pa.timestamp("ns", "UTC")))
     pq.write_table(table, file := io.BytesIO())
+    try:
+        pq.read_table(file)
+    except pa.ArrowInvalid:
+        pytest.skip("this pyarrow cannot read its own null in a list of fixed size")
     td = from_parquet(file)
     assert repr(td["small"].tolist()) == "[1.0, nan]"
     assert (td["big"], td["flag"], td["ids"]) == ([BIG, None], [True, None], [[1], None])

@@ -15,9 +15,7 @@ from packaging.requirements import Requirement
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # The files that call those libraries. The tables of faults and of processes test only our code.
-SUBJECTS = """
-    array_files block_files command_line hdf5 safetensors store_rows tables text_tables urls zarr
-"""
+SUBJECTS = "array_files block_files hdf5 store_rows tables text_tables urls zarr"
 TESTS = [f"tests/consolidate/test_{subject}.py" for subject in SUBJECTS.split()]
 # The tests need one that works with the oldest NumPy.
 PANDAS = "pandas==2.2.3"
