@@ -49,12 +49,20 @@ totals = TensorDict(a=torch.ones(2), b=torch.ones(2))
 totals.all_reduce()
 dist.destroy_process_group()
 print(totals["a"].tolist())
+
+# That race is lost only now and then. This thread loses it every time.
+import threading, time
+from tensordict_consolidate.transport._work import lend
+def hold(buffer):
+    time.sleep(0.3)
+    print("released")
+threading.Thread(target=hold, args=[lend(torch.ones(1))], daemon=True).start()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
 def test_a_program_that_ends_with_a_collective_exits_cleanly():
-    assert run("-c", ENDS_WITH_A_COLLECTIVE) == "[1.0, 1.0]\n"
+    assert run("-c", ENDS_WITH_A_COLLECTIVE) == "[1.0, 1.0]\nreleased\n"
 
 
 def test_a_replay_buffer_has_two_writers_and_a_reader(redis_address):

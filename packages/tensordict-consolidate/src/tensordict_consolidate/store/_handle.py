@@ -299,7 +299,7 @@ class StoreHandle(TensorDictBase):
     get_at = _in_one_step(TensorDictBase.get_at)
     set_at_ = _in_one_step(TensorDictBase.set_at_)
 
-    def _run_job(self, job: Any, *rest: Any) -> Self:  # type: ignore[override]
+    def _run_job(self, job: Any, *rest: Any) -> Self:
         general = functools.partial(super()._run_job, job, *rest)
         return self._atomically(general) if job.inplace else general()
 
