@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
@@ -92,10 +92,16 @@ class FolderCells(StoredCells):
         unmapped = {"_stamp": None, "_objects": None} if self._objects.kind == TEXT else {}
         return _reopened, ({**vars(self), **unmapped},)
 
+    def __iter__(self) -> Iterator[Any]:
+        objects, count = self._current(), len(self)
+        for span in objects.cells.spans() if objects.kind == TEXT else [range(count)]:
+            if span.start < count:
+                yield from self.read(range(span.start, min(span.stop, count)))
+
     def stored(self) -> Any:
-        """Return the list that holds just these rows, if there is one, and else these cells."""
+        """Return the list or the column that holds just these rows, or else these cells."""
         cells = self._current().cells
-        is_whole = isinstance(cells, list) and len(cells) == len(self) and not self._held
+        is_whole = len(cells) == len(self) and not self._held and not self._own
         return cells if is_whole else self
 
     def read(self, positions: Sequence[int]) -> list[Any]:

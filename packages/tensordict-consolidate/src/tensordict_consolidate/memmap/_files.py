@@ -136,5 +136,13 @@ class Files:
         return node
 
 
+def release_pages(buffer: Any) -> None:
+    """Let go of what was read of a mapped buffer, so that a pass over it takes little memory."""
+    while isinstance(buffer, (np.ndarray, memoryview)):
+        buffer = buffer.obj if isinstance(buffer, memoryview) else buffer.base
+    if hasattr(buffer, "madvise"):
+        buffer.madvise(mmap.MADV_DONTNEED)
+
+
 def _unmapped(part: Tensor) -> Tensor:
     return part.as_subclass(Tensor) if type(part) is MemoryMappedTensor else part

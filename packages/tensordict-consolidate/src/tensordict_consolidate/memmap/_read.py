@@ -26,7 +26,7 @@ from tensordict_consolidate.common.errors import (
     show_key,
 )
 from tensordict_consolidate.common.ragged import common_shape, jagged_shape
-from tensordict_consolidate.memmap._files import Files
+from tensordict_consolidate.memmap._files import Files, release_pages
 from tensordict_consolidate.memmap._meta import (
     OBJECT_FOLDERS,
     TENSORCLASS,
@@ -52,7 +52,7 @@ from tensordict_consolidate.memmap._objects import load_pickle, read_objects
 from tensordict_consolidate.memmap._text import text_names
 from tensordict_core.backend import Entry, Kind, Level, Parts, build, is_branch
 
-_ROWS_AT_ONCE = 1 << 20
+_ROWS_AT_ONCE = 1 << 18
 
 
 class Leaf(NamedTuple):
@@ -348,4 +348,5 @@ def _rows_fit(offsets: Any, lengths: list[Any], total: int) -> bool:
         sizes = lengths[0][start : start + len(starts)] if lengths else np.diff(some)
         if ((sizes < 0) | (sizes > total - some[:-1])).any():
             return False
+        release_pages(offsets)
     return True

@@ -6,8 +6,6 @@ slot there points to it. Once that file is full, all three are merged into a new
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 import os
 import struct
 import tempfile
@@ -22,7 +20,7 @@ from tensordict_consolidate.common.errors import KeyPath
 from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.streaming import CHUNK_BYTES
 from tensordict_consolidate.common.strings import Offsets, StringCells, decode_row
-from tensordict_consolidate.memmap._files import Files
+from tensordict_consolidate.memmap._files import Files, release_pages
 from tensordict_consolidate.memmap._meta import TEXT, Json, encoded, type_items
 from tensordict_consolidate.memmap._names import EXTENSION, META, below
 from tensordict_consolidate.memmap._raw import WRITE_FLAGS, Pieces, replace_file
@@ -146,9 +144,8 @@ class TextCells(StringCells):
         """Yield all positions in runs, and let go of the pages that a run has used."""
         for span in super().spans():
             yield span
-            if isinstance(self.data.obj, mmap.mmap):
-                with contextlib.suppress(AttributeError):  # Windows has no such call.
-                    self.data.obj.madvise(mmap.MADV_DONTNEED)
+            for buffer in (self.data, self.offsets, self.edits):
+                release_pages(buffer)
 
     def _edited(self, positions: Sequence[int]) -> dict[int, bytes]:
         if not len(self.slots):
