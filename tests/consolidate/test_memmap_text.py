@@ -117,6 +117,14 @@ def test_damage_is_refused_by_name(tmp_path, name, at, cause):
         list(load_memmap(tmp_path)["s"])
 
 
+def test_copying_a_column_does_not_hide_later_writes_to_it(tmp_path):
+    stored = table([{"a": 1}, "b"]).memmap(tmp_path / "run", portable=False)
+    stored[1] = {"s": "c"}
+    assert stored["s"][1] == stored.save(tmp_path / "copy", copy_existing=True)["s"][1] == "c"
+    stored[0] = {"s": "new"}
+    assert stored["s"] == ["new", "c"]
+
+
 def test_mutations_give_the_right_data_or_a_named_error(tmp_path):
     table(ODD).save(tmp_path, portable=False, checksum=True)
     chance, files = random.Random(0), files_in(tmp_path / "s")

@@ -113,10 +113,10 @@ class FolderCells(StoredCells):
         elif objects.kind == Kind.COLUMN:
             rows = [cells[at] for at in positions]
         else:
-            cells.held = held
+            is_private = not self._tree.writes_through()
+            cells.held = held if is_private else {}
             try:
-                fetch = cells.peek if self._tree.writes_through() else cells.read
-                return list(fetch(positions))
+                return list(cells.read(positions) if is_private else cells.peek(positions))
             except PickleRefusedError:
                 rows = [self._decoded(data) for data in cells.raw(positions)]
         return [held.get(at, row) for at, row in zip(positions, rows)] if held else rows
