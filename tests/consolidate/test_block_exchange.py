@@ -8,7 +8,7 @@ import pytest
 
 import tensordict_consolidate as stored
 from support.blocks import COMMON, OURS_ONLY, Pair, grid, one_storage, plain, row
-from tensordict import TensorDict, lazy_stack
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 # Opens each file, and writes what it found again. Only right reading gives right writing.
 REWRITE = """
@@ -45,6 +45,7 @@ print(json.dumps(refused))
 """
 BLOCKS = {
     **COMMON,
+    "unicode": lambda: TensorDict(s=NonTensorStack("語", "\udc80"), batch_size=[2]),
     "stack": lambda: lazy_stack([row(0), row(5)], 1),
     "typed": lambda: TensorDict(p=Pair(x=grid(2), label="a", batch_size=[2])),
 }
@@ -64,6 +65,7 @@ def exchanged(pypi_release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exchange")
     for name, make in {**BLOCKS, **OURS_ONLY}.items():
         make().consolidate(folder / f"{name}.td")
+    BLOCKS["column"]().consolidate(folder / "version_2.td", portable=False)
     for name in SAFETENSORS:
         stored.to_safetensors(BLOCKS[name](), folder / f"{name}.safetensors")
     return Path(folder), json.loads(pypi_release.run(REWRITE, str(folder)))
@@ -88,7 +90,7 @@ def test_a_safetensors_file_goes_there_and_back(name, exchanged):
 
 
 def test_it_refuses_what_it_cannot_hold_and_nothing_else(exchanged):
-    assert exchanged[1] == sorted(f"{name}.td" for name in OURS_ONLY)
+    assert exchanged[1] == sorted(f"{name}.td" for name in [*OURS_ONLY, "version_2"])
 
 
 def test_a_file_of_ours_that_it_overwrote_in_place_still_opens(exchanged):

@@ -1,5 +1,6 @@
 """A block that is a file: its views in other processes, and sources that map the target."""
 
+import contextlib
 import copy
 import io
 import multiprocessing
@@ -7,13 +8,16 @@ import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
 
+import fsspec
 import numpy as np
 import pytest
 import torch
 
-from support.blocks import CONTAINERS, grid, plain, robot
+import tensordict_consolidate as stored
+from support.blocks import CONTAINERS, grid, plain, pypi_file, robot
 from tensordict import (
     MemoryMappedTensor,
+    NonTensorStack,
     TensorDict,
     from_consolidated,
     from_module,
@@ -22,6 +26,7 @@ from tensordict import (
     to_safetensors,
 )
 from tensordict_consolidate.common import mapped as mappings
+from tensordict_consolidate.formats import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -182,3 +187,163 @@ def test_storages_made_from_that_of_a_file_are_not_the_file(write, tmp_path):
     assert storage.new().nbytes() == 0
     assert not storage[4:8].is_shared()
     assert sent(storage[4:8]).tolist() == storage.tolist()[4:8]
+
+
+def chats():
+    return TensorDict(score=grid(2), text=NonTensorStack("a", "b"), batch_size=[2])
+
+
+@pytest.mark.parametrize("portable", [True, False])
+@pytest.mark.parametrize(
+    "way", [lambda td: td, sent, lambda td: sent(td[:1])], ids=["here", "sent", "part"]
+)
+def test_a_row_that_could_not_reach_the_file_whole_is_refused(way, portable, tmp_path):
+    td = way(chats().consolidate(tmp_path / "data", portable=portable))
+    with pytest.raises(RuntimeError, match="objects cannot follow"):
+        td[0] = {"score": 9.0, "text": "z"}
+    assert plain(from_consolidated(tmp_path / "data")) == plain(chats())
+    td[0] = {"score": 9.0, "text": "a"}
+    assert from_consolidated(tmp_path / "data")["score"].tolist() == [9, 1]
+
+
+def test_a_row_of_a_shared_block_reaches_other_processes_whole():
+    td = chats().consolidate(share_memory=True)
+    sent(td)[0] = {"score": 9.0, "text": "z"}
+    assert (td["score"].tolist(), td["text"]) == ([9, 1], ["z", "b"])
+
+
+def test_a_private_load_keeps_its_values_when_the_file_is_written_again(tmp_path):
+    robot().consolidate(tmp_path / "data")
+    loaded = from_consolidated(tmp_path / "data")
+    TensorDict(ids=torch.arange(400)).consolidate(tmp_path / "data")
+    assert plain(loaded) == plain(robot())
+
+
+def test_a_shape_that_no_reader_accepts_replaces_nothing(tmp_path):
+    robot().consolidate(tmp_path / "data")
+    with pytest.raises(stored.UnstorableError, match=r"'x'.*64"):
+        TensorDict(x=torch.ones([1] * 65)).consolidate(tmp_path / "data")
+    assert plain(from_consolidated(tmp_path / "data")) == plain(robot())
+
+
+@pytest.mark.parametrize("spare", [1, 19, 20, 21, 10_000])
+def test_a_buffered_write_in_place_keeps_the_size_and_none_of_the_old_bytes(spare, tmp_path):
+    robot().consolidate(path := tmp_path / "data")
+    size = path.stat().st_size + spare
+    path.write_bytes(b"\x07" * size)
+    robot().consolidate(path, use_buffer=True, atomic=False)
+    assert (path.stat().st_size, b"\x07\x07" in path.read_bytes()) == (size, False)
+    assert plain(from_consolidated(path)) == plain(robot())
+
+
+@pytest.mark.parametrize("portable", [True, False])
+@pytest.mark.parametrize("names", [["a much longer name" * 9], [None]])
+def test_its_own_file_is_whole_at_each_step_of_an_update(names, portable, tmp_path, monkeypatch):
+    td = chats().refine_names("row").consolidate(path := tmp_path / "data", portable=portable)
+    held, seen, put = td["score"], [], writing._put
+
+    def put_in_halves(file, start, chunks, progress):
+        (chunk,) = chunks
+        for part in (chunk[: len(chunk) // 2], chunk) if len(chunk) > 64 else (chunk,):
+            put(file, start, [part], progress)
+            file.flush()
+            seen.append(from_consolidated(path).names)
+
+    monkeypatch.setattr(writing, "_put", put_in_halves)
+    td.names = names
+    assert td.consolidate(path, checksum=True) is td
+    assert seen == [["row"]] * 3 + [names] * 3
+    assert plain(from_consolidated(path, verify=True)) == plain(td)
+    held.add_(1)
+    assert from_consolidated(path)["score"].tolist() == [1, 2]
+
+
+def test_a_full_disk_leaves_its_own_file_as_it_was(tmp_path, monkeypatch):
+    td = robot().consolidate(path := tmp_path / "data")
+    before, put = path.read_bytes(), writing._put
+
+    def fill_the_disk(file, start, chunks, progress):
+        put(file, start, [chunks[0][:100]], progress)
+        if len(chunks[0]) > 100:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(writing, "_put", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        td.consolidate(path, checksum=True)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+@pytest.mark.parametrize("extra", [b"\0" * 8, b"\0" * 64, "itself"], ids=repr)
+def test_bytes_around_a_message_or_a_file_are_an_error(extra, checksum, tmp_path):
+    message = robot().to_bytes(checksum=checksum)
+    TensorDict.from_bytes(message)
+    extra = message if extra == "itself" else extra
+    for content in (extra + message, message + extra):
+        (tmp_path / "data").write_bytes(content)
+        with pytest.raises(stored.ForeignDataError, match="other bytes"):
+            TensorDict.from_bytes(content)
+        with pytest.raises(stored.ForeignDataError, match="other bytes"):
+            from_consolidated(tmp_path / "data")
+
+
+def test_any_changed_byte_of_a_message_of_a_known_layout_is_refused_or_is_padding():
+    message, harmless = TensorDict(a=grid(2)).to_bytes(), 0
+    TensorDict.from_bytes(message)
+    for at in range(len(message)):
+        changed = bytearray(message)
+        changed[at] ^= 1
+        with contextlib.suppress(stored.FormatError):
+            harmless += TensorDict.from_bytes(changed)["a"].tolist() == [0, 1] or 1000
+    assert harmless == 64 - 8
+
+
+@pytest.mark.parametrize(
+    ("dim", "outer", "size"), [(0, [], [0]), (1, [], [0]), (1, [2, 0], [2, 0])]
+)
+def test_a_stack_without_members_of_the_pypi_release_opens(dim, outer, size):
+    node = {"non_tensors": {}, "leaves": {}}
+    stack = {**node, "cls": "LazyStackedTensorDict", "cls_metadata": {"stack_dim": dim}}
+    root = {**node, "cls": "TensorDict", "cls_metadata": {"batch_size": outer}, "s": stack}
+    assert list(TensorDict.from_bytes(pypi_file(b"", root))["s"].batch_size) == size
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    """The URL of a file in memory, and the number of bytes of each request."""
+    system, requests = fsspec.filesystem("memory"), []
+    td = TensorDict(a=grid(2, 200_000), b=grid(2, 200_000, start=1), batch_size=[2]).update(chats())
+    system.pipe(name := f"memory://{tmp_path.name}.td", td.to_bytes(portable=False))
+    fetch = type(system).cat_file
+
+    def counted(*arguments, **options):
+        requests.append(len(data := fetch(*arguments, **options)))
+        return data
+
+    monkeypatch.setattr(type(system), "cat_file", counted)
+    yield name, td, requests
+    system.rm(name)
+
+
+def test_a_url_is_fetched_as_its_entries_are_read_and_no_part_twice(url):
+    name, wanted, requests = url
+    td = from_consolidated(name)
+    assert sum(requests) < 2000
+    assert td["b"].add_(1).equal(wanted["b"].add_(1))
+    assert wanted["b"].nbytes < sum(requests) < wanted["b"].nbytes * 1.1
+    assert (pickle.loads(pickle.dumps(td)) == wanted).all()
+    assert from_consolidated(name, verify=True)["text"] == ["a", "b"]
+
+
+@pytest.mark.parametrize("key", ["a", "text"])
+def test_a_url_that_was_replaced_gives_no_mixture(key, url):
+    name, wanted, _ = url
+    td = from_consolidated(name)
+    fsspec.filesystem("memory").pipe(name, wanted.set("c", grid(2)).to_bytes(portable=False))
+    with pytest.raises(stored.FormatError, match="replaced"):
+        td[key]
+
+
+def test_a_url_is_no_target():
+    with pytest.raises(ValueError, match="is a URL"):
+        robot().consolidate("memory://bucket/data.td")

@@ -17,9 +17,9 @@ from tensordict_consolidate.block.packed import PackedBlock, packed_block, taken
 from tensordict_consolidate.common.dtypes import CPU, byte_view
 from tensordict_consolidate.common.files import PathLike, identity_of, local_path
 from tensordict_consolidate.common.future import in_background
-from tensordict_consolidate.formats.consolidated import column_cells, mapped_columns
+from tensordict_consolidate.formats.consolidated import column_cells, reader_of
 from tensordict_consolidate.formats.trailer import Trailer
-from tensordict_consolidate.formats.writing import exchange_trailer, sums_of, writing
+from tensordict_consolidate.formats.writing import exchange_trailer, writing
 from tensordict_core import TensorCollection
 from tensordict_core.backend import replace_leaves
 
@@ -156,16 +156,13 @@ def _pack(
             # Mapped before the rename, after which another writer may take the path.
             identity = identity_of(name)
             if block is None:
-                block, records = (
-                    map_block(name, identity, layout.nbytes, "r+", path),
-                    trailer.records,
-                )
-                columns = mapped_columns(name, trailer.end if trailer.version == 2 else 0, path)
+                block, whole = map_block(name, identity, "r+", path, layout.nbytes, trailer.end)
+                records = trailer.records
         was_locked = frames[layout.root.frame].locked
         file = BackingFile(path, identity, options.writes_through, options.checksum, was_locked)
     assert block is not None
     objects = [
-        column_cells(columns, record, path, key) if type(record) is dict else list(cells)
+        column_cells(reader_of(whole), record, path, key) if type(record) is dict else list(cells)
         for cells, record, (key, _) in zip(objects, records, layout.objects)
     ]
     description = description._replace(objects=objects).with_frames(locked=True)
@@ -194,7 +191,7 @@ def _saves_to_own_file(td: Any, packed: PackedBlock, path: str, options: _Option
     if file.writes_through:
         if data is not packed.block:
             return False
-        sums = sums_of(description.layout, byte_view(data)) if checksum else None
+        sums = description.layout.checksums(byte_view(data)) if checksum else None
         packed.file = file._replace(has_checksums=checksum)
         return exchange_trailer(path, file.identity, description, sums, options.portable)
     trailer = Trailer(description, options.portable)

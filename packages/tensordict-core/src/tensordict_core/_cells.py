@@ -6,7 +6,7 @@ have to be seen with them. Cells that cannot pass a write on refuse it before it
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 _ROWS_AT_ONCE = 4096
@@ -47,6 +47,10 @@ class StoredCells:
 
     def spread_elsewhere(self) -> StoredCells | None:
         """Return a cell for each row, if another process has spread the only object."""
+        return None
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> Cells | None:
+        """Return cells of just some ``rows()``, or ``None`` if a pickle has to hold these."""
         return None
 
     def __getitem__(self, position: int) -> Any:

@@ -141,6 +141,12 @@ def in_forward_ad() -> bool:
     return cast(bool, cast(Any, forward_ad)._current_level >= 0)
 
 
+def runs_plainly() -> bool:
+    """Tell whether nothing traces, transforms or watches torch's calls, so any may be spared."""
+    is_watched = in_transform() or _C._len_torch_dispatch_stack() or torch.jit.is_tracing()
+    return not (is_watched or in_forward_ad())
+
+
 def outside_modes(like: Tensor, make: Callable[..., Any], *arguments: Any) -> Any:
     """Call ``make`` as if no transform or dispatch mode ran, in the inference mode of ``like``.
 

@@ -27,7 +27,7 @@ from tensordict_core._dtensor import is_dtensor, local_part, spread_like
 from tensordict_core._errors import MixedKindsError, blame, locked_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
-from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape
+from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape, nested_over
 from tensordict_core._kinds import class_of
 from tensordict_core._modules.parallel import FieldsForTorch, rebuilds_for_torch, took_tensors
 from tensordict_core._move import Move, Names, names_or_none
@@ -56,12 +56,12 @@ from tensordict_core._torch_private import (
     foreach,
     in_forward_ad,
     in_transform,
-    nested_from_buffer,
     nested_sizes,
     no_subclass_dispatch,
     outside_modes,
     ragged_dim,
     row_count,
+    runs_plainly,
     write_count,
 )
 from tensordict_core._transfer import BLOCKING, Transfer
@@ -126,7 +126,7 @@ __all__ = [
     "moved_names",
     "name_of_class",
     "names_or_none",
-    "nested_from_buffer",
+    "nested_over",
     "nested_sizes",
     "no_subclass_dispatch",
     "optional_import",
@@ -142,6 +142,7 @@ __all__ = [
     "replace_leaves",
     "restore_class",
     "row_count",
+    "runs_plainly",
     "same_object",
     "split",
     "spread_like",

@@ -90,7 +90,7 @@ class Builder:
     def leaves(self) -> list[Tensor]:
         """Return all tensors, which is quicker than one by one."""
         self.whole_block()
-        return self.views.leaves(self.layout.slabs)
+        return self.views.leaves(self.layout)
 
     def check_offsets(self, source: object) -> None:
         """Refuse stored jagged tensors whose rows would reach outside their values."""
@@ -106,23 +106,42 @@ class Builder:
         part = pending.parts[key]
         if type(part) is int:
             return outside_modes(self.block, self.leaf, part)
-        return outside_modes(self.block, self._children, pending, [part], None)[0]
+        level = pending.level()
+        held = level is not None and level._locked
+        if part[0] == LEVEL:
+            child = self.pending_level(part, held)
+        else:
+            child = outside_modes(self.block, self.entry, part, None, held)
+        if held and isinstance(child, Node):
+            child._lock(pending.level)
+        return child
 
     def make_all(self, pending: PendingEntries) -> list[Any]:
         """Return the entries of a level, with all below them."""
-        leaf = self.leaf
-        if pending.parts is self.layout.root.parts:
-            leaf = outside_modes(self.block, self.leaves).__getitem__
-        return outside_modes(self.block, self._children, pending, pending.parts.values(), leaf)
-
-    def _children(self, pending: PendingEntries, parts: Any, leaf: Any) -> list[Any]:
         level = pending.level()
         held = level is not None and level._locked
-        children = [leaf(p) if type(p) is int else self.entry(p, leaf, held) for p in parts]
+        children: list[Any] = outside_modes(self.block, self._children, pending.parts, held)
         for child in children if held else ():
             if type(child) is not Tensor and isinstance(child, Node):
                 child._lock(pending.level)
         return children
+
+    def _children(self, parts: dict[str, Any], held: bool) -> list[Any]:
+        leaf = self.leaves().__getitem__ if parts is self.layout.root.parts else self.leaf
+        return [leaf(p) if type(p) is int else self.entry(p, leaf, held) for p in parts.values()]
+
+    def pending_level(self, entry: Entry, held: bool = False) -> Any:
+        """Act as ``entry``, for a level that is to make none of its entries yet."""
+        size, names, device, locked, cls = self.frames[entry[1]]
+        pending: Any = PendingEntries(self, entry[2])
+        node = inner = TensorDict._of(pending, size, device, names)
+        if cls is not None:
+            node = restore_class(node, cls)
+            inner = node._unwrapped()
+        pending.level = weakref.ref(inner)
+        if locked and not held:
+            node._lock()
+        return node
 
     def entry(self, entry: Entry, leaf: Leaf | None = None, held: bool = False) -> Any:
         """Return an entry.
@@ -133,34 +152,26 @@ class Builder:
             held: Whether the caller is going to lock it.
         """
         kind, frame, parts, detail = entry
+        if leaf is None and kind == LEVEL:
+            return self.pending_level(entry, held)
         size, names, device, locked, cls = self.frames[frame]
-        node: Any
-        if kind == LEVEL and leaf is None:
-            pending: Any = PendingEntries(self, parts)
-            node = TensorDict._of(pending, size, device, names)
+        take, made = leaf or self.leaf, parts.copy()
+        for key, part in parts.items():
+            made[key] = take(part) if type(part) is int else self.entry(part, leaf, held or locked)
+        if kind == LEVEL:
+            node = TensorDict._of(made, size, device, names)
             node = node if cls is None else restore_class(node, cls)
-            pending.level = weakref.ref(node if cls is None else node._unwrapped())
+        elif kind == Kind.LAZY:
+            dim, name = detail
+            size, names = Size((*size[:dim], 0, *size[dim:])), (*[None] * dim, name)
+            node = build(Level(kind, size, names, device, dim, cls), made)
+        elif kind in Kind.OBJECTS:
+            return build(Level(kind, size, names, device), {"cells": self.objects[detail]})
+        elif kind == Kind.NESTED:
+            sizes = torch.tensor(detail or [[]], dtype=torch.int64, device=CPU)[: len(detail)]
+            return build(Level(kind), {"values": self._alone(made["values"]), "sizes": sizes})
         else:
-            take, made = leaf or self.leaf, parts.copy()
-            for key, part in parts.items():
-                made[key] = (
-                    take(part) if type(part) is int else self.entry(part, leaf, held or locked)
-                )
-            if kind == LEVEL and cls is None:
-                node = TensorDict._of(made, size, device, names)
-            elif kind == LEVEL:
-                node = build(Level(Kind.DENSE, size, names, device, 0, cls), made)
-            elif kind == Kind.LAZY:
-                dim, name = detail
-                size, names = Size((*size[:dim], 0, *size[dim:])), (*[None] * dim, name)
-                node = build(Level(kind, size, names, device, dim, cls), made)
-            elif kind in Kind.OBJECTS:
-                return build(Level(kind, size, names, device), {"cells": self.objects[detail]})
-            elif kind == Kind.NESTED:
-                sizes = torch.tensor(detail or [[]], dtype=torch.int64, device=CPU)[: len(detail)]
-                return build(Level(kind), {"values": self._alone(made["values"]), "sizes": sizes})
-            else:
-                return build(Level(kind, size, dim=detail), made, self._offsets)
+            return build(Level(kind, size, dim=detail), made, self._offsets)
         if locked and not held:
             node._lock()
         return node

@@ -49,7 +49,7 @@ def capture(
         slabs, nbytes = plan(key[1], list(map(len, walker.slabs)))
         layout = Layout(key[0], slabs, nbytes, len(walker.frames), "the tensordict")
         remember(key, layout, layout.footprint * 3 // 2)
-    frames = tuple(map(Frame._make, walker.frames))
+    frames = tuple([tuple.__new__(Frame, frame) for frame in walker.frames])
     leaves = list(itertools.chain.from_iterable(walker.slabs))
     return Description(layout, frames, walker.objects), leaves
 

@@ -37,7 +37,7 @@ ReadObjects: TypeAlias = Callable[[Any, object, KeyPath], Any]
 # The first field after the head. No string before it can look like this, and no object is there.
 OBJECTS = b',"objects":'
 _HEAD_FIELDS = (b'{"nbytes":', b',"frames":', b',"slabs":', b',"tree":')
-_FRAME_BYTES = 512
+FRAME_BYTES = 512
 
 
 def as_json(value: Any) -> bytes:
@@ -81,7 +81,7 @@ def write_head(layout: Layout, frames: tuple[Frame, ...]) -> bytes:
             as_json(records),
             layout_text(layout),
         )
-        remember((layout, frames), head, len(head) + layout.footprint + _FRAME_BYTES * len(frames))
+        remember((layout, frames), head, len(head) + layout.footprint + FRAME_BYTES * len(frames))
     return head  # type: ignore[no-any-return]
 
 
@@ -93,7 +93,7 @@ def read_head(head: bytes, source: object) -> Head:
     """
     if (known := recall(head)) is None:
         layout, frames = known = read_document(checks.parse_json(head + b"}", source), source)
-        remember(head, known, len(head) + layout.footprint + _FRAME_BYTES * len(frames))
+        remember(head, known, len(head) + layout.footprint + FRAME_BYTES * len(frames))
     return known  # type: ignore[no-any-return]
 
 

@@ -21,12 +21,14 @@ import torch
 from torch import Size
 
 from tensordict_consolidate.common import checks
+from tensordict_consolidate.common.checksums import crc32
 from tensordict_consolidate.common.dtypes import ALIGNMENT, aligned
 from tensordict_consolidate.common.errors import KeyPath, brief
 from tensordict_core.backend import Kind, Names
 
 # What stored trees call ``Kind.DENSE``.
 LEVEL: Final = "level"
+PADDING: Final = [bytes(size) for size in range(ALIGNMENT)]
 JAGGED_PARTS: Final = ("values", "offsets", "lengths")
 
 # The position of a slab, or a list whose first item says what the others are.
@@ -133,6 +135,20 @@ class Layout:
             for _, _, rows, start, _, size, step in self.slabs
             for row in range(rows)
         ]
+
+    @cached_property
+    def padded(self) -> list[Any]:
+        """The parts of the block in their order: the number of a tensor, its padding, and so on."""
+        spans = sorted(enumerate(self.spans), key=lambda pair: pair[1].start)
+        return [
+            part
+            for at, span in spans
+            for part in (at, PADDING[(span.start - span.stop) % ALIGNMENT])
+        ]
+
+    def checksums(self, block: memoryview) -> list[int]:
+        """Return the checksum of each tensor of a block."""
+        return list(map(crc32, map(block.__getitem__, self.spans)))
 
     @cached_property
     def checksums_text(self) -> bytes:

@@ -16,6 +16,7 @@ from tensordict_consolidate.common.mapped import (
     Access,
     FileOrigin,
     bytes_of,
+    first_bytes,
     map_descriptor,
     map_file,
 )
@@ -59,13 +60,10 @@ def allocate(
     return block.share_memory_() if shared else block
 
 
-def block_over(buffer: Any) -> Tensor:
+def block_over(data: memoryview) -> Tensor:
     """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy."""
-    data = memoryview(buffer).cast("B")
-    if data.readonly and len(data) < _HUGE_BYTES:
-        data = memoryview(bytearray(data))
-    if len(data) and not data.readonly:
-        block = torch.frombuffer(data, dtype=torch.uint8)
+    if len(data) and (len(data) < _HUGE_BYTES or not data.readonly):
+        block = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
         if block.data_ptr() % _WIDEST_DTYPE == 0:
             return block
     block = allocate(len(data))
@@ -95,19 +93,26 @@ class Download:
 
 
 def map_block(
-    file: str | Source, identity: Identity | None, nbytes: int, access: Access, known_as: str
-) -> Tensor:
-    """Return the start of a file as a block. The arguments are those of ``map_file``.
+    file: str | Source, identity: Any, access: Access, known_as: str, nbytes: int, end: int = 0
+) -> tuple[Tensor, Any]:
+    """Return the first ``nbytes`` of a file as a block, and a buffer of its bytes up to ``end``.
+
+    The other arguments are those of ``map_file``.
 
     Raises:
         FormatError: If another file has taken the place of the one with that identity.
     """
-    if not nbytes:
-        return allocate(0)
+    if not (size := max(nbytes, end)):
+        return allocate(0), None
     if isinstance(file, str):
-        return bytes_of(map_file(file, nbytes, access, identity, known_as))
-    origin = FileOrigin(known_as, False, file.identity)
-    return bytes_of(map_descriptor(file.fileno(), known_as, nbytes, access, origin))
+        storage = map_file(file, size, access, identity, known_as)
+    else:
+        origin = FileOrigin(known_as, False, identity)
+        storage = map_descriptor(file.fileno(), known_as, size, access, origin)
+    if size == nbytes:
+        return bytes_of(storage), None
+    block = bytes_of(first_bytes(storage, nbytes)) if nbytes else allocate(0)
+    return block, bytes_of(storage).numpy().data
 
 
 __getattr__ = moved_names(__name__)

@@ -22,6 +22,7 @@ from tensordict_consolidate.block.capture import Leaves, capture, check_sources,
 from tensordict_consolidate.block.document import layout_text
 from tensordict_consolidate.block.filling import new_block
 from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Layout
+from tensordict_consolidate.block.rows import MIN_BLOCK_BYTES, Rows
 from tensordict_consolidate.common.errors import TooDeepError, UnstorableError
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import (
@@ -31,6 +32,7 @@ from tensordict_core.backend import (
     deep_copies,
     in_forward_ad,
     outside_modes,
+    runs_plainly,
     split,
 )
 
@@ -67,6 +69,7 @@ class PackedBlock(Builder):
     """The block of one tensordict. It is what core's ``Packed`` protocol asks for."""
 
     _fusion: _Fusion | None = None
+    _rows: Rows | None = None
     _root: weakref.ref[Any]
 
     @property
@@ -77,10 +80,10 @@ class PackedBlock(Builder):
     def root(self, leaf: Leaf | None = None, entry: Entry | None = None) -> Any:
         """Return the tensordict, consolidated in this block."""
         entry = entry or self.layout.root
-        is_pending = entry.kind == LEVEL and leaf is None
-        root = (
-            self.entry(entry) if is_pending else outside_modes(self.block, self.entry, entry, leaf)
-        )
+        if leaf is None and entry[0] == LEVEL:
+            root = self.pending_level(entry)
+        else:
+            root = outside_modes(self.block, self.entry, entry, leaf)
         self.hand_over(root)
         return root
 
@@ -224,13 +227,45 @@ class PackedBlock(Builder):
             or layout.nbytes > _SMALL_LEAF_BYTES * layout.count
             or (contents := self._as_built(root)) is None
             or any_requires_grad(contents.leaves)
-            or in_forward_ad()
+            or not runs_plainly()
             or not self._shows(contents)
         ):
             return None
         frames = tuple([frame._replace(locked=False) for frame in self.frames])
         objects = [deep_copies(list(cells)) for cells in contents.description.objects]
         return _Snapshot(Description(layout, frames, objects), self.whole_block().clone()).root()
+
+    def take(self, root: TensorCollection, index: Tensor) -> Any | None:
+        """Return ``root[index]``, or ``None`` if there is no quicker way."""
+        found = self._rows_for(root, index)
+        return None if found is None else found[0].take(index)
+
+    def put(self, root: TensorCollection, index: Tensor, source: Any) -> bool:
+        """Do ``root[index] = source``, unless there is no quicker way."""
+        is_frozen = self.block.is_inference() and not torch.is_inference_mode_enabled()
+        if (
+            is_frozen
+            or not (found := self._rows_for(root, index))
+            or not found[0].put(index, source)
+        ):
+            return False
+        increment_version(found[1])
+        return True
+
+    def _rows_for(self, root: TensorCollection, index: Tensor) -> tuple[Rows, Leaves] | None:
+        block, rows = self.block, self._rows
+        if (
+            self.layout.nbytes < MIN_BLOCK_BYTES
+            or not (index.dtype is torch.long and index.ndim == 1 and index.numel())
+            or not (block.is_cpu and index.is_cpu and self.download is None and runs_plainly())
+        ):
+            return None
+        if rows is None or rows.address != block.data_ptr():
+            rows = self._rows = outside_modes(block, Rows, self)
+        contents = self._as_built(root) if rows.arrays else None
+        if contents is None or any_requires_grad(contents.leaves) or not self.is_block_of(contents):
+            return None
+        return rows, contents.leaves
 
     def _shows(self, contents: Contents) -> bool:
         """Tell whether the block has the values of ``contents``, to be read."""

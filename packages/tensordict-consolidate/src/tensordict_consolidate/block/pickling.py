@@ -103,7 +103,7 @@ ForkingPickler.register(_Bytes, _Bytes.for_process)
 
 def load_bytes(data: Any) -> Tensor:
     """Return a block that travelled as bytes. A writable buffer is not copied."""
-    return block_over(data)
+    return block_over(memoryview(data).cast("B"))
 
 
 def load_shared(block: Tensor) -> Tensor:
@@ -113,4 +113,4 @@ def load_shared(block: Tensor) -> Tensor:
 
 def load_mapped(nbytes: int, path: str, identity: Identity, *how: bool) -> tuple[Tensor, Any]:
     """Return a block that travelled as the path of its file."""
-    return map_block(path, identity, nbytes, "r+", path), BackingFile(path, identity, *how)
+    return map_block(path, identity, "r+", path, nbytes)[0], BackingFile(path, identity, *how)

@@ -7,14 +7,13 @@ tensordict that is not consolidated. Whoever writes to the block itself has to r
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Size, Tensor
 
-from tensordict_consolidate.block.layout import Slab
-
-# Below this many tensors, a call for each is quicker than the two that serve a whole slab.
-_FEWEST_TO_SPLIT = 3
+from tensordict_consolidate.block.cache import recall, remember
+from tensordict_consolidate.block.layout import Layout, Slab
 
 
 @functools.lru_cache(4096)
@@ -29,18 +28,17 @@ class Views(dict[torch.dtype, Tensor]):
     """A block in each dtype that is asked for, as far as it holds whole elements of that."""
 
     def __init__(self, block: Tensor) -> None:
-        self.block, self.offset = block, block.storage_offset()
+        self.block, self.offset, self.size = block, block.storage_offset(), block.numel()
 
     def __missing__(self, dtype: torch.dtype) -> Tensor:
-        block = self.block
-        if extra := block.numel() % dtype.itemsize:
-            block = block[:-extra]
-        flat = self[dtype] = block.view(dtype) if block.numel() else block.new_empty(0, dtype=dtype)
+        block, size = self.block, self.size - self.size % dtype.itemsize
+        block = block if size == self.size else block[:size]
+        flat = self[dtype] = block.view(dtype) if size else block.new_empty(0, dtype=dtype)
         return flat
 
     def leaf(self, slab: Slab, start: int) -> Tensor:
         """Return the tensor of a slab that is at byte ``start``."""
-        dtype, shape = slab[:2]
+        dtype, shape = slab[0], slab[1]
         at = (self.offset + start) // dtype.itemsize
         return self[dtype].as_strided(shape, _strides(shape), at).data
 
@@ -51,23 +49,30 @@ class Views(dict[torch.dtype, Tensor]):
         at = (self.offset + start) // dtype.itemsize
         return self[dtype].as_strided((rows, *shape), strides, at)
 
-    def leaves(self, slabs: list[Slab]) -> list[Tensor]:
-        """Return all tensors of some slabs."""
+    def leaves(self, layout: Layout) -> list[Tensor]:
+        """Return all tensors, by number."""
         leaves: list[Tensor] = []
-        for slab in slabs:
-            dtype, shape, rows, start, _, size, step = slab
-            flat, strides, width = self[dtype], _strides(shape), dtype.itemsize
-            at = (self.offset + start) // width
-            if rows < _FEWEST_TO_SPLIT:
-                for row in range(rows):
-                    leaves.append(flat.as_strided(shape, strides, at + row * step // width).data)
-            elif size and shape and not step * shape[0] % size:
-                # The padding is a whole number of rows. This split alone gives each part its own
-                # count of writes, and is three times as quick as ``unbind``.
-                pad = (step - size) * shape[0] // size
-                lengths = ([shape[0], pad] * rows)[:-1] if pad else [shape[0]] * rows
-                joined = flat.as_strided((sum(lengths), *shape[1:]), strides, at)
-                leaves += joined.unsafe_split_with_sizes(lengths)[:: 2 if pad else 1]
+        for dtype, shape, strides, start, lengths, every in recall((Views, layout)) or _cuts(
+            layout
+        ):
+            view = self[dtype].as_strided(shape, strides, (self.offset + start) // dtype.itemsize)
+            if lengths:
+                # This split gives each part its own count of writes, and is quicker than unbind.
+                leaves += view.unsafe_split_with_sizes(lengths)[::every]
             else:
-                leaves += [leaf.data for leaf in self.stacked(slab).unbind(0)]
+                leaves.append(view.data)
         return leaves
+
+
+def _cuts(layout: Layout) -> list[tuple[Any, ...]]:
+    """Plan a view of each slab that can be split into its tensors, and of each other tensor."""
+    cuts: list[tuple[Any, ...]] = []
+    for dtype, shape, rows, start, _, size, step in layout.slabs:
+        strides = _strides(shape)
+        if rows == 1 or not (size and shape) or step * shape[0] % size:
+            cuts += [(dtype, shape, strides, start + row * step, None, 1) for row in range(rows)]
+            continue
+        pad = (step - size) * shape[0] // size  # A whole number of rows.
+        lengths = ([shape[0], pad] * rows)[:-1] if pad else [shape[0]] * rows
+        cuts.append((dtype, (sum(lengths), *shape[1:]), strides, start, lengths, 2 if pad else 1))
+    return remember((Views, layout), cuts, 2 * layout.footprint)

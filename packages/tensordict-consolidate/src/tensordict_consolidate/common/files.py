@@ -7,6 +7,7 @@ take turns, and each removes the draft that a killed one has left.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import re
@@ -201,6 +202,13 @@ def copy_access(old: PathLike, new: PathLike) -> None:
             os.setxattr(new, _ACL, os.getxattr(old, _ACL))
     if mode != stat.S_IMODE(now.st_mode):
         os.chmod(new, mode)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Take the space for a new file at once, where that makes writing it quicker."""
+    # ``os.posix_fallocate`` would write to every block of a file system that cannot do this.
+    if sys.platform == "linux" and sys.maxsize > 2**32:
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync_descriptor(descriptor: int) -> None:

@@ -212,6 +212,12 @@ def plain_alias(storage: UntypedStorage, start: int = 0, stop: int | None = None
     return torch.from_numpy(bytes_of(storage)[start:stop].numpy())
 
 
+def first_bytes(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
+    """Return the start of a mapping as one of its own. torch can move it, and leave the rest."""
+    origin = cast(MappedStorage, storage)._origin
+    return _tagged(plain_alias(storage, 0, nbytes).untyped_storage(), cast(Origin, origin))
+
+
 def map_file(
     path: str,
     nbytes: int,

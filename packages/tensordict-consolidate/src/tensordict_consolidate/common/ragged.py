@@ -10,7 +10,8 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import malformed
 from tensordict_consolidate.common.errors import KeyPath, MetadataError, brief, show_key
-from tensordict_core.backend import nested_from_buffer, nested_sizes
+
+_ROWS_AT_ONCE = 1 << 18
 
 # The dtype and the shape of a dense tensor.
 Form: TypeAlias = tuple[torch.dtype, Size]
@@ -37,23 +38,12 @@ def jagged_shape(parts: Sequence[Form], dim: object, source: object, path: KeyPa
 
 def check_jagged_rows(total: int, bounds: Sequence[Tensor], source: object, path: KeyPath) -> None:
     """Refuse offsets, and perhaps lengths, that leave ``total`` values: torch trusts them."""
-    offsets, *lengths = [part.long() for part in bounds]
-    starts, sizes = (offsets[:-1], lengths[0]) if lengths else (offsets, offsets.diff())
-    inside = ((starts >= 0) & (starts <= total)).all()
-    if not (inside and ((sizes >= 0) & (sizes <= total - offsets[:-1])).all()):
-        raise MetadataError(
-            source, f"the rows of the jagged tensor {show_key(path)} lie outside its values"
-        )
-
-
-def nested_values(nested: Tensor) -> Tensor:
-    """Return the rows of a strided nested tensor, end to end."""
-    total = int(nested_sizes(nested).prod(1).sum()) if nested.size(0) else 0
-    return nested.contiguous().values()[:total]
-
-
-def nested_over(values: Tensor, sizes: Tensor) -> Tensor:
-    """Undo ``nested_values`` without a copy. ``sizes`` is a table with the shape of each row."""
-    counts, strides = sizes.prod(1), torch.ones_like(sizes)
-    strides[:, :-1] = sizes[:, 1:].clamp_min(1).flip(1).cumprod(1).flip(1)
-    return nested_from_buffer(values, sizes, strides, counts.cumsum(0) - counts)
+    for first in range(0, max(len(bounds[0]) - 1, 1), _ROWS_AT_ONCE):
+        offsets, *lengths = [part[first : first + _ROWS_AT_ONCE + 1].long() for part in bounds]
+        sizes = lengths[0][:_ROWS_AT_ONCE] if lengths else offsets.diff()
+        starts = offsets[:-1] if lengths else offsets
+        inside = ((starts >= 0) & (starts <= total)).all()
+        if not (inside and ((sizes >= 0) & (sizes <= total - offsets[:-1])).all()):
+            raise MetadataError(
+                source, f"the rows of the jagged tensor {show_key(path)} lie outside its values"
+            )

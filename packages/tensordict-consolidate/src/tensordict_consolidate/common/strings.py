@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,9 +26,8 @@ MAX_PORTABLE_ROWS = 1 << 14
 MAX_PORTABLE_TEXT = 1 << 20
 
 _NOT_TEXT = b"\xff"
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE = 4096
 _BYTES_AT_ONCE = 4 << 20
-_ONLY_STR = frozenset({str})
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
@@ -72,7 +72,7 @@ def encode_rows(
     """
     done = 0
     for rows in _batches(cells):
-        is_text = _ONLY_STR.issuperset(map(type, rows))
+        is_text = list(map(type, rows)).count(str) == len(rows)
         if not is_text:
             rows = [encode_row(row, path, allow_pickle=allow_pickle) for row in rows]
         for start, stop, ends in _runs(_ends(rows)):
@@ -103,7 +103,7 @@ def _batches(cells: Sequence[Any] | StoredCells) -> Iterator[Sequence[Any]]:
 
 
 def _ends(rows: Sequence[Any]) -> Offsets:
-    return np.fromiter(map(len, rows), np.int64, len(rows)).cumsum()
+    return np.frombuffer(struct.pack(f"{len(rows)}q", *map(len, rows)), np.int64).cumsum()
 
 
 def _runs(ends: Offsets) -> Iterator[tuple[int, int, Offsets]]:
@@ -224,6 +224,10 @@ class StringCells(StoredCells):
     def write(self, positions: Sequence[int], values: Sequence[Any]) -> None:
         """Keep one object for each position. The buffers do not change."""
         self.held.update(zip(positions, values, strict=True))
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> list[Any]:
+        """Return the rows: no other process sees what is written here."""
+        return rows()
 
     def _bad_offsets(self) -> MetadataError:
         cause = f"the offsets of {show_key(self.path)} decrease, or lie outside its text"

@@ -26,8 +26,14 @@ from tensordict_consolidate.common.mapped import Access
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.common.strings import StringCells
-from tensordict_consolidate.formats.trailer import Read, Stored, column_spans, read_trailer
-from tensordict_consolidate.formats.writing import sums_of
+from tensordict_consolidate.formats.trailer import (
+    Read,
+    Stored,
+    column_spans,
+    read_trailer,
+    recall_message,
+    remember_message,
+)
 from tensordict_core.backend import StoredCells
 
 _BUFFER = "the buffer"
@@ -92,21 +98,17 @@ def open_block(source: Source, stored: Stored, access: Access) -> PackedBlock:
         block, columns = download.block, source.read_at
     else:
         path = name if os.path.isabs(name) else os.path.realpath(name)
-        block = map_block(source, source.identity, layout.nbytes, access, path)
+        block, whole = map_block(source, source.identity, access, path, layout.nbytes, stored.end)
         has_checksums, was_locked = stored.checksums is not None, frames[layout.root.frame].locked
         file = BackingFile(path, source.identity, False, has_checksums, was_locked)
-        columns = mapped_columns(source, stored.end if stored.version == 2 else 0, path)
+        columns = reader_of(whole)
     packed = PackedBlock(_describe(stored, columns, name, download is None), block, file, download)
     packed.check_offsets(name)
     return packed
 
 
-def mapped_columns(file: str | Source, end: int, path: str) -> Read:
-    """Map a file for its columns. The mapping of the block would not do: torch may move it."""
-    return _reader(map_block(file, None, end, "r", path).numpy().data if end else memoryview(b""))
-
-
-def _reader(view: memoryview) -> Read:
+def reader_of(view: memoryview) -> Read:
+    """Return the function that reads from a buffer, and copies nothing."""
     return lambda start, count: view[start : start + count]
 
 
@@ -139,6 +141,9 @@ class _FetchedLater(StoredCells):
 
     def write(self, positions: Sequence[int], values: Sequence[Any]) -> None:
         self._cells.write(positions, values)
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> list[Any]:
+        return rows()
 
 
 def _describe(stored: Stored, columns: Any, source: object, is_local: bool = True) -> Description:
@@ -186,8 +191,8 @@ def _checksum(read: Read, span: slice, progress: Progress) -> int:
 
 def _verify(stored: Stored, data: memoryview, read: Read, source: object) -> None:
     """Act as ``verify_data``, given the block in memory."""
-    if stored.checksums is None or sums_of(stored.head[0], data) != stored.checksums:
-        verify_data(stored, _reader(data), source)
+    if stored.checksums is None or stored.head[0].checksums(data) != stored.checksums:
+        verify_data(stored, reader_of(data), source)
     if stored.version == 2:
         _verify_columns(stored, read, source, None)
 
@@ -195,15 +200,23 @@ def _verify(stored: Stored, data: memoryview, read: Read, source: object) -> Non
 def from_bytes(data: Any, *, verify: bool | None = None, source: object = _BUFFER) -> Any:
     """Do the work of :meth:`tensordict.TensorDictBase.from_bytes`."""
     view = memoryview(data).cast("B")
-    read = _reader(view)
+    description = (verify is not False and recall_message(view)) or _read_message(
+        view, type(data) is bytes, verify, source
+    )
+    packed = PackedBlock(description, block_over(view[: description[0].nbytes]))
+    if description[0].ragged:
+        packed.check_offsets(source)
+    return packed.root()
+
+
+def _read_message(
+    view: memoryview, lasts: bool, verify: bool | None, source: object
+) -> Description:
+    read = reader_of(view)
     stored = read_trailer(read, len(view), source, is_file=False)
     if verify or (verify is None and stored.checksums is not None):
         _verify(stored, view, read, source)
-    block = block_over(view[: stored.head[0].nbytes])
-    if stored.version == 2 and type(data) is not bytes:
-        read = _reader(
-            memoryview(view[: stored.end].tobytes())
-        )  # The caller may use its buffer again.
-    packed = PackedBlock(_describe(stored, read, source), block)
-    packed.check_offsets(source)
-    return packed.root()
+        remember_message(view, stored)
+    if stored.version == 2 and not lasts:  # The caller may use its buffer again.
+        read = reader_of(memoryview(view[: stored.end].tobytes()))
+    return _describe(stored, read, source)

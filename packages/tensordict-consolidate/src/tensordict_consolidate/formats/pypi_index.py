@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
@@ -12,9 +13,8 @@ import numpy as np
 from tensordict_consolidate.block.cache import recall, remember
 from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Frame, Layout, Tree
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.classes import class_in, tensorclass_text
 from tensordict_consolidate.common.errors import ForeignDataError, KeyPath, LimitError, brief
-from tensordict_core.backend import Kind
+from tensordict_core.backend import Kind, class_name
 
 MAX_STACKED_OBJECTS = 10_000_000
 
@@ -56,6 +56,13 @@ def read_index(index: Any, nbytes: int, source: object) -> dict[str, Any]:
     tree = reader.container(index, (), None)
     tables = {"frames": reader.frames, "slabs": reader.slabs, "objects": reader.objects}
     return {"nbytes": nbytes, "tree": tree, "end": reader.end, **tables}
+
+
+def _class_text(cls: Any) -> str:
+    """The PyPI release stores the ``repr`` of a tensorclass, and no other class."""
+    return (
+        f"<class '{class_name(cls)}'>" if getattr(cls, "_is_tensorclass", False) else "TensorDict"
+    )
 
 
 def _attributes(frame: Frame) -> str:
@@ -107,7 +114,7 @@ class _Writer:
             head, starts = f'["{dtype}",{list(shape)},', [start + row * step for row in range(rows)]
             self.records += [f"{head}{at},{at + step},{step - size}]" for at in starts]
         self.attributes = list(map(_attributes, frames))
-        self.classes = [quoted(tensorclass_text(frame.cls) or "TensorDict") for frame in frames]
+        self.classes = [quoted(_class_text(frame.cls)) for frame in frames]
 
     def pieces(self) -> list[bytes]:
         """Return the index, in which every second piece is the position of objects to put there."""
@@ -200,10 +207,11 @@ class _Reader:
             members = self.numbered(nested, path) if nested else []
             trees = [self.container(member, (*path, at), None) for at, member in members]
             return [Kind.LAZY, frame, dim, name, trees]
-        if cls != "TensorDict" and not class_in(cls):
+        typed = re.fullmatch("<class '(.+)'>", cls)
+        if cls != "TensorDict" and not typed:
             raise self.bad(path, f"{brief(cls, 200)} is not a kind of container")
         size, names, device = (attributes.get(f) for f in ("batch_size", "names", "device"))
-        frame = self.frame(size, names or None, device, locked, class_in(cls))
+        frame = self.frame(size, names or None, device, locked, typed and typed[1])
         entries = [
             (key, self.column(Kind.OBJECT, *self.object_record(record, (*path, key))))
             for key, record in objects.items()

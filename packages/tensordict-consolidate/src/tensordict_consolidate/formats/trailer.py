@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from tensordict_consolidate.block import document
+from tensordict_consolidate.block.cache import recall, remember
 from tensordict_consolidate.block.layout import Description
 from tensordict_consolidate.common import checks
 from tensordict_consolidate.common.checksums import altered_metadata, crc32
@@ -39,6 +40,7 @@ OFFSET_BYTES = 8
 _MARK = b"\t\n\t\n"
 # The CRC-32 of the metadata, the version, the length of the description, and the magic number.
 _FOOTER = struct.Struct("<IIQ8s")
+_LAST = b',"crc":%d,"offset":%d}'
 # Room for the digits of any position.
 _DIGITS = 20
 
@@ -73,7 +75,7 @@ class Trailer:
                 self.records.append(None)
             else:
                 self.records.append(document.write_values(description, at))
-        self.version = 1 if {list}.issuperset(map(type, self.records)) else 2
+        self.version = 2 if objects and not {list}.issuperset(map(type, self.records)) else 1
         room = checks.MAX_METADATA_BYTES - len(_MARK)
         index = write_index(description, room) if self.version == 1 else refusal("string columns")
         self.index = index + _MARK
@@ -98,12 +100,23 @@ class Trailer:
             self.records[at] = record | {"checksums": [text_sum, offsets_sum]}
             self.end = column_spans(record)[1].stop
 
-    def finish(self, sums: list[int] | None, size: int = 0) -> tuple[int, bytes]:
-        """Return where the rest starts, and its bytes, for a file of at least ``size`` bytes."""
-        layout = self.description.layout
+    def finish(self, sums: list[int] | None, size: int = 0, crc: Any = None) -> tuple[int, bytes]:
+        """Return where the rest starts, and its bytes.
+
+        Args:
+            sums: The checksum of each tensor.
+            size: The least size of the file.
+            crc: The checksum of the whole block, which spares a reader all the others.
+        """
         records = document.as_json(self.records) if self.records else b"[]"
-        checksums = b"null" if sums is None else layout.checksums_text % tuple(sums)
-        text = b'%b,"objects":%b,"checksums":%b,"offset":' % (self.head, records, checksums)
+        checksums = b"null" if sums is None else self.description[0].checksums_text % tuple(sums)
+        whole = b"" if crc is None else b',"crc":%d' % crc
+        text = b'%b,"objects":%b,"checksums":%b%b,"offset":' % (
+            self.head,
+            records,
+            checksums,
+            whole,
+        )
         offset, last = self.end, b"%d}" % self.end
         spare = size - (
             offset + len(text) + len(last) + _FOOTER.size + len(self.index) + LENGTH.size
@@ -198,6 +211,34 @@ def read_trailer(read: Read, size: int, source: object, is_file: bool = True) ->
             raise checks.malformed(source, (), "it does not have one checksum for each tensor")
         sums = list(itertools.chain.from_iterable(sums))
     return Stored(head, records, sums, version, end, size)
+
+
+def remember_message(view: memoryview, stored: Stored) -> None:
+    """Note a valid message of tensors alone, so that ``recall_message`` knows the like of it."""
+    layout, frames = stored.head
+    start = len(view) - LENGTH.size - LENGTH.unpack(view[-LENGTH.size :])[0]
+    head = view[layout.nbytes : start].tobytes().partition(document.OBJECTS)[0]
+    if stored.version == 1 and not layout.objects and recall(head) is stored.head:
+        size = len(view) - layout.nbytes + layout.footprint + document.FRAME_BYTES * len(frames)
+        known = Description(layout, frames, []), head + document.OBJECTS
+        remember((MAGIC, view[start:].tobytes()), known, size)
+
+
+def recall_message(view: memoryview) -> Description | None:
+    """Return the description of an intact message that is laid out as one seen before."""
+    start = len(view) - LENGTH.size - int.from_bytes(view[-LENGTH.size :], "little")
+    known = recall((MAGIC, view[start:].tobytes())) if start > 0 else None
+    if known is None:
+        return None
+    description, head = known
+    nbytes = description[0].nbytes
+    text, footer = view[nbytes : start - _FOOTER.size].tobytes(), view[start - _FOOTER.size : start]
+    is_intact = (
+        text.startswith(head)
+        and text.endswith(_LAST % (crc32(view[:nbytes]), nbytes))
+        and _FOOTER.unpack(footer) == (crc32(view[start:-8], crc32(text)), 1, len(text), MAGIC)
+    )
+    return description if is_intact else None
 
 
 def _read_foreign(

@@ -18,14 +18,15 @@ from typing import Any, BinaryIO
 
 from torch import Tensor
 
+from tensordict_consolidate.block.capture import capture, check_sources
 from tensordict_consolidate.block.filling import copying, gather, pieces_of, split_evenly, wait_for
-from tensordict_consolidate.block.layout import Description, Layout, Slab
+from tensordict_consolidate.block.layout import PADDING, Description, Layout, Slab
 from tensordict_consolidate.block.memory import allocate
 from tensordict_consolidate.block.packed import taken_apart
 from tensordict_consolidate.block.views import Views
 from tensordict_consolidate.common.checksums import crc32
-from tensordict_consolidate.common.dtypes import ALIGNMENT, aligned, byte_view
-from tensordict_consolidate.common.files import drafting, replacing, sync_descriptor
+from tensordict_consolidate.common.dtypes import aligned, byte_view
+from tensordict_consolidate.common.files import drafting, replacing, reserve, sync_descriptor
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.sources import open_source
 from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
@@ -34,9 +35,10 @@ from tensordict_consolidate.formats.trailer import DETOUR, LENGTH, MAGIC, Traile
 from tensordict_core import TensorCollection
 
 _BUFFER_BYTES = 64 << 10
+_TEXT_BUFFER_BYTES = 4 << 20
 # What was just summed is still in the processor's cache when it is written.
-_SUMMED_BYTES = 256 << 10
-_PADDING = [bytes(size) for size in range(ALIGNMENT)]
+_SUMMED_BYTES = 2 << 20
+_SMALL_MESSAGE_BYTES = 256 << 10
 
 
 def _pieces(layout: Layout) -> list[Slab]:
@@ -69,12 +71,7 @@ def _chunks(pieces: Iterable[Slab], leaves: Any, sums: list[int] | None) -> Iter
                 for at in range(0, len(data), _SUMMED_BYTES):
                     sums[number] = crc32(part := data[at : at + _SUMMED_BYTES], sums[number])
                     yield part
-            yield _PADDING[step - size]
-
-
-def sums_of(layout: Layout, block: memoryview) -> list[int]:
-    """Return the checksum of each tensor of a block."""
-    return list(map(crc32, map(block.__getitem__, layout.spans)))
+            yield PADDING[step - size]
 
 
 def _data(layout: Layout, data: Any, checksum: bool) -> tuple[Iterable[Any], list[int] | None]:
@@ -85,17 +82,33 @@ def _data(layout: Layout, data: Any, checksum: bool) -> tuple[Iterable[Any], lis
     if not checksum:
         return chunks_of(data), None
     block = byte_view(data)
-    return [block], sums_of(layout, block)
+    return [block], layout.checksums(block)
 
 
 def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> bytes:
     """Do the work of :meth:`tensordict.TensorDictBase.to_bytes`."""
-    description, data = taken_apart(td)
+    description, data = capture(td) if td._packed is None else taken_apart(td)
+    layout, found = description.layout, None
+    if type(data) is list and layout.nbytes <= _SMALL_MESSAGE_BYTES:
+        found = _small(layout, data, checksum)
+    if found is None and type(data) is list:
+        check_sources(layout, data)
     trailer = Trailer(description, portable)
-    chunks, sums = _data(description.layout, data, checksum)
-    chunks = [*chunks, *(trailer.columns() if trailer.version == 2 else ())]
-    chunks.append(trailer.finish(sums)[1])
-    return b"".join(chunks)
+    chunks, sums = found or _data(layout, data, checksum)
+    columns = trailer.columns() if trailer.version == 2 else ()
+    crc = crc32(chunks[0]) if found and checksum else None
+    return b"".join([*chunks, *columns, trailer.finish(sums, 0, crc)[1]])
+
+
+def _small(layout: Layout, leaves: list[Tensor], checksum: bool) -> Any:
+    """Act as ``_data`` with no Python call for each leaf, if NumPy shows them as they lie."""
+    parts = layout.padded.copy()
+    try:
+        parts[::2] = map(Tensor.numpy, map(leaves.__getitem__, parts[::2]))
+        block = b"".join(parts)
+    except (RuntimeError, TypeError):
+        return None
+    return [block], layout.checksums(memoryview(block)) if checksum else None
 
 
 def write_consolidated(
@@ -160,12 +173,15 @@ def _write(
 ) -> None:
     layout = trailer.description.layout
     chunks, sums = _data(layout, data, checksum)
-    with open(path, "r+b", buffering=_BUFFER_BYTES) as file:
+    # Text comes in small pieces. Large writes give large pages, in which rows are found sooner.
+    with open(path, "r+b", _BUFFER_BYTES if trailer.version == 1 else _TEXT_BUFFER_BYTES) as file:
         if old_size := file.seek(0, os.SEEK_END):
             # The length is cleared first and written last, so an interrupted write is refused.
             file.seek(max(old_size - LENGTH.size, 0))
             file.write(bytes(LENGTH.size))
             file.truncate(max(old_size, layout.nbytes + LENGTH.size))
+        elif layout.nbytes > _SUMMED_BYTES:
+            reserve(file.fileno(), layout.nbytes)
         if num_threads > 1 and not isinstance(data, Tensor):
             _write_on_threads(path, _pieces(layout), data, sums, num_threads)
         else:

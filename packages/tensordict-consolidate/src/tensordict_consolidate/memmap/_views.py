@@ -13,8 +13,7 @@ from torch import Size, Tensor, UntypedStorage
 
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.mapped import MappedStorage
-from tensordict_consolidate.common.ragged import nested_over
-from tensordict_core.backend import nested_sizes
+from tensordict_core.backend import nested_over, nested_sizes
 
 # The shape of a dense tensor, or a table with the shape of each row of a nested tensor.
 Shape = Size | Tensor

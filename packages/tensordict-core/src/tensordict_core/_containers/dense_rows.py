@@ -6,7 +6,7 @@ equal.
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Size, Tensor
@@ -46,6 +46,8 @@ class DenseRows(DenseStorage):
                 length = len(range(old[0])[index])
             elif index.ndim != 1:
                 return None
+            elif self._packed and (rows := self._packed.take(self, index)) is not None:
+                return cast(Self, rows)
             else:
                 if index.dtype is torch.bool and index.shape[0] == old[0]:
                     index = index.nonzero().view(-1)

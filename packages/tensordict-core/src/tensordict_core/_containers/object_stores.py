@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any
 
@@ -55,6 +55,15 @@ class FixedCells(StoredCells):
     def check_spread(self, count: int, values: Sequence[Any]) -> None:
         """Refuse."""
         raise RuntimeError(self._reason)
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> Cells:
+        """Return the rows. They stay fixed in a process that gets the same tensors."""
+        return _SentFixedCells(rows(), self._reason) if to_process else rows()
+
+
+class _SentFixedCells(FixedCells):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FixedCells, (self._cells, self._reason)
 
 
 class _Process:
@@ -188,6 +197,10 @@ class SharedCells(StoredCells):
         if not self._heap.is_private():
             super().check_spread(count, values)
         _pickles(values)
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> Cells | None:
+        """Return the rows, unless another process is to share them."""
+        return None if to_process else rows()
 
     def spread(self, count: int) -> StoredCells:
         """Return ``count`` cells that hold the only object of these."""

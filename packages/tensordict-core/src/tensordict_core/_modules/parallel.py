@@ -91,7 +91,7 @@ def _over(entry: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(entry, Tensor):
         return next(tensors)
     if not is_branch(entry) or entry._remote:
-        if any([next(tensors) is not leaf for leaf in _held(entry)]):  # noqa: C419
+        if any([next(tensors) is not leaf for leaf in _held(entry)]):
             raise TypeError("FSDP cannot cast a view of some rows. Call its to_tensordict() first.")
         return entry
     old = entry._parts()

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Collection, ItemsView, Iterator, MutableMapping, ValuesView
+from collections.abc import Collection, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from typing import Any, Protocol
 
 from torch.compiler import is_dynamo_compiling
@@ -102,6 +102,9 @@ class PendingEntries(MutableMapping[str, Entry]):
 
     def __delitem__(self, key: str) -> None:
         del self._all()[key]
+
+    def keys(self) -> KeysView[str]:
+        return self._all().keys()  # ``dict(entries)`` asks so, and then reads each of them.
 
     def items(self) -> ItemsView[str, Entry]:
         return self._all().items()

@@ -58,6 +58,12 @@ class Packed(Protocol):
     def clone(self, root: Any) -> Any | None:
         """Return ``root.clone()``, or ``None`` if it has no quicker way."""
 
+    def take(self, root: Any, index: Tensor) -> Any | None:
+        """Return ``root[index]``, or ``None`` if it has no quicker way."""
+
+    def put(self, root: Any, index: Tensor, source: Any) -> bool:
+        """Do ``root[index] = source`` and return true, unless it has no quicker way."""
+
     def runs(self, others: Sequence[Packed]) -> list[list[Tensor]] | None:
         """Return one flat tensor per dtype, for this block and then for each of ``others``.
 

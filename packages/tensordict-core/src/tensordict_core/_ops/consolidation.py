@@ -205,7 +205,7 @@ class Consolidation(Admission):
     @classmethod
     def _adopt_block(cls, loaded: Any) -> Self:
         """Give a loaded root this class. It stays consolidated if it keeps its tensors."""
-        adopted = cls._adopt(loaded)
+        adopted: Self = cls._adopt(loaded)
         if adopted._packed is None and loaded._packed is not None:
             loaded._packed.hand_over(adopted)
-        return cast(Self, adopted)
+        return adopted

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias, overload
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.compiler import is_compiling
 
 from tensordict_core._arguments import check_tensor
 from tensordict_core._first_class_dims import bound_to_dims
@@ -159,6 +160,9 @@ class Indexing(Listing):
     def _write_rows(
         self, index: Any, value: Any, may_add: bool, non_blocking: bool = False
     ) -> None:
+        block = self._packed
+        if block and type(index) is Tensor and not is_compiling() and block.put(self, index, value):
+            return
         rows = parse_index(index, self._batch_size)
         if type(value) is not type(self) or value._batch_size != rows.size:
             value = self._rows_from(value, rows)

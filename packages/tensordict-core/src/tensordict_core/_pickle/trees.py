@@ -33,11 +33,15 @@ def is_torch_save(protocol: Any) -> bool:
 
     A checkpoint holds values. Any other pickle may refer to a file or a server.
     """
+    return bool(protocol <= _TORCH_SAVE_PROTOCOL or _pickling_module() == "torch.serialization")
+
+
+def _pickling_module() -> str | None:
+    """Return the name of the module that has called the pickler."""
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith("tensordict_"):
         frame = frame.f_back
-    caller = frame and frame.f_globals.get("__name__")
-    return bool(protocol <= _TORCH_SAVE_PROTOCOL or caller == "torch.serialization")
+    return frame and frame.f_globals.get("__name__")  # type: ignore[no-any-return]
 
 
 def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
@@ -241,9 +245,12 @@ def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
     cls = next(base for base in type(column).__mro__ if "[" not in base.__name__)
     layout = (tuple(column._batch_size), column._device, column._names)
     kind = name_of_class(cls, protocol)
-    if protocol <= _TORCH_SAVE_PROTOCOL or isinstance(column._own_cells(), list):
-        cells = [column.data] if column._is_shared_object else column._flat()
-        return rebuild_objects, (kind, cells, layout)
+    rows = (lambda: [column.data]) if column._is_shared_object else column._flat
+    if protocol <= _TORCH_SAVE_PROTOCOL or isinstance(cells := column._own_cells(), list):
+        return rebuild_objects, (kind, rows(), layout)
+    to_process = _pickling_module() == "multiprocessing.reduction"
+    if (chosen := cells.for_pickle(rows, to_process)) is not None:
+        return rebuild_objects, (kind, chosen, layout)
     if not column._is_shared_object:
         return rebuild_stored_objects, (kind, column._cells, layout, {"_rows": column._rows})
     if column._origin is None:
