@@ -141,7 +141,7 @@ def test_the_limits_hold_for_readers_and_writers(monkeypatch):
     assert stored.from_bytes(deepest.to_bytes())[("n",) * 100 + ("x",)].shape == (1,)
     with pytest.raises(stored.TooDeepError):
         TensorDict(n=deepest).consolidate()
-    content = robot().to_bytes()
+    content = robot().to_bytes(checksum=False)
     monkeypatch.setattr(checks, "MAX_METADATA_BYTES", 100)
     with pytest.raises(stored.LimitError, match="limit is 100"):
         stored.from_bytes(content)

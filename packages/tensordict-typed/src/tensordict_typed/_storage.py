@@ -213,7 +213,7 @@ class NotATensorDictError(RuntimeError, TypeError):
 
 
 def _is_stored(source: Any) -> bool:
-    return source._remote or source._directory is not None or source._packed is not None
+    return source._remote or source._directory is not None or source.is_consolidated()
 
 
 def _plain_value(source: Any, name: str) -> Any:
