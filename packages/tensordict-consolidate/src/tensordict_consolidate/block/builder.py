@@ -15,12 +15,11 @@ from tensordict_consolidate.block.views import Views
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.mapped import plain_alias
 from tensordict_consolidate.common.ragged import check_jagged_rows
-from tensordict_core import TensorDict
+from tensordict_core import TensorCollection, TensorDict
 from tensordict_core.backend import (
     FixedCells,
     Kind,
     Level,
-    Node,
     PendingEntries,
     build,
     find_class,
@@ -112,7 +111,7 @@ class Builder:
             child = self.pending_level(part, held)
         else:
             child = outside_modes(self.block, self.entry, part, None, held)
-        if held and isinstance(child, Node):
+        if held and isinstance(child, TensorCollection):
             child._lock(pending.level)
         return child
 
@@ -122,7 +121,7 @@ class Builder:
         held = level is not None and level._locked
         children: list[Any] = outside_modes(self.block, self._children, pending.parts, held)
         for child in children if held else ():
-            if type(child) is not Tensor and isinstance(child, Node):
+            if type(child) is not Tensor and isinstance(child, TensorCollection):
                 child._lock(pending.level)
         return children
 

@@ -52,7 +52,7 @@ def layout_text(layout: Layout) -> bytes:
         slabs = [(str(dtype), shape, rows, start) for dtype, shape, rows, start, *_ in layout.slabs]
         text = as_json({"slabs": slabs, "tree": layout.tree(layout.root)})[1:-1]
         remember(layout, text, len(text) + layout.footprint)
-    return text  # type: ignore[no-any-return]
+    return text
 
 
 def write_head(layout: Layout, frames: tuple[Frame, ...]) -> bytes:
@@ -82,7 +82,7 @@ def write_head(layout: Layout, frames: tuple[Frame, ...]) -> bytes:
             layout_text(layout),
         )
         remember((layout, frames), head, len(head) + layout.footprint + FRAME_BYTES * len(frames))
-    return head  # type: ignore[no-any-return]
+    return head
 
 
 def read_head(head: bytes, source: object) -> Head:
@@ -94,7 +94,7 @@ def read_head(head: bytes, source: object) -> Head:
     if (known := recall(head)) is None:
         layout, frames = known = read_document(checks.parse_json(head + b"}", source), source)
         remember(head, known, len(head) + layout.footprint + FRAME_BYTES * len(frames))
-    return known  # type: ignore[no-any-return]
+    return known
 
 
 def parse(text: bytes, source: object) -> tuple[Head, dict[str, Any]]:

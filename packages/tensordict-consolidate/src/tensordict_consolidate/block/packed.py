@@ -218,7 +218,7 @@ class PackedBlock(Builder):
         found = self._current(root)
         return found and PackedBlock(with_own_cells(found[0]), found[1].pin_memory()).root()
 
-    def clone(self, root: TensorCollection) -> Any | None:
+    def clone(self, root: Any) -> Any | None:
         """Return a clone by one copy of the block, or ``None`` if that would not be quicker."""
         layout = self.layout
         if (

@@ -55,7 +55,7 @@ class PickleRefusedError(FormatError):
 
 
 class UnknownClassError(FormatError):
-    """The data names a class that this process has not defined."""
+    """No reader raises this: a level whose class is not defined loads as a plain container."""
 
 
 class UnstorableError(TypeError, RuntimeError):

@@ -93,6 +93,7 @@ def open_block(source: Source, stored: Stored, access: Access) -> PackedBlock:
     """Return the block of a file, from which its tensordict can be made."""
     layout, frames = stored.head
     name, file, download = source.name, None, None
+    columns: Read
     if source.path is None:
         download = Download(source, layout.nbytes)
         block, columns = download.block, source.read_at

@@ -88,7 +88,7 @@ class Trailer:
             with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as offsets:
                 offsets.write(bytes(OFFSET_BYTES))
                 for ends, text in encode_rows(objects[at], layout.objects[at][0]):
-                    offsets.write(ends.astype("<i8", copy=False))
+                    offsets.write(ends.astype("<i8", copy=False).data)
                     size, text_sum = size + len(text), crc32(text, text_sum)
                     yield text
                 yield bytes(-size % ALIGNMENT)

@@ -96,7 +96,7 @@ def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> 
     trailer = Trailer(description, portable)
     chunks, sums = found or _data(layout, data, checksum)
     columns = trailer.columns() if trailer.version == 2 else ()
-    crc = crc32(chunks[0]) if found and checksum else None
+    crc = crc32(found[0][0]) if found and checksum else None
     return b"".join([*chunks, *columns, trailer.finish(sums, 0, crc)[1]])
 
 
