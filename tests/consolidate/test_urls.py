@@ -1,4 +1,4 @@
-"""HDF5 and safetensors files that are read through fsspec, by byte ranges."""
+"""HDF5, safetensors and table files that are read through fsspec, by byte ranges."""
 
 import http.server
 import pickle
@@ -105,3 +105,20 @@ def test_data_in_other_files_is_not_looked_for(url_of, tmp_path):
         for key in ("linked", "apart"):
             with pytest.raises(FormatError, match=f"'{key}'.*(another|external) file"):
                 stored[key]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "csv", "json"])
+def test_tables_open(url_of, tmp_path, kind):
+    td = TensorDict(x=torch.arange(3), s=NonTensorStack(*"abc"), batch_size=[3])
+    td.consolidate(block := str(tmp_path / "a.td"))
+    assert main(["convert", block, str(tmp_path / f"a.{kind}")]) == 0
+    assert main(["verify", url := url_of(f"a.{kind}")]) == main(["diff", block, url]) == 0
+    if kind != "arrow":
+        assert content(getattr(TensorDict, f"from_{kind}")(url)) == content(td)
+
+
+def test_only_the_wanted_columns_travel(server, tmp_path):
+    td = TensorDict(x=torch.rand(4000, 256), y=torch.arange(4000), batch_size=[4000])
+    td.to_parquet(tmp_path / "a.parquet")
+    assert TensorDict.from_parquet(f"{server.url}/a.parquet", columns=["y"])["y"].equal(td["y"])
+    assert 0 < server.sent < td["x"].nbytes / 20
