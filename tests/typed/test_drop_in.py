@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from tensordict import TensorClass, TensorDict, TypedTensorDict, from_dataclass
+from tensordict import TensorClass, TensorDict, TypedTensorDict, dense_stack_tds, from_dataclass
 
 
 class Sample(TensorClass):
@@ -114,3 +114,16 @@ def test_flatten_gives_a_new_tree_even_with_nothing_to_merge(make_in_memory):
     flat = container.flatten()
     assert flat is not container and flat.names == container.names
     assert flat["x"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("features", "mean"), [((), (1,)), ((3,), (1, 3)), ((3,), (1,))])
+def test_statistics_without_a_batch_size_add_no_dimension(features, mean):
+    x, mean = torch.rand(5, *features), torch.rand(mean)
+    step, statistics = Step(x=x.clone(), batch_size=[5]), TensorDict(x=mean)
+    assert torch.equal((step - statistics).x, x - mean)
+    assert torch.equal(step.sub_(statistics).x, x - mean)
+
+
+def test_dense_stack_tds_returns_what_is_dense_already():
+    dense = sample()
+    assert dense_stack_tds(dense) is dense

@@ -61,13 +61,16 @@ def dense_stack_tds(td_list: Any, dim: int | None = None) -> Any:
     """Stack tensordicts densely where they agree. Lazy stacks inside them stay lazy.
 
     Args:
-        td_list: A list of tensordicts, or a lazy stack, whose members are then stacked.
+        td_list: A list of tensordicts, or a lazy stack, whose members are then stacked. A
+            tensordict that is dense already is returned.
         dim: Where the new dimension goes. A lazy stack has its own.
 
     Raises:
         ValueError: If a list comes without ``dim``.
     """
-    if isinstance(td_list, Node) and td_list._stack_dim is not None:
+    if isinstance(td_list, Node):
+        if td_list._stack_dim is None:
+            return td_list
         td_list, dim = td_list._members(), td_list._stack_dim
     if dim is None:
         raise ValueError("dense_stack_tds needs dim, unless it is given a lazy stack.")

@@ -288,7 +288,10 @@ def _column(node: Any, operand: Any, leaves: list[Tensor]) -> Any:
         other: Any = operand
         if size and other._batch_size != size:
             other = other._filling(size, node)
+        before = leaves.copy()
         match(node, other, leaves, found)
+        if size and not operand._batch_size:
+            _drop_added_ones(before, leaves, found)
     elif _is_per_row(operand):
         spread(node, operand[(None,) * (len(size) - operand.ndim)], leaves, found)
     elif isinstance(operand, Leading) and operand.rows.ndim:
@@ -296,6 +299,13 @@ def _column(node: Any, operand: Any, leaves: list[Tensor]) -> Any:
     else:
         return operand.rows if isinstance(operand, Leading) else operand
     return found
+
+
+def _drop_added_ones(before: list[Tensor], leaves: list[Tensor], found: list[Tensor]) -> None:
+    """Restore the shape of each leaf that gained only dimensions of size 1 from its partner."""
+    for at, (old, leaf, partner) in enumerate(zip(before, leaves, found, strict=True)):
+        if leaf.ndim > old.ndim and all([n in (1, m) for n, m in zip(partner.shape, leaf.shape)]):
+            leaves[at], found[at] = old, partner.expand(leaf.shape).reshape(old.shape)
 
 
 def _first_of_each(leaves: list[Tensor], columns: list[Any]) -> list[int] | None:
