@@ -19,6 +19,7 @@ from tensordict_core._arguments import NO_BATCH
 from tensordict_core._dtensor import is_dtensor, spread_like
 from tensordict_core._errors import blame
 from tensordict_core._modules.weights import (
+    goes_in_as_it_is,
     obstacle_to_copy,
     off_file,
     same_memory,
@@ -62,6 +63,7 @@ class Swap:
         # Values and addresses cannot be read in a graph or under a transform.
         self._eager = not self._compiling and not in_transform()
         self._inspects = self._eager and not gives_back
+        self._swaps_plainly = self._preserve and self._eager
         self._slots: list[Slot] = []
         self._orders: list[tuple[Table, list[str]]] = []
         self._special: list[nn.Module] = []
@@ -84,9 +86,14 @@ class Swap:
         if FSDP_MARK in module.__dict__:
             self._check_sharded(tree, module)
         parameters, buffers, children = module_tables(module)
-        before = {}
+        before, taken = {}, self._taken
         for key, new in tree._entries().items():
-            if not isinstance(new, Node):
+            old = parameters.get(key) if self._swaps_plainly else None
+            if type(old) is Parameter and id(old) not in taken and goes_in_as_it_is(new, old):
+                # The usual case, which the next branch would serve too, only slower.
+                before[key], taken[id(old)] = old, (new, new, above + (key,))  # noqa: RUF005
+                self._slots.append((parameters, parameters, key, old, new, tree))
+            elif not isinstance(new, Node):
                 if key in parameters:
                     source = parameters
                 else:
@@ -108,9 +115,8 @@ class Swap:
                 except Exception as error:
                     blame(error, key)
                     raise
-        if isinstance(module, Node) or len(before) != len(parameters) + len(buffers) + len(
-            children
-        ):
+        names = len(parameters) + len(buffers) + len(children)
+        if len(before) != names or isinstance(module, Node):
             self._partial.append((module, before))
         if isinstance(module, (nn.RNNBase, LazyModuleMixin)):
             self._special.append(module)

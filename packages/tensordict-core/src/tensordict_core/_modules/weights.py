@@ -39,14 +39,27 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     )
 
 
+def goes_in_as_it_is(new: Tensor, old: Parameter) -> bool:
+    """Tell quickly whether a leaf needs neither a copy nor a wrapper to replace a parameter."""
+    kind = type(new)
+    if kind is Parameter:
+        fits = new.requires_grad == old.requires_grad
+    else:
+        fits = kind is Tensor and new.requires_grad
+    return fits and not _writes_through(new)
+
+
+def _writes_through(leaf: Tensor) -> bool:
+    return leaf.layout is torch.strided and getattr(leaf.untyped_storage(), "writes_through", False)
+
+
 def off_file(leaf: Tensor) -> Tensor:
     """Return ``leaf``, or a copy if a write to it would change a file. Gradients reach ``leaf``."""
     if isinstance(leaf, UninitializedTensorMixin):
         return leaf
     if getattr(leaf, "_is_memmap", False):
         leaf = leaf.as_subclass(Tensor)
-    data = leaf.values() if leaf.layout is torch.jagged else leaf
-    if data.layout is torch.strided and getattr(data.untyped_storage(), "writes_through", False):
+    if _writes_through(leaf.values() if leaf.layout is torch.jagged else leaf):
         with torch.enable_grad():
             return leaf.clone()
     return leaf

@@ -44,8 +44,10 @@ class Mapped:
 
     def rebuilt(self, child: Any) -> Any:
         """Return the container, changed as its stand-in was."""
+        if type(child) is not int:
+            return self._following(child)
         # vmap also builds the tree over numbers, which it only counts.
-        return as_asked_by_vmap(child, self) if type(child) is int else self._following(child)
+        return child if type(self) is Argument else as_asked_by_vmap(child, self)
 
     def _following(self, child: Any) -> Any:
         return child
