@@ -186,6 +186,11 @@ def test_vmap_returns_a_container_that_depends_on_no_row(out_dim):
         vmap(lambda td: td, out_dims=None)(sample(2))
 
 
+def test_vmap_returns_no_unbatched_entry_that_depends_on_the_row():
+    with pytest.raises(RuntimeError, match="'gain'"):
+        vmap(lambda td: td.set("gain", UnbatchedTensor(td["x"])))(sample(2))
+
+
 def test_vmap_over_a_container_without_tensors():
     got = vmap(lambda td: td.set("x", torch.ones(td.shape)), 1)(TensorDict(batch_size=[2, 3]))
     assert_holds(got, TensorDict(x=torch.ones(3, 2), batch_size=[3, 2]))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree
+from torch.utils import _contextlib, _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils import collate
 
@@ -64,6 +64,8 @@ _PURPOSES = {
     "_flatten_chunks_output": "chunk",
     "jacfwd.<locals>.wrapper_fn": "tangents",
 }
+# Takes what makes a context, and a function or a generator function to run inside of one.
+context_decorator: Callable[..., Any] = _contextlib.context_decorator
 tree_map: Callable[..., Any] = _pytree.tree_map
 register_pytree_node: Callable[..., None] = _pytree.register_pytree_node
 pytree_nodes: dict[type, Any] = _pytree.SUPPORTED_NODES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
@@ -53,6 +53,13 @@ class TensorDict(DenseTree):
         >>> td[1:3]["meta", "id"]
         tensor([1, 2])
     """
+
+    if not TYPE_CHECKING:
+        # In every call, compiled code checks each class that lies between this one and a member
+        # that it used. So the members that most operations pass through are found here.
+        _like, _rebuild, _parts = DenseTree._like, DenseTree._rebuild, DenseTree._parts
+        _map, _rebatch, _index = DenseTree._map, DenseTree._rebatch, DenseTree._index
+        _is_objects, _remote, _stack_dim, copy = False, False, None, DenseTree.copy
 
     @rebuilds_for_torch
     def __init__(

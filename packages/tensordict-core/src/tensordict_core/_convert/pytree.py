@@ -109,7 +109,8 @@ def _container(form: dict[str, Any], items: dict[Any, Any]) -> Any:
     if base is deque:
         return kind(items.values(), form.get("maxlen"))
     if kind is tuple and form.get("order"):
-        kind = namedtuple(name.rpartition(".")[2], list(items), rename=True)  # type: ignore[misc]
+        make: Any = namedtuple
+        kind = make(name.rpartition(".")[2], list(items), rename=True)
     return kind(*items.values()) if hasattr(kind, "_fields") else kind(list(items.values()))
 
 

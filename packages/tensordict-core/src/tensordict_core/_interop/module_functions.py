@@ -28,20 +28,4 @@ def from_module(
     return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
 
 
-def from_modules(
-    *modules: nn.Module,
-    as_module: bool = False,
-    lock: bool = True,
-    use_state_dict: bool = False,
-    lazy_stack: bool = False,
-    expand_identical: bool = False,
-) -> TensorDictBase:
-    """Act as :meth:`TensorDict.from_modules`."""
-    return TensorDict.from_modules(
-        *modules,
-        as_module=as_module,
-        lock=lock,
-        use_state_dict=use_state_dict,
-        lazy_stack=lazy_stack,
-        expand_identical=expand_identical,
-    )
+from_modules = TensorDict.from_modules

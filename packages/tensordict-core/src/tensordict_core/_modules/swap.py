@@ -88,7 +88,7 @@ class Swap:
         parameters, buffers, children = module_tables(module)
         before, taken = {}, self._taken
         for key, new in tree._entries().items():
-            old = parameters.get(key) if self._swaps_plainly else None
+            old = parameters[key] if self._swaps_plainly and key in parameters else None
             if type(old) is Parameter and id(old) not in taken and goes_in_as_it_is(new, old):
                 # The usual case, which the next branch would serve too, only slower.
                 before[key], taken[id(old)] = old, (new, new, above + (key,))  # noqa: RUF005

@@ -56,12 +56,12 @@ def _writes_through(leaf: Tensor) -> bool:
 def off_file(leaf: Tensor) -> Tensor:
     """Return ``leaf``, or a copy if a write to it would change a file. Gradients reach ``leaf``."""
     if isinstance(leaf, UninitializedTensorMixin):
-        return leaf
+        return leaf  # type: ignore[no-any-return]
     if getattr(leaf, "_is_memmap", False):
         leaf = leaf.as_subclass(Tensor)
     if _writes_through(leaf.values() if leaf.layout is torch.jagged else leaf):
         with torch.enable_grad():
-            return leaf.clone()
+            return torch.clone(leaf)
     return leaf
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._pytree.layout import Kept, Layout
 from tensordict_core._torch_private import (
     UninitializedTensorMixin,
@@ -42,7 +42,7 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
     shapes: list[Size | None] = []
     children, fixed = [], {}
     for key, value in entries.items():
-        if (type(value) is Tensor or type(value) is Parameter) and not value.is_nested:
+        if type(value) in ORDINARY and not value.is_nested:
             children.append(value)
             shapes.append(value.shape)
             continue
@@ -64,8 +64,8 @@ def flatten(node: Any) -> tuple[list[Any], Layout]:
 
 def shape_of(child: Any) -> Size | None:
     """Return the shape with which a child has to fit the batch size, if it has one."""
-    if (type(child) is Tensor or type(child) is Parameter) and not child.is_nested:
-        return child.shape
+    if type(child) in ORDINARY and not child.is_nested:
+        return child.shape  # type: ignore[no-any-return]
     if isinstance(child, Node):
         return None if was_leaf(child) else child._batch_size
     if isinstance(child, (UnbatchedTensor, UninitializedTensorMixin)):

@@ -15,15 +15,17 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._pytree.flatten import WAS_LEAF, shape_of
 from tensordict_core._pytree.layout import Layout
 from tensordict_core._pytree.rows import Change, as_instance
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import (
     dims_being_spread,
+    in_transform,
     mapped_dim,
     transform_depth,
     unwrap_batched,
@@ -47,7 +49,11 @@ def as_asked_by_vmap(node: Any, context: object) -> Any:
 
 
 def _level(children: list[Any], layout: Layout) -> Any:
-    change, device = _change(children, layout), _device(children, layout.device)
+    device = _device(children, layout.device)
+    if _fit_as_before(children, layout):
+        entries = dict(zip(layout.keys, children))
+        return containers.dense._of(entries, layout.batch_size, device, layout.names)
+    change = _change(children, layout)
     size, names = change.new, change.names_of(layout.names)
     entries, at = {}, 0
     for key in layout.keys:
@@ -74,6 +80,22 @@ def _level(children: list[Any], layout: Layout) -> Any:
     if dim >= len(size) or not size[dim]:
         return node
     return containers.lazy._of(node._unbind(dim), dim, names and names[dim])
+
+
+def _fit_as_before(children: list[Any], layout: Layout) -> bool:
+    """Tell whether there are only tensors and levels, and each has the shape that it had."""
+    if layout.fixed or layout.stack_dim is not None or is_compiling() or in_transform():
+        return False
+    # For a tracer, whose tensors are of other classes, comparing would pin a dynamic size.
+    if not children or type(_first_tensor(children[0])) not in ORDINARY:
+        return False
+    for child, before in zip(children, layout.shapes):
+        if type(child) in ORDINARY:
+            if child.is_nested or child.shape != before:
+                return False
+        elif not is_branch(child) or child._batch_size != before:
+            return False
+    return True
 
 
 def _change(children: list[Any], layout: Layout) -> Change:
@@ -115,12 +137,12 @@ def _entering_vmap(children: list[Any], layout: Layout, level: int) -> Change | 
     return Change(layout.batch_size, size, level, dim, count)
 
 
-def _batch_size(old: Size, pairs: list[tuple[Size, Size]], in_transform: bool) -> Size:
+def _batch_size(old: Size, pairs: list[tuple[Size, Size]], transformed: bool) -> Size:
     """Apply the rules to the old and the new shape of each child."""
     ndim, gained = len(old), len(pairs[0][1]) - len(pairs[0][0])
     size = pairs[0][1][: max(ndim + gained, 0)]
     # Sizes are compared with the old ones only if need be: that would pin a dynamic size.
-    if gained and not in_transform and all(now[:ndim] == old for _, now in pairs):
+    if gained and not transformed and all(now[:ndim] == old for _, now in pairs):
         return old
     if ndim + gained >= 0 and all(
         len(now) - len(before) == gained

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.nn import Parameter
 
 from tensordict_core._errors import StackError
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.reading import all_entries
 from tensordict_core._pytree.flatten import kept
 from tensordict_core._pytree.rows import Change
@@ -22,6 +22,7 @@ from tensordict_core._pytree.unflatten import as_asked_by_vmap
 from tensordict_core._torch_private import (
     add_batch_dim,
     innermost_vmap,
+    mapped_dim,
     remove_batch_dim,
     unwrap_batched,
 )
@@ -114,10 +115,12 @@ def _crossed(node: Any, dim: int, level: int, count: int | None, top: bool = Tru
         change = Change(old, size, level, added=dim)
     names, entries = change.names_of(names), dict(all_entries(node, "vmap"))
     for key, value in entries.items():
-        if type(value) is not Tensor and type(value) is not Parameter:
+        if type(value) not in ORDINARY:
             if is_branch(value):
                 entries[key] = _crossed(value._snapshot(), dim, level, count, stack_dim is None)
                 continue
+            if isinstance(value, UnbatchedTensor) and mapped_dim(value, level) is not None:
+                raise RuntimeError(f"The UnbatchedTensor {key!r} differs between the rows of vmap.")
             if isinstance(value, (Node, UnbatchedTensor)):
                 entries[key] = change.carry(key, kept(value, len(old)), size, names, node._device)
                 continue

@@ -149,11 +149,7 @@ def _copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, TensorCollection):
-        return (
-            value.to_tensordict()._map(_copied)
-            if value._stack_dim is not None
-            else value._map(_copied)
-        )
+        return (value if value._stack_dim is None else value.to_tensordict())._map(_copied)
     if isinstance(value, dict):
         return type(value)((key, _copied(item)) for key, item in value.items())
     if isinstance(value, (tuple, list)):

@@ -6,11 +6,11 @@ attributes and a thread-local, because the compiler can trace those.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
+
+from tensordict_core._torch_private import context_decorator
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,25 +65,4 @@ class ModeBlock(Generic[T]):
 
     def __call__(self, func: F) -> F:
         """Return ``func`` with each call, or each step of a generator, inside such a block."""
-
-        @functools.wraps(func)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self.clone():
-                return func(*args, **kwargs)
-
-        @functools.wraps(func)
-        def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            steps = func(*args, **kwargs)
-            resume: Callable[[], Any] = steps.__next__
-            while True:
-                try:
-                    with self.clone():
-                        item = resume()
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume = functools.partial(steps.send, (yield item))
-                except BaseException as error:  # Closing this generator arrives here too.
-                    resume = functools.partial(steps.throw, error)
-
-        return cast(F, iterate if inspect.isgeneratorfunction(func) else call)
+        return cast(F, context_decorator(self.clone, func))

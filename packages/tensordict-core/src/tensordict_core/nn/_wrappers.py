@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
-from tensordict_core.nn._keys import Keys, key_list, shortest_keys
+from tensordict_core.nn._keys import Keys, key_list
 from tensordict_keys import NestedKey
 
 
@@ -73,26 +73,17 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
         super().__init__()
         self.td_module = td_module
 
-    @property
+    @TensorDictModuleBase.in_keys.getter  # type: ignore[attr-defined, untyped-decorator]
     def in_keys(self) -> list[NestedKey]:
         """The input keys of ``td_module``, until others are assigned."""
         own: list[NestedKey] | None = self.__dict__.get("_in_keys")
         return self.td_module.in_keys if own is None else own
 
-    @in_keys.setter
-    def in_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._in_keys = shortest_keys(keys)
-
-    @property
+    @TensorDictModuleBase.out_keys.getter  # type: ignore[attr-defined, untyped-decorator]
     def out_keys(self) -> list[NestedKey]:
         """The output keys of ``td_module``, until others are assigned or selected."""
         own: list[NestedKey] | None = self.__dict__.get("_out_keys")
         return self.td_module.out_keys if own is None else own
-
-    @out_keys.setter
-    def out_keys(self, keys: Sequence[NestedKey]) -> None:
-        self._out_keys = shortest_keys(keys)
-        self._all_out_keys = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call ``td_module``."""
