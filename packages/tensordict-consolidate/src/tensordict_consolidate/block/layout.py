@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -36,6 +37,7 @@ Tree: TypeAlias = Any
 Form: TypeAlias = tuple[torch.dtype, Size]
 
 _SEQUENCES = (list, tuple)
+_itemsize = operator.attrgetter("itemsize")
 _ONLY_STR = frozenset({str})
 
 
@@ -96,17 +98,15 @@ class Layout:
     """
 
     def __init__(
-        self, tree: Tree, slabs: Iterable[Any], nbytes: int, frame_count: int, source: object
+        self, tree: Tree, slabs: list[Any], nbytes: int, frame_count: int, source: object
     ) -> None:
-        self.nbytes, self.count = nbytes, 0
-        self.slabs: list[Slab] = []
-        for dtype, shape, rows, start in slabs:
-            size = math.prod(shape) * dtype.itemsize
-            fields = (dtype, shape, rows, start, self.count, size, size + -size % ALIGNMENT)
-            self.slabs.append(tuple.__new__(Slab, fields))
-            self.count += rows
-        self._firsts = [slab[4] for slab in self.slabs]
-        self.counts = [slab[2] for slab in self.slabs]
+        dtypes, shapes, counts, starts = zip(*slabs) if slabs else [()] * 4
+        sizes = list(map(operator.mul, map(math.prod, shapes), map(_itemsize, dtypes)))
+        steps = [size + -size % ALIGNMENT for size in sizes]
+        *self._firsts, self.count = itertools.accumulate(counts, initial=0)
+        fields = zip(dtypes, shapes, counts, starts, self._firsts, sizes, steps)
+        self.slabs: list[Slab] = list(map(tuple.__new__, itertools.repeat(Slab), fields))
+        self.nbytes, self.counts = nbytes, list(counts)
         numbering = _Numbering(self._firsts, frame_count, source)
         self.root = numbering.entry(tree, (), None)
         if numbering.next != [*self._firsts, self.count][1:]:

@@ -5,6 +5,7 @@ That job waits for memory, and NumPy's tight loop keeps more reads under way tha
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from tensordict_core import TensorDict
 # Smaller blocks lie in the processor's cache, and longer rows are better copied by torch's threads.
 MIN_BLOCK_BYTES = 8 << 20
 MAX_ROW_BYTES = 512
+
+_dtype = operator.attrgetter("dtype")
 
 
 class Rows:
@@ -40,7 +43,9 @@ class Rows:
                 self.arrays = [row for slab in slabs for row in source.views.stacked(slab).numpy()]
             except TypeError:  # NumPy lacks one of the dtypes.
                 return
-        self._items = [_as_items(array[None])[0] for array in self.arrays]
+        self._dtypes = [slab.dtype for slab in slabs for _ in range(slab.rows)]
+        # The same with each row as one item, which is moved at once.
+        self._items = [array.reshape(-1).view(f"V{array[:1].nbytes}") for array in self.arrays]
 
     def take(self, index: Tensor) -> Any:
         """Return the rows at some positions, or ``None`` if one is out of range."""
@@ -62,27 +67,26 @@ class Rows:
 
     def put(self, index: Tensor, source: Any) -> bool:
         """Write rows, if they fit as they are. Of two for one position, the later stays."""
-        positions, values = index.numpy().copy(), [None] * self.layout.count
+        positions = index.numpy().copy()
+        values: list[Any] = [None] * self.layout.count
         length = len(self.arrays[0])
-        if not -length <= positions.min() <= positions.max() < length:
+        if not -length <= np.minimum.reduce(positions) <= np.maximum.reduce(positions) < length:
             return False
         if not self._pair(self.layout.root, source, len(positions), values):
             return False
         # All is copied first, so a source that is a part of the block is read as it was.
         staged: list[Any] = []
-        for dtype, shape, rows, _, first, _, _ in self.layout.slabs:
-            some: Any = values[first : first + rows]
-            try:
-                stacked = torch.stack(some)
-                if stacked.shape[2:] != shape[1:] or any(
-                    value.dtype is not dtype for value in some
-                ):
+        try:
+            if list(map(_dtype, values)) != self._dtypes:
+                return False
+            for _, shape, rows, _, first, _, _ in self.layout.slabs:
+                stacked = torch.stack(values[first : first + rows]).numpy()
+                if stacked.shape[1:] != (len(positions), *shape[1:]):
                     return False
-                staged.extend(_as_items(stacked.contiguous().numpy()))
-            except (RuntimeError, TypeError):  # They differ, need gradients or are elsewhere.
-                return False
-            if len(staged[-1]) != len(positions):
-                return False
+                items = stacked.reshape(-1).view(self._items[first].dtype)
+                staged.extend(items.reshape(rows, -1))
+        except (RuntimeError, TypeError):  # They differ, need gradients or are elsewhere.
+            return False
         for target, new in zip(self._items, staged):
             target.put(positions, new)
         return True
@@ -91,20 +95,15 @@ class Rows:
         size = (count, *self._frames[entry.frame].batch_size[1:])
         if type(source) is not TensorDict or source._batch_size != size:
             return False
+        entries = source._data
         for key, part in entry.parts.items():
-            value = source._data.get(key)
+            value = entries.get(key)
             if type(part) is int and type(value) is Tensor:
                 values[part] = value
             elif type(part) is int or not self._pair(part, value, count, values):
                 return False
-        return len(source._data) == len(entry.parts)
+        return len(entries) == len(entry.parts)
 
 
 def _is_plain(entry: Entry) -> bool:
     return entry.kind == LEVEL and all(type(p) is int or _is_plain(p) for p in entry.parts.values())
-
-
-def _as_items(leaves: Any) -> Any:
-    """Return some stacked leaves with each row as one item, which is moved at once."""
-    flat = leaves.reshape(*leaves.shape[:2], -1)
-    return flat.view(np.dtype((np.void, flat.shape[2] * flat.itemsize)))[..., 0]
