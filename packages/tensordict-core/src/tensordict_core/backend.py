@@ -2,6 +2,9 @@
 
 A backend derives from ``TensorDictBase`` and writes the methods of ``Storage``. Those methods, and
 the kernels of ``Node``, start with an underscore because users of a container never call them.
+
+This module is all that typed and consolidate may use of core, besides its public names. A change to
+anything in it raises their lower bound on core.
 """
 
 from tensordict_core._arguments import (
@@ -10,7 +13,6 @@ from tensordict_core._arguments import (
     NoDefault,
     SizeLike,
     as_device,
-    as_names,
     as_size,
 )
 from tensordict_core._cells import StoredCells
@@ -24,17 +26,17 @@ from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.attributes import describe_tensor
 from tensordict_core._convert.build import register_dataclass_converter
 from tensordict_core._dtensor import is_dtensor, local_part, spread_like
-from tensordict_core._errors import MixedKindsError, blame, locked_error
+from tensordict_core._errors import MixedKindsError
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
-from tensordict_core._jagged import jagged_from_parts, jagged_parts, leaf_shape, nested_over
+from tensordict_core._jagged import leaf_shape, nested_over
 from tensordict_core._kinds import class_of
 from tensordict_core._modules.parallel import FieldsForTorch, rebuilds_for_torch, took_tensors
 from tensordict_core._move import Move, Names, names_or_none
-from tensordict_core._node.kernels import Node, is_branch, move_entry
+from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import overlapping, overlaps_itself, window
 from tensordict_core._node.pending import PendingEntries
-from tensordict_core._node.protocol import ORDINARY, Entry, Packed, Parts, Storage, Stub
+from tensordict_core._node.protocol import ORDINARY, Entry, Parts, Stub
 from tensordict_core._node.tree import (
     Kind,
     Level,
@@ -48,7 +50,7 @@ from tensordict_core._node.tree import (
     split,
 )
 from tensordict_core._pickle.trees import is_torch_save, name_of_class
-from tensordict_core._registry import find_class, register_class
+from tensordict_core._registry import find_class
 from tensordict_core._stored_names import moved_names
 from tensordict_core._torch_private import (
     any_requires_grad,
@@ -59,18 +61,17 @@ from tensordict_core._torch_private import (
     nested_sizes,
     no_subclass_dispatch,
     outside_modes,
-    ragged_dim,
     row_count,
     runs_plainly,
     write_count,
 )
-from tensordict_core._transfer import BLOCKING, Transfer
+from tensordict_core._transfer import Transfer
 from tensordict_core._upward import optional_import
 
 __all__ = [
-    "BLOCKING",
     "NO_DEFAULT",
     "ORDINARY",
+    "PRIVATE_MEMBERS",
     "DeviceLike",
     "Entry",
     "FieldsForTorch",
@@ -85,12 +86,10 @@ __all__ = [
     "NoDefault",
     "Node",
     "ObjectColumn",
-    "Packed",
     "Parts",
     "PendingEntries",
     "Remote",
     "SizeLike",
-    "Storage",
     "StoredCells",
     "Stub",
     "Transfer",
@@ -98,9 +97,7 @@ __all__ = [
     "allocate",
     "any_requires_grad",
     "as_device",
-    "as_names",
     "as_size",
-    "blame",
     "build",
     "can_replace_leaves",
     "class_name",
@@ -117,12 +114,8 @@ __all__ = [
     "is_dense_tensor",
     "is_dtensor",
     "is_torch_save",
-    "jagged_from_parts",
-    "jagged_parts",
     "leaf_shape",
     "local_part",
-    "locked_error",
-    "move_entry",
     "moved_names",
     "name_of_class",
     "names_or_none",
@@ -134,9 +127,7 @@ __all__ = [
     "overlapping",
     "overlaps_itself",
     "parse_index",
-    "ragged_dim",
     "rebuilds_for_torch",
-    "register_class",
     "register_dataclass_converter",
     "register_pytree",
     "replace_leaves",
@@ -151,3 +142,25 @@ __all__ = [
     "window",
     "write_count",
 ]
+
+_PROTOCOL = """
+    _atomically _batch_size _check_at _data _declares _describe _device _directory _drop _entries
+    _get _get_at _is_objects _is_tensorclass _keys _like _locked _names _outline _packed _parts _put
+    _put_at _put_zeros _rebuild _remote _stack_dim _unset_fields _unwrapped
+"""
+_KERNELS = """
+    _branch _copy _index _layout _leaves _look_at _lookup _map _members _named_leaves _read _rebatch
+    _refill _snapshot
+"""
+_OPERATIONS = """
+    _admit _adopt _all_keys _at _by_member _cells _check_batch_size _check_destinations
+    _check_unlocked _check_write _checks_leaf_membership _columns _constructed _content _convert
+    _deep_copy _dense_entries _fill _finds_nested_keys _first_rows _fitted _flat _hold _is_held
+    _is_shared_object _joined _lock _locked_like _missing _model_of _move_entry _of _on_exit _origin
+    _own_cells _plan _plan_tensor _release _rename_dims _renames_keys _require _reshape_batch _rows
+    _run _run_job _set_batch_size _set_names _set_path _settle _share_objects _source _stack
+    _stack_lazily _stacked _take _take_over _takes_twins _unpickle_block _update _wrap _write
+    _write_rows _written
+"""
+# The private members of containers that a sibling may call or override.
+PRIVATE_MEMBERS = frozenset(f"{_PROTOCOL} {_KERNELS} {_OPERATIONS}".split())

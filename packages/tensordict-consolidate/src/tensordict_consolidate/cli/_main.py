@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:  # As under ``| head``. Python would flush again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, ValueError, TypeError, RuntimeError, ImportError, MemoryError) as error:
+    except Exception as error:  # Python would exit with 1, which from diff means "different".
         text = "".join(char if char.isprintable() else " " for char in str(error) or repr(error))
         print(f"tensordict: {text}", file=sys.stderr)
     except KeyboardInterrupt:
