@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -145,3 +146,31 @@ def test_the_frozen_samples_of_version_2_open(tmp_path):
     copy = shutil.copytree(FROZEN / "version2.memmap", tmp_path / "copy")
     assert load_memmap(copy)["s"] == [ODD[0], "edited", *ODD[2:], "appended"]
     assert content(load_memmap(FROZEN / "version2.tdz", verify=True)) == content(table(ODD))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("start", ["shared", "json", "text"])
+def test_processes_that_write_rows_and_append_at_once_lose_nothing(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(_text, "_LEAST_EDIT_BYTES", 500)
+    td = table([""] * 2).set("s", "") if start == "shared" else table([""] * 2)
+    stored = td.memmap(tmp_path, portable=False if start == "text" else None)
+
+    def write(row):
+        for number in range(60):
+            stored[row] = {"s": str(number) * number}
+            assert stored[row]["s"] == str(number) * number
+
+    def append():
+        for number in range(60):
+            append_memmap(tmp_path, table([str(number)]))
+
+    context = multiprocessing.get_context("fork")
+    jobs = [context.Process(target=write, args=(row,)) for row in (0, 1)]
+    jobs.append(context.Process(target=append))
+    for job in jobs:
+        job.start()
+    valid = {str(number) * number for number in range(60)}
+    while any(job.is_alive() for job in jobs):
+        assert stored[1]["s"] in valid and TensorDict.load(tmp_path)[0]["s"] in valid
+    assert [job.exitcode for job in jobs] == [0, 0, 0]
+    assert load_memmap(tmp_path)["s"] == ["59" * 59] * 2 + list(map(str, range(60)))

@@ -350,9 +350,9 @@ class MemoryMappedTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        origin = origin_of(self)
+        writes_through = getattr(self.untyped_storage(), "writes_through", False)
         # A checkpoint outlives its source, and what is private keeps its values.
-        if isinstance(origin, FileOrigin) and origin.shared and not is_torch_save(protocol):
+        if writes_through and not is_torch_save(protocol):
             return _recipe(self, protocol, between_processes=False)
         return _values_of(self).__reduce_ex__(protocol)
 
@@ -361,7 +361,9 @@ class MemoryMappedTensor(Tensor):
         return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin: Tensor = memo.setdefault(id(self), self.detach().clone())
+        twin: Tensor = memo.setdefault(
+            id(self), (self.detach() if self.requires_grad else self).clone()
+        )
         return twin
 
 
