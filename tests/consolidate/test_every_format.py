@@ -10,7 +10,7 @@ import torch
 import tensordict as td
 from support import REPOSITORY, example_format
 from support.containers import assert_holds, contents, grid, sample
-from support.formats import CONVERTERS, MESSAGES, WRITERS
+from support.formats import CONVERTERS, MESSAGES, WRITERS, on_server
 from tensordict import MetaData, NonTensorStack, TensorDict, lazy_stack
 from tensordict_consolidate.cli import main
 from tensordict_consolidate.registry import FORMATS
@@ -130,9 +130,12 @@ def outcome(trip, data, path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", TRIPS)
-def test_each_kind_of_entry_fares_as_the_manual_says(name, kind, tmp_path):
-    row, trip = TRIPS[name]
+@pytest.mark.parametrize("name", [*TRIPS, "redis"])
+def test_each_kind_of_entry_fares_as_the_manual_says(name, kind, tmp_path, request):
+    if name == "redis":
+        row, trip = name, written_and_read(on_server(request.getfixturevalue("redis_address")))
+    else:
+        row, trip = TRIPS[name]
     found = [outcome(trip, make(), tmp_path / f"data{at}") for at, make in enumerate(KINDS[kind])]
     assert max(found, key=OUTCOMES.index) == manual_table()[row][kind], found
     assert row in TEXT or "differs" not in found
@@ -140,7 +143,7 @@ def test_each_kind_of_entry_fares_as_the_manual_says(name, kind, tmp_path):
 
 def test_every_format_is_in_the_manual_and_is_tried():
     assert {row.name for row in FORMATS} <= manual_table().keys()
-    assert manual_table().keys() == {row for row, _ in TRIPS.values()}
+    assert manual_table().keys() == {"redis", *(row for row, _ in TRIPS.values())}
 
 
 def test_every_container_is_stored_with_its_values(make, tmp_path):

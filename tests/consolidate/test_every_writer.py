@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from support import example_format
-from support.formats import APPENDER, CONVERTERS, SHARDED, WRITERS
+from support.formats import APPENDER, CONVERTERS, SHARDED, WRITERS, on_server
 from tensordict import NonTensorStack, TensorDict
 from tensordict_consolidate import FormatError
 
@@ -26,8 +26,8 @@ EVERY_WRITER = (
     | CONVERTERS
     | {"append_memmap": APPENDER, "sharded_checkpoint": SHARDED, "example": example_format.WRITER}
 )
-# The modules of the functions that reach the file system.
-SYSTEM_CALLS = ("posix", "fcntl", "io", "_io")
+# The modules of the functions that reach the file system or a server.
+SYSTEM_CALLS = ("posix", "fcntl", "io", "_io", "socket")
 
 
 def version(number):
@@ -70,9 +70,15 @@ def number_of(found):
     return number
 
 
-@pytest.fixture(params=EVERY_WRITER)
+@pytest.fixture(params=[*EVERY_WRITER, "redis"])
 def place(request, tmp_path):
+    if request.param == "redis":
+        return Place(on_server(request.getfixturevalue("redis_address")), tmp_path)
     return Place(EVERY_WRITER[request.param], tmp_path)
+
+
+# test_store_faults.py has a full server.
+on_disk = pytest.mark.parametrize("place", EVERY_WRITER, indirect=True)
 
 
 def start(job):
@@ -137,6 +143,7 @@ def test_killed_over_good_data(place, tmp_path_factory):
 
 
 @pytest.mark.parametrize("room", [0, 3000])
+@on_disk
 def test_disk_full(place, room):
     def write_without_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -202,6 +209,7 @@ def test_refused_input(place, entry):
     assert place.listing() == place.names
 
 
+@on_disk
 def test_a_replacement_stays_private(place):
     mode = 0o700 if place.path.is_dir() else 0o600
     place.path.chmod(mode)
@@ -215,6 +223,7 @@ def test_what_was_read_keeps_its_values(place):
     assert number_of(held[:ROWS]) == 0
 
 
+@on_disk
 def test_a_url_never_becomes_a_local_folder(place, monkeypatch):
     monkeypatch.chdir(place.folder)
     with pytest.raises(ValueError, match="URL"):

@@ -4,6 +4,7 @@ Each row of the registry joins too, through the writer that ``tensordict convert
 """
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -127,9 +128,31 @@ def through_torch_save(data, path):
     return torch.load(path, weights_only=True)
 
 
+def through_a_stream(data, path):
+    file = io.BytesIO()
+    td.write_stream(file, data)
+    file.seek(0)
+    (found,) = td.read_stream(file)
+    return found
+
+
+def on_server(address):
+    """Return the row of Redis. A path stands for the identifier of a store."""
+
+    def write(data, path):
+        td.TensorDictStore.from_tensordict(data, td_id=str(path), overwrite=True, **address)
+
+    def read(path):
+        found = td.TensorDictStore.from_store(td_id=str(path), **address)
+        return found.clone() if hasattr(found, "_around") else found._snapshot()
+
+    return Writer("redis", "", write, read)
+
+
 # These write no path of their own: ``trip(data, path)`` returns a copy.
 MESSAGES = {
     "bytes": lambda data, path: TensorDict.from_bytes(data.to_bytes()),
+    "stream": through_a_stream,
     "pickle": lambda data, path: pickle.loads(pickle.dumps(data)),
     "torch.save": through_torch_save,
 }
