@@ -41,7 +41,9 @@ class ZarrArray(Leaf):
         super().__init__(file, path)
         self._text = file.facts(node, _NON_TENSOR_ATTRIBUTE, path).get("encoding")
         self.chunks, self.is_marked = node.shards or node.chunks, self._text is not None
-        self._examine(node, node.shape, STRING if node.dtype.kind == "T" else node.dtype)
+        # NumPy 1 has no dtype for such strings, so zarr's own type has to tell.
+        is_text = type(node.metadata.dtype).__name__ == "VariableLengthUTF8"
+        self._examine(node, node.shape, STRING if is_text else node.dtype)
         codecs = (*node.filters, *node.compressors)
         self._unpickles = any(getattr(codec, "codec_id", "") == "pickle" for codec in codecs)
         if self._text in (None, "rows"):
@@ -54,6 +56,10 @@ class ZarrArray(Leaf):
         return np.asarray(self._indexer(selection)[selection], self.stored)
 
     def __setitem__(self, selection: tuple[Any, ...], values: Array) -> None:
+        if not values.ndim and (rows := [at for at in selection if type(at) is int]):
+            # With NumPy 1, zarr cannot write one string by its position, only as a slice.
+            selection = tuple(slice(at, at + 1) if type(at) is int else at for at in selection)
+            values = values.reshape((1,) * len(rows))
         self._indexer(selection)[selection] = values
 
     def _indexer(self, selection: tuple[Any, ...]) -> Any:
