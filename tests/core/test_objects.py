@@ -175,8 +175,11 @@ def test_naming_the_default_leaf_test_lists_tensors_alone():
 def test_only_a_shared_buffer_passes_over_objects_that_it_lacks():
     source = TensorDict({"x": 1.0, "info": {"word": "a"}})
     assert TensorDict(x=0.0).share_memory_().update_(source)["x"] == 1
-    with pytest.raises(KeyError, match="info"):
-        TensorDict(x=0.0).lock_().update_(source)
+    assert TensorDict(x=0.0, y=0.0).share_memory_().exclude("y").update_(source)["x"] == 1
+    for other in (TensorDict(x=0.0).lock_(), TensorDict(x=torch.zeros(()).share_memory_())):
+        for target in (other, other.exclude("y")):
+            with pytest.raises(KeyError, match="info"):
+                target.update_(source)
 
 
 def test_a_column_converts_to_a_column():

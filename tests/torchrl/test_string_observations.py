@@ -10,7 +10,8 @@ pytest.importorskip("torchrl")
 
 from torchrl.collectors import Collector
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
-from torchrl.envs import SerialEnv, check_env_specs
+from torchrl.envs import ParallelEnv, SerialEnv, check_env_specs
+from torchrl.testing.mocking_classes import EnvWithMetadata
 
 from support.rl_jobs import Spelling
 
@@ -61,3 +62,11 @@ def test_a_buffer_and_its_checkpoint_keep_the_text(steps, storage, tmp_path):
     restored.loads(tmp_path)
     assert list(restored[:]["next", "text"]) == texts[20:] + texts[4:20]
     assert_rows_agree(restored.sample())
+
+
+def test_workers_step_with_an_object_in_their_state():
+    env = ParallelEnv(2, EnvWithMetadata, mp_start_method="fork")
+    try:
+        assert env.rollout(3)["next", "non_tensor"] == [[1, 2, 3]] * 2
+    finally:
+        env.close(raise_if_closed=False)

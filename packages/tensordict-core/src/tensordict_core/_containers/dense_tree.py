@@ -96,6 +96,8 @@ class DenseTree(DenseMerge):
                     child._data.pop(name, None)
                     continue
             return super().exclude(*keys)
+        if self._locked:
+            result._is_part_of_locked = True
         return result
 
     def _flattened(self, separator: str, is_leaf: IsLeaf | None) -> Self:

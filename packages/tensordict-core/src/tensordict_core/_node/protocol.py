@@ -78,6 +78,8 @@ class Storage:
     _device: torch.device | None = None
     _names: Names | None = None
     _locked = False
+    # Set on what ``exclude`` makes of a locked level, which is itself not locked.
+    _is_part_of_locked = False
 
     # The entries, where they lie in one dictionary. Some kernels then take a shorter way.
     _data: dict[str, Entry] | None = None

@@ -261,9 +261,10 @@ class Update(Indexing, Selection):
     def _without_unshareable(self, source: Any) -> Any:
         """Leave out the objects that a buffer in shared memory has no entry for.
 
-        TorchRL's workers send them through a pipe instead.
+        TorchRL's workers send them through a pipe instead, and also write to what ``exclude``
+        makes of such a buffer.
         """
-        if not self._locked or self._directory or self._packed:
+        if not (self._locked or self._is_part_of_locked) or self._directory or self._packed:
             return source
         objects = source._list(True, True, is_non_tensor, False, read=False)
         absent = [key_path(key) for key, _ in objects if key not in self]
