@@ -13,7 +13,7 @@ from torch import Size, Tensor
 from tensordict_consolidate.checkpoint._file import CHECKSUMS, CheckpointFile
 from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import DTYPES, as_bytes, check_storable
-from tensordict_consolidate.common.errors import KeyPath, UnstorableError, brief, show_key
+from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.common.values import decode_value, encode_value
 from tensordict_consolidate.formats.safetensors_file import METADATA, check_tensor
@@ -34,7 +34,7 @@ from tensordict_core.backend import (
 _HUGE_BYTES = 4 << 20
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = {cls.__name__: cls for cls in (list, tuple, collections.deque)}
-_MAPPINGS = {
+_MAPPINGS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 }
@@ -192,7 +192,7 @@ class Decoder:
             return _SEQUENCES[tag](found.values(), *([] if extra is None else [extra]))
         if tag == "defaultdict":
             return collections.defaultdict(_FACTORIES.get(extra), found)
-        mapping: Any = _MAPPINGS[tag](found)
+        mapping = _MAPPINGS[tag](found)
         if extra is not None:
             mapping._metadata = self.decode(extra)
         return mapping
@@ -256,7 +256,9 @@ def as_tensordict(value: Any) -> Any:
     items = _items_of(value)
     if not isinstance(value, Mapping) and _ATOMS.issuperset(map(type, items.values())):
         return NonTensorData(value)
-    entries = {key if type(key) is str else brief(key): item for key, item in items.items()}
+    entries = {key if type(key) is str else repr(key): item for key, item in items.items()}
+    if len(entries) < len(items):  # Such as 0 beside "0".
+        entries = {repr(key): item for key, item in items.items()}
     if entries and all(type(item) is Tensor and not item.is_sparse for item in entries.values()):
         return tree_of_names(entries)
     return TensorDict({key: as_tensordict(item) for key, item in entries.items()})
