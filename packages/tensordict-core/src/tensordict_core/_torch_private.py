@@ -145,7 +145,7 @@ def in_forward_ad() -> bool:
 
 def runs_plainly() -> bool:
     """Tell whether nothing traces, transforms or watches torch's calls, so any may be spared."""
-    is_watched = in_transform() or _C._len_torch_dispatch_stack() or torch.jit.is_tracing()
+    is_watched = in_transform() or _C._len_torch_dispatch_stack() or _C._is_tracing()
     return not (is_watched or in_forward_ad())
 
 

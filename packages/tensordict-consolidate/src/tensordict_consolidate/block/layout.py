@@ -228,7 +228,7 @@ class _Numbering:
         kind, length = (tree[0], len(tree)) if type(tree) in _SEQUENCES and tree else (None, 0)
         keys: Any = ()
         children: Any = ()
-        detail = None
+        detail: Any = None
         if kind == LEVEL and length == 4:
             _, frame, keys, children = tree
             if type(keys) not in _SEQUENCES or not _ONLY_STR.issuperset(map(type, keys)):
@@ -253,7 +253,8 @@ class _Numbering:
             raise checks.malformed(self.source, path, f"{brief(tree)} is not an entry")
         if len(path) > checks.MAX_DEPTH and kind in (LEVEL, Kind.LAZY):
             checks.check_depth(path, self.source)
-        parts, numbers = {}, self.next
+        parts: dict[Any, Any] = {}
+        numbers = self.next
         for key, child in zip(keys, children) if type(children) in _SEQUENCES else ():
             if type(child) is int and 0 <= child < len(numbers) and kind != Kind.LAZY:
                 parts[key] = numbers[child]

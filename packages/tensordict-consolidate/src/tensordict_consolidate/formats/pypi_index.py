@@ -127,7 +127,7 @@ class _Writer:
         if kind == LEVEL:
             return self.level(entry, '"TensorDict"' if is_root else self.classes[frame])
         if kind == Kind.LAZY and parts:
-            attributes = _stack_attributes(*detail, self.frames[frame].locked)
+            attributes = _stack_attributes(detail[0], detail[1], self.frames[frame].locked)
             members = "".join([f',"{at}":{self.container(m)}' for at, m in parts.items()])
             return f'{{"cls":"LazyStackedTensorDict",{_EMPTY_STACK}{attributes}{members}}}'
         if kind == Kind.COLUMN and all(self.frames[frame].batch_size or [0]):
