@@ -125,6 +125,7 @@ NO_CONSTANT = _NoConstant()
 
 
 def deep_copies(rows: list[Any]) -> list[Any]:
+    """Return a deep copy of each object, in a new list."""
     if not is_dynamo_compiling() and IMMUTABLE.issuperset(map(type, rows)):
         return list(rows)
     return [row if type(row) in IMMUTABLE else _own_copy(row) for row in rows]

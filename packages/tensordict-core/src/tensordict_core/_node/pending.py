@@ -113,4 +113,5 @@ class PendingEntries(MutableMapping[str, Entry]):
         return self._all().values()
 
     def copy(self) -> dict[str, Entry]:
+        """Make every entry, and return them in a new dictionary."""
         return self._all().copy()
