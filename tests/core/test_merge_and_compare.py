@@ -39,7 +39,7 @@ def test_uneven_stacks_merge_member_by_member():
 
 
 def test_bad_merges():
-    with pytest.raises(RuntimeError, match="two"):
+    with pytest.raises(RuntimeError, match="at least 2"):
         merge_tensordicts(sample(2))
     with pytest.raises(TypeError, match="dict"):
         merge_tensordicts(sample(2), {})
@@ -93,7 +93,7 @@ def test_duplicates_along_another_dimension_take_their_objects_with_them():
         remove_duplicates(td, "name")
     with pytest.raises(ValueError, match="dim"):
         remove_duplicates(td, "key", dim=2)
-    with pytest.raises(ValueError, match="number of batch dimensions"):
+    with pytest.raises(ValueError, match="number of dimensions in the batch size"):
         isin(td, td[0], "key")
 
 

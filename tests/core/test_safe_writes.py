@@ -188,7 +188,7 @@ def test_the_list_of_members_changes_the_stack():
     del members[0]
     members += [TensorDict(x=3)]
     assert (stack.batch_size, stack["x"].tolist()) == ((3,), [1, 2, 3])
-    with pytest.raises(RuntimeError, match="Batch sizes"):
+    with pytest.raises(RuntimeError, match="batch sizes"):
         members[0] = TensorDict(batch_size=[2])
     with pytest.raises(RuntimeError, match="locked"):
         stack.lock_().tensordicts.pop()

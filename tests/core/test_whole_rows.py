@@ -224,7 +224,7 @@ def test_a_stack_of_one_object_is_a_column_of_its_own(rows):
     earlier = stack[1]
     stack[1, 1] = {"task": "push"}
     assert type(stack.get("task")) is NonTensorStack
-    assert (earlier["task"][:2], stack[0]["task"][:2]) == (["lift", "push"], ["lift", "lift"])
+    assert (earlier["task"][:2], stack[0]["task"]) == (["lift", "push"], "lift")
     assert td["task"] == "lift"
     for twin in (pickle.loads(pickle.dumps(stack)), stack.consolidate(), stack.share_memory_()):
         assert twin[:, 1]["task"] == ["lift", "push"]

@@ -10,6 +10,7 @@ from typing import Any, Final, TypeAlias, cast
 import torch
 from torch import Size
 
+from tensordict_core._errors import MixedKindsError
 from tensordict_core._move import Names, names_or_none
 
 DeviceLike: TypeAlias = torch.device | str | int
@@ -52,7 +53,7 @@ def as_size(size: Any) -> Size:
             return Size(size)
         return Size([operator.index(size)])
     except TypeError:
-        raise ValueError(
+        raise MixedKindsError(
             f"batch_size must be an integer or a sequence of integers, got {size!r}"
         ) from None
 
@@ -104,5 +105,7 @@ def as_names(names: Sequence[str | None] | None, ndim: int) -> Names | None:
     if len(set(given)) != len(given):
         raise ValueError(f"Some dimension names are non-unique: {list(names)}.")
     if given and len(names) != ndim:
-        raise ValueError(f"names needs one item for each of {ndim} batch dimensions, got {names}")
+        raise ValueError(
+            f"the length of the dimension names must equate batch_dims={ndim}, got {names}"
+        )
     return names_or_none(tuple(names))

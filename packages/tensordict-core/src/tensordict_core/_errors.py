@@ -28,8 +28,8 @@ class StackError(RuntimeError):
     """The members of a lazy stack hold, under one key, what cannot be stacked."""
 
 
-class MixedKindsError(RuntimeError, TypeError):
-    """What should be joined is of different kinds, such as a tensor and a container."""
+class MixedKindsError(RuntimeError, TypeError, ValueError):
+    """An argument is of the wrong kind, such as a tensor among containers."""
 
 
 class ExclusiveKeysError(RuntimeError, KeyError):
@@ -48,6 +48,14 @@ class _EntryNote(str):
 def locked_error() -> RuntimeError:
     """Return the error for a change to the keys of a locked container."""
     return RuntimeError(_LOCKED)
+
+
+def fixed_batch_error(size: Size, reason: str) -> RuntimeError:
+    """Return the error for a new batch size that a container cannot take."""
+    return MixedKindsError(
+        f"Received a new batch size {list(size)}, but {reason}. Modifying the batch size of a lazy "
+        "representation takes a copy: call to_tensordict() first."
+    )
 
 
 def no_arithmetic_error() -> TypeError:

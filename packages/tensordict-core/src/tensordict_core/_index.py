@@ -12,7 +12,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_BATCH
-from tensordict_core._move import Move
+from tensordict_core._move import DimensionError, Move
 from tensordict_core._torch_private import in_transform, is_compiling
 
 EVERYTHING = slice(None)
@@ -348,14 +348,18 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
             given.append((item, _dims_taken(item)))
         spare -= given[-1][1]
     if spare < 0:
-        error = IndexError if batch_size else ScalarIndexError
-        raise error(f"too many indices for a tensordict with batch size {list(batch_size)}")
+        why = "" if batch_size else ": indexing a tensordict with td.batch_dims==0 is not permitted"
+        raise DimensionError(
+            f"too many indices for a tensordict with batch size {list(batch_size)}{why}"
+        )
     items: list[Any] = []
-    dim = 0
+    dim, has_ellipsis = 0, False
     for item, taken in given:
         if item is Ellipsis:
+            if has_ellipsis:
+                raise DimensionError("An index can only have one ellipsis at most.")
             items += [EVERYTHING] * spare
-            taken, spare = spare, 0
+            taken, has_ellipsis = spare, True
         elif type(item) not in _BASIC and isinstance(item, Tensor) and item.dtype is torch.bool:
             if item.shape != batch_size[dim : dim + taken]:
                 raise IndexError(
@@ -369,10 +373,6 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
     while items and items[-1] is EVERYTHING and len(items) > 1:
         items.pop()
     return tuple(items)
-
-
-class ScalarIndexError(IndexError, RuntimeError):
-    """An index into a container that has no batch dimension."""
 
 
 def _is_list_read_as_tuple(index: Any) -> bool:

@@ -75,16 +75,16 @@ def names_or_none(names: Sequence[str | None]) -> Names | None:
     return None if names.count(None) == len(names) else tuple(names)
 
 
-def batch_dim(dim: int, ndim: int) -> int:
+def batch_dim(dim: int, ndim: int, rule: str = "feature dimensions belong to the leaves") -> int:
     """Return the non-negative form of one of ``ndim`` dimensions.
 
     Raises:
-        IndexError: If there is no such dimension.
+        IndexError: If there is no such dimension. The message ends with ``rule``.
     """
     if not -ndim <= dim < ndim:
         raise DimensionError(
-            f"Dimension out of range: dim={dim}, but only {ndim} batch dimension(s) can be named "
-            "here. Feature dimensions belong to the leaves."
+            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got "
+            f"{dim}). Incompatible dim {dim} for tensordict: {rule}."
         )
     return dim + ndim if dim < 0 else dim
 

@@ -13,6 +13,8 @@ from torch.overrides import get_default_nowrap_functions
 from tensordict_core._arguments import NO_BATCH, SizeLike, as_size
 from tensordict_core._torch_private import no_subclass_dispatch
 
+_CUTS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("split", "chunk", "unbind")]
+
 
 class UnbatchedTensor(Tensor):
     """An entry of any shape, which indexing and shape operations pass along as it is.
@@ -52,12 +54,15 @@ class UnbatchedTensor(Tensor):
             return NotImplemented
         with no_subclass_dispatch():
             result = func(*args, **(kwargs or {}))
-            if type(result) is not Tensor or func in get_default_nowrap_functions():
+            is_plain = type(result) is Tensor or (type(result) is tuple and func in _CUTS)
+            if not is_plain or func in get_default_nowrap_functions():
                 return result
             tensors = list(_tensors_in([*args, *(kwargs or {}).values()]))
             own = [tensor for tensor in tensors if isinstance(tensor, cls)]
             if not own or any(t.ndim for t in tensors if not isinstance(t, cls)):
                 return result
+        if type(result) is tuple:
+            return tuple([_unbatched(piece, own[0].batch_size) for piece in result])
         return _unbatched(result, own[0].batch_size)
 
     def copy(self) -> UnbatchedTensor:

@@ -12,6 +12,11 @@ from typing import TYPE_CHECKING, Final, TypeAlias, TypeGuard
 KEY_SEPARATOR: Final = "."
 KeyPath: TypeAlias = tuple[str, ...]
 
+
+class InvalidKeyError(KeyError, TypeError, RuntimeError):
+    """What was given is no key. Callers catch any of the three base classes, by operation."""
+
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
@@ -111,7 +116,7 @@ def key_path(key: object) -> KeyPath:
             return key
     path = unravel_key_to_tuple(key)
     if not path:
-        raise KeyError(
+        raise InvalidKeyError(
             "Only NestedKeys are supported: a key must be a string or a non-empty, "
             f"possibly nested tuple of strings. Got key {key!r}."
         )

@@ -79,7 +79,7 @@ class TensorDict(DenseTree):
         if source is None:
             source = kwargs
         elif kwargs:
-            raise ValueError("Either a dictionary or keyword entries can be given, not both.")
+            raise ValueError("Either a dictionary or a sequence of kwargs can be given, not both.")
         elif type(source) is not dict:
             source = _as_mapping(source)
         entries = None
@@ -156,7 +156,7 @@ def _as_mapping(source: object) -> Mapping[Any, Any]:
     if isinstance(source, Batch):
         return source._dense_entries()
     if not isinstance(source, Mapping):
-        raise ValueError(f"The source must be a mapping or a tensordict, not {type(source)}.")
+        raise ValueError(f"A TensorDict source is expected to be a mapping, not {type(source)}.")
     return source
 
 

@@ -237,10 +237,10 @@ class LazyStackedTensorDict(StackBuilders):
             fits = len(sizes) == len(inner) and starts_with(sizes, inner)
             if (members or inner) and not fits:
                 raise ValueError(
-                    f"Batch sizes in tensordicts differ: {list(inner)} and {list(sizes)}."
+                    f"Batch sizes in tensordicts differs: stack has {inner}, new one has {sizes}."
                 )
             if members and member._device != self._device:
-                raise ValueError(f"Devices differ: {self._device} and {member._device}.")
+                raise ValueError(f"Devices differ: stack has {self._device}, not {member._device}.")
         count = len(members)
         list.__setitem__(members, slice(position, position), new)
         self._packed = None
@@ -264,7 +264,10 @@ class LazyStackedTensorDict(StackBuilders):
             RuntimeError: If the stack dimension is not the first.
         """
         if self._stack_dim:
-            raise RuntimeError("A nested tensor needs the stack dimension to be the first.")
+            raise RuntimeError(
+                "Because nested tensors can only be stacked along their first dimension, "
+                "LazyStackedTensorDict.get_nestedtensor can only be called when the stack_dim is 0."
+            )
         return self.get(key, default, as_nested_tensor=True, layout=layout or torch.strided)
 
     def numel(self) -> int:
@@ -521,7 +524,9 @@ class LazyStackedTensorDict(StackBuilders):
 def _check_members(members: list[Any], strict_shape: bool) -> None:
     for kind in set(map(type, members)):
         if default_is_leaf(kind):
-            raise TypeError(f"A lazy stack holds tensordicts, not {kind.__name__}.")
+            raise TypeError(
+                f"Expected new value to be TensorDictBase instance, not {kind.__name__}."
+            )
     if not members:
         return
     first, device = members[0]._batch_size, members[0]._device
@@ -529,7 +534,8 @@ def _check_members(members: list[Any], strict_shape: bool) -> None:
         size = member._batch_size
         if size != first and (strict_shape or len(size) != len(first)):
             raise RuntimeError(
-                f"Batch sizes in tensordicts differ: {list(first)} and {list(size)}."
+                f"batch sizes in tensordicts differs: {list(first)} and {list(size)} are not "
+                "congruent batch sizes."
             )
         if member._device != device:
             raise RuntimeError(f"devices differ, got {device} and {member._device}")

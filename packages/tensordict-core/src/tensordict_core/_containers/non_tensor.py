@@ -46,6 +46,7 @@ from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import nest
 from tensordict_core._move import Move, batch_dim
 from tensordict_core._ops.rearrange import Copying
+from tensordict_core._ops.split import piece_names
 from tensordict_core._pickle.pypi_release import allow_classes
 from tensordict_core._registry import containers
 from tensordict_keys import NestedKey
@@ -131,9 +132,7 @@ class NonTensorDataBase(DataField):
         if type(self._cells) is not list and self._was_spread():
             return self._with(convert)
         twin = self._holding_one(convert([self.data])[0], self._batch_size)
-        if self._device is not None or self._names is not None:
-            twin._device, twin._names = self._device, self._names
-        return twin
+        return twin if self._device is self._names is None else self._labelled(twin)
 
     def _fitted(self, size: Size) -> Self:
         twin = self._holding_one(self.data, size)
@@ -160,7 +159,10 @@ class NonTensorDataBase(DataField):
             result = view_of(self, size, move.fn)
         if self._names is not None:
             result._names = move.names_of(self._names)
-        return result._spread(size.numel() > self._batch_size.numel()) if move.spreads else result
+        if move.spreads:
+            result = result._spread(size.numel() > self._batch_size.numel())
+            result._alike = move.names_of(self._alike_dims())
+        return result
 
     def _strided(self, *layout: Any) -> Any:
         """Return the view of a shape, strides and an offset."""
@@ -262,7 +264,7 @@ class NonTensorDataBase(DataField):
             self._at = int(rows)
             return
         stack: Any = self
-        stack.__class__, stack._rows = NonTensorStack, rows
+        stack.__class__, stack._rows, stack._alike = NonTensorStack, rows, None
 
     def _own_cells(self) -> Cells:
         """Return the cells, once it is settled whether this is a view."""
@@ -343,6 +345,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
     Args:
         *items: The objects, or non-tensor entries to stack.
         stack_dim: Where the new dimension goes among those of such entries.
+        stack_dim_name: The name of that dimension.
 
     Examples:
         >>> import torch
@@ -357,7 +360,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
     # A copy that was made in a graph, which cannot read ``_rows``: two rows may show one cell.
     _unsettled = False
 
-    def __init__(self, *items: Any, stack_dim: int = 0) -> None:
+    def __init__(self, *items: Any, stack_dim: int = 0, stack_dim_name: str | None = None) -> None:
         self._cells, self._batch_size = list(items), Size([len(items)])
         if any(issubclass(kind, ObjectColumn) for kind in set(map(type, items))):
             columns = [
@@ -366,8 +369,11 @@ class NonTensorStack(ObjectColumn, StackBuilders):
             dim = batch_dim(stack_dim, len(columns[0]._batch_size) + 1)
             stack = ObjectColumn._stack(columns[0], columns, dim)
             self._cells, self._batch_size = stack._flat(), stack._batch_size
+            stack._labelled(self)
         else:
-            batch_dim(stack_dim, 1)
+            dim = batch_dim(stack_dim, 1)
+        if stack_dim_name is not None:
+            self._names = tuple([stack_dim_name if d == dim else None for d in range(self.ndim)])
 
     @classmethod
     def _of(cls, values: Cells, batch_size: Size) -> Self:
@@ -497,6 +503,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
             raise RuntimeError("A stored or shared column keeps its rows. Add to a clone() of it.")
         stack = NonTensorStack(*rows)
         self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
+        self._alike = None
 
     def _flat(self) -> list[Any]:
         cells, rows = self._cells, self._rows
@@ -518,15 +525,13 @@ class NonTensorStack(ObjectColumn, StackBuilders):
             self._cells, self._rows, self._unsettled = self._flat(), None, False
 
     def _content(self) -> Any:
-        return self.tolist(as_linked_list=True)
+        return self.data if self._is_one_member() else self.tolist(as_linked_list=True)
 
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
         twin = self._of(convert(self._flat()), self._batch_size)
         if is_dynamo_compiling() and len(self._batch_size) == 1:
             twin._cells, twin._rows = [NO_CONSTANT, *twin._cells], range(1, len(twin._cells) + 1)
-        if self._device is not None or self._names is not None:
-            twin._device, twin._names = self._device, self._names
-        return twin
+        return twin if self._device is self._names is self._alike is None else self._labelled(twin)
 
     def _copy(self) -> Self:
         if isinstance(self._rows, Tensor) and is_dynamo_compiling():
@@ -561,9 +566,9 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _rebatch(self, move: Move) -> Any:
         rows = None if move.mixes else self._moved(move)
-        if self._names is not None and rows is not None:
-            rows._names = move.names_of(self._names)
-        return rows
+        if rows is None or self._device is self._names is self._alike is None:
+            return rows
+        return self._labelled(rows, move.names_of)
 
     def _moved(self, move: Move) -> Any:
         if type(move) is Index and len(move.items) == 1 and (run := self._run()) is not None:
@@ -614,6 +619,12 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         return row
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
+        pieces = self._pieces(dim, lengths)
+        if self._device is self._names is self._alike is None:
+            return pieces
+        return [self._labelled(p, lambda old: piece_names(old, dim, lengths)) for p in pieces]
+
+    def _pieces(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         if (run := self._run()) is not None:
             if lengths is None:
                 return [self._cell(at) for at in run]

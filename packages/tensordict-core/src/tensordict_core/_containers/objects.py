@@ -29,6 +29,7 @@ from tensordict_core._containers.object_values import (
 )
 from tensordict_core._errors import no_arithmetic_error
 from tensordict_core._index import Index, parse_index, whole
+from tensordict_core._move import Names
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.protocol import Entry
 from tensordict_core._node.writable import WriteError
@@ -47,6 +48,8 @@ class ObjectColumn(TensorCollection):
 
     _is_objects = True
     _cells: Cells
+    # Laid out as names are. It marks the dimensions along which the rows came in as one object.
+    _alike: Names | None = None
 
     def _flat(self) -> list[Any]:
         """Return the object of each row, in row-major order. Callers do not change the list."""
@@ -63,6 +66,25 @@ class ObjectColumn(TensorCollection):
     def _with(self, convert: Callable[[list[Any]], list[Any]]) -> Self:
         """Return a column with cells of its own, which ``convert`` makes from the rows."""
         raise NotImplementedError
+
+    def _labelled(self, result: Any, moved: Callable[[Names], Names | None] = tuple) -> Any:
+        """Give ``result`` this entry's device, and what ``moved`` makes of its labels."""
+        if self._device is not None:
+            result._device = self._device
+        if self._names is not None:
+            result._names = moved(self._names)
+        if self._alike is not None:
+            result._alike = moved(self._alike)
+        return result
+
+    def _is_one_member(self) -> bool:
+        """Tell whether these rows went into a stack as one object, and still are one."""
+        rows = self._flat() if self._alike is not None and all(self._alike) else ()
+        return len(rows) > 0 and all(row is rows[0] for row in rows)
+
+    def _alike_dims(self) -> Names:
+        ndim = len(self._batch_size)
+        return ("alike",) * ndim if self._is_shared_object else self._alike or (None,) * ndim
 
     def _positions(self) -> Tensor:
         """Return the place of each row in ``_flat()``."""
@@ -297,8 +319,14 @@ class ObjectColumn(TensorCollection):
             items = [item._broadcast_rows(size) for item in items]
         size = Size((*size[:dim], len(items), *size[dim:]))
         if not is_dynamo_compiling() and size.numel() > _LONG_COLUMN and _hold_one_object(items):
-            return as_column(containers.shared_object._of([items[0].data], size))
-        return _joined(items, dim, torch.stack, size)
+            stack = as_column(containers.shared_object._of([items[0].data], size))
+        else:
+            stack = _joined(items, dim, torch.stack, size)
+        if len(size) > 1 and (alike := _alike_in_all(items)):
+            stack._alike = (*alike[:dim], None, *alike[dim:])
+        if self._device is not None:
+            stack._device = self._device
+        return stack
 
     def _stack_lazily(
         self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
@@ -312,7 +340,11 @@ class ObjectColumn(TensorCollection):
         size = cat_size(items, dim)
         if _hold_one_object(items):
             return self._fitted(size)
-        return _joined(items, dim, torch.cat, size)
+        column = _joined(items, dim, torch.cat, size)
+        if len(size) > 1 and (alike := _alike_in_all(items)):
+            column._alike = (*alike[:dim], None, *alike[dim + 1 :])
+        column._device = self._device
+        return column
 
     def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Any:
         if not isinstance(other, ObjectColumn):
@@ -344,6 +376,11 @@ def _hold_one_object(items: list[Any]) -> bool:
     return all(
         item._is_shared_object and same_object(item.data, first.data, True) for item in items
     )
+
+
+def _alike_in_all(items: list[Any]) -> Names | None:
+    alike: Names = items[0]._alike_dims()
+    return alike if any(alike) and all(item._alike_dims() == alike for item in items) else None
 
 
 def _leading_common(sizes: list[Size], at_least: int) -> Size:

@@ -10,6 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._base import TensorDictBase
+from tensordict_core._errors import fixed_batch_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import leaf_shape
@@ -60,7 +61,8 @@ class IndexView(TensorDictBase):
     @_locked.setter
     def _locked(self, value: bool) -> None:
         if value != self._parent._locked:
-            raise RuntimeError("A view has the lock of its parent. Lock or unlock the parent.")
+            verb = "lock" if value else "unlock"
+            raise RuntimeError(f"Cannot {verb} a view, which has the lock of its parent.")
 
     def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
         if holder is None:
@@ -71,7 +73,7 @@ class IndexView(TensorDictBase):
             self._locked = False
 
     def _reshape_batch(self, size: Size) -> None:
-        raise RuntimeError("The batch size of a view follows from its index, and cannot be set.")
+        raise fixed_batch_error(size, "that of a view follows from its index")
 
     def _reads_are_copies(self) -> bool:
         return (
@@ -149,7 +151,9 @@ class IndexView(TensorDictBase):
             rows._set_names(names)
         return rows
 
-    def _level(self, entry: Any) -> IndexView:
+    def _level(self, entry: Any) -> Any:
+        if entry._is_tensorclass:
+            return entry._wrap(self._level(entry._source))
         """Return the same window on a nested level, with the names that this one was given."""
         view = IndexView(entry, self._rows)
         if self._names is not None or view._names is not None:

@@ -13,6 +13,10 @@ from tensordict_core._node.reading import all_entries
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 
 
+class _ShapeError(AssertionError, RuntimeError):
+    """Two tensors differ in shape. Callers catch either base class."""
+
+
 class _Tolerance(NamedTuple):
     rtol: float | None
     atol: float | None
@@ -123,4 +127,5 @@ def _compare_tensors(
         )
     except AssertionError as error:
         heading = f"key {path} does not match. {tolerance.msg}".strip()
-        raise AssertionError(f"{heading}\n{error}") from None
+        same_shape = is_nested or actual.shape == expected.shape
+        raise (AssertionError if same_shape else _ShapeError)(f"{heading}\n{error}") from None

@@ -41,7 +41,7 @@ def merge_tensordicts(
         {'a': 11, 'b': 20}
     """
     if len(tensordicts) < 2:
-        raise RuntimeError(f"Merging takes at least two tensordicts, got {len(tensordicts)}.")
+        raise RuntimeError(f"at least 2 tensordicts must be provided, got {len(tensordicts)}.")
     for given in tensordicts:
         if not is_branch(given):
             raise TypeError(f"merge_tensordicts expects tensordicts, got {type(given).__name__}.")

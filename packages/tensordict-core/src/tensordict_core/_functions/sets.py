@@ -38,10 +38,10 @@ def isin(
     wanted, known = _identity(input, key), _identity(reference, key)
     if input.ndim != reference.ndim:
         raise ValueError(
-            f"The number of batch dimensions must be the same, got {input.ndim} in the input and "
-            f"{reference.ndim} in the reference."
+            "The number of dimensions in the batch size of the input and reference must be the "
+            f"same, got {input.ndim} and {reference.ndim}."
         )
-    dim = batch_dim(dim, input.ndim)
+    dim = batch_dim(dim, input.ndim, f"The specified dimension '{dim}' is invalid")
     groups = _groups(torch.cat([wanted, known], dim), dim)[1]
     return torch.isin(groups[: wanted.shape[dim]], groups[wanted.shape[dim] :])
 
@@ -70,7 +70,7 @@ def remove_duplicates(
         tensor([1, 0])
     """
     identity = _identity(input, key)
-    dim = batch_dim(dim, input.ndim)
+    dim = batch_dim(dim, input.ndim, f"The specified dimension '{dim}' is invalid")
     count, groups = _groups(identity, dim)
     rows = torch.arange(groups.numel(), device=groups.device)
     firsts = rows.new_zeros(count).scatter_reduce_(0, groups, rows, "amin", include_self=False)
@@ -81,8 +81,8 @@ def remove_duplicates(
 def _identity(td: TensorCollection, key: NestedKey) -> Tensor:
     leaf = td._lookup(key_path(key))
     if not isinstance(leaf, Tensor):
-        found = "not found" if leaf is None else f"a {type(leaf).__name__}"
-        raise KeyError(f"The key {key!r} must hold a tensor, but is {found}.")
+        fault = "does not exist" if leaf is None else "does not point to a tensor"
+        raise KeyError(f"The key {key!r} {fault}: it is not found, or not a tensor.")
     return leaf.detach()
 
 

@@ -80,4 +80,4 @@ def flat_values(leaf: Tensor) -> Tensor:
 
 def python_value(column: Any) -> Any:
     """Return the object that all rows share, or the nested list of one object per row."""
-    return column.data if column._is_shared_object else column.tolist()
+    return column.data if column._is_shared_object or column._is_one_member() else column.tolist()

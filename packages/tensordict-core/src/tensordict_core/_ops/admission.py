@@ -85,10 +85,14 @@ class Admission(Batch):
             try:
                 value = value._fitted(size)
             except RuntimeError as cause:
-                raise batch_error(key, size, value._batch_size) from cause
+                error = batch_error(key, size, value._batch_size)
+                error.add_note(str(cause))
+                raise error from cause
         if value._is_objects:
             if self._names is not None:
                 value._names = value._names_under(self._names, len(size))
+            if self._device is not None and value._device is None:
+                value._device = self._device
             return value
         if self._device is not None and value._device != self._device:
             value = value._moved_to(self._device, transfer)
@@ -126,7 +130,7 @@ class Admission(Batch):
             return
         if value._contains_node(self._unwrapped()):
             raise ValueError(
-                f"Cannot store this value under {key!r}: the tensordict would contain itself. "
+                f"Cannot set a tensordict inside itself: under {key!r} it would contain itself. "
                 "Store a copy() of it."
             )
 

@@ -144,6 +144,9 @@ class Apply(Update):
                 check_container(other, "Each other operand of apply")
         if out is not None:
             check_container(out, "out")
+            for name, given in (("batch_size", job.batch_size), ("device", job.device)):
+                if given not in (None, NO_DEFAULT, getattr(out, name)):
+                    raise RuntimeError(f"{name} and out.{name} must be equal, if both are given.")
         result: Self = self._applied(job, others, ())
         if result is None:
             return result if out is None or job.filter_empty else out

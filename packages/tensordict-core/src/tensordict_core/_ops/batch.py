@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 from torch import Size, Tensor
 
 from tensordict_core._arguments import SizeLike, as_names, as_size
+from tensordict_core._errors import fixed_batch_error
 from tensordict_core._index import whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._move import Names, batch_dim, names_or_none
@@ -144,10 +145,7 @@ class Batch(Locking):
 
     def _check_batch_size(self, size: Size) -> None:
         if self._stack_dim is not None:
-            raise RuntimeError(
-                f"The batch size of a lazy stack follows from its members, and cannot be set to "
-                f"{list(size)}. Call to_tensordict() first."
-            )
+            raise fixed_batch_error(size, "that of a lazy stack follows from its members")
         for key, value in self._outline().items():
             shape = rows_shape(value)
             if shape is None or shape[: len(size)] == size:
@@ -278,10 +276,14 @@ class Batch(Locking):
             ['env', 'time']
         """
         if names and rename_map:
-            raise ValueError("Pass the names either by position or by keyword, not both.")
+            raise ValueError("Passed both a name map and a name list. Pass one of them.")
+        if self._batch_size and not (names or rename_map):
+            raise ValueError("Neither a name map nor a name list was passed. None clears all.")
         current = self._names or (None,) * len(self._batch_size)
         if unknown := [name for name in rename_map if name not in current]:
-            raise ValueError(f"Cannot rename {unknown}: the dimensions are named {list(current)}.")
+            raise ValueError(
+                f"Some names to be renamed were not part of {list(current)}: {unknown}"
+            )
         if names:
             wanted = self._without_ellipsis(names)
         else:

@@ -156,7 +156,6 @@ class Copies(Join, Device, Apply):
             result = self._emptied(recurse, target)
         else:
             result = self._emptied(recurse, target)._stacked()
-            result._set_names(None)
             result._set_batch_size(size)
         if names is not NO_DEFAULT:
             result._set_names(as_names(names, len(size)))

@@ -99,5 +99,7 @@ def _densified(members: list[Any], key: str, dim: int, size: Size, layout: torch
     if any(leaf is None for leaf in leaves):
         raise RuntimeError(f"Cannot densify {key!r}: only some members have this scalar.")
     if dim:
-        raise RuntimeError(f"Cannot nest {key!r}: a nested tensor needs the stack dimension first.")
+        raise NotImplementedError(
+            f"Cannot nest {key!r}: a nested tensor needs the stack dimension first."
+        )
     return nest(leaves, layout)

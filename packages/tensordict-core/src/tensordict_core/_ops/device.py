@@ -53,7 +53,7 @@ class Device(Indexing, WriteBack):
 
     @device.setter
     def device(self, value: DeviceLike | None) -> None:
-        raise RuntimeError("The device cannot be assigned. Use td.to(device), or clear_device_().")
+        raise RuntimeError("device cannot be set. Use td.to(device), or clear_device_().")
 
     @property
     def dtype(self) -> torch.dtype | None:

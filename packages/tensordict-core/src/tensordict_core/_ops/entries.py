@@ -219,7 +219,7 @@ class Entries(Writes):
         """Remove the last entry and return it with its key. With none, raise ``KeyError``."""
         keys = list(self._keys())
         if not keys:
-            raise KeyError("popitem(): the tensordict is empty")
+            raise KeyError("popitem(): dictionary is empty")
         return keys[-1], self.pop(keys[-1])
 
     def _parent_of(self, key: NestedKey) -> tuple[Any, str]:

@@ -13,6 +13,7 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._arguments import check_tensor
+from tensordict_core._errors import MixedKindsError
 from tensordict_core._first_class_dims import bound_to_dims
 from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
@@ -106,8 +107,17 @@ class Indexing(Listing):
             "any(), or compare it with None."
         )
 
-    def get_at(self, key: NestedKey, index: Rows, default: Any = None) -> Any:
-        """Return ``td.get(key)[index]``, or ``default``. A file or a store reads no more."""
+    def get_at(self, key: NestedKey, index: Rows, default: Any = None, **ragged: Any) -> Any:
+        """Return ``td.get(key)[index]``, or ``default``. A file or a store reads no more.
+
+        Args:
+            key: A string, or a tuple of them for a nested entry.
+            index: What to take of the entry.
+            default: What to return if the key is missing.
+            **ragged: As in ``get``.
+        """
+        if ragged and key in self:
+            return self.get(key, **ragged)[index]
         parent, name = self._parent_of(key)
         is_remote = parent is not None and parent._remote
         entry = (
@@ -186,7 +196,7 @@ class Indexing(Listing):
         if isinstance(value, (Tensor, bool, int, float, complex, np.generic)):
             return value
         if not is_branch(value):
-            raise TypeError(
+            raise MixedKindsError(
                 "Rows take a tensordict, a dictionary, a tensor or a number, "
                 f"not {type(value).__name__}."
             )
@@ -205,8 +215,8 @@ class Indexing(Listing):
             except RuntimeError as error:
                 if not broadcasts:
                     raise RuntimeError(
-                        f"A tensordict of batch size {list(own)} does not fit rows of batch size "
-                        f"{list(size)}: {error}"
+                        f"indexed destination TensorDict batch size is {size}, which differs from "
+                        f"the source batch size {own}: {error}"
                     ) from None
         return self._expanded(size, spreads=False)
 
@@ -273,7 +283,8 @@ def _check_replaceable(node: Any, new: Any) -> None:
     node._check_unlocked()
     if not (node._is_objects or can_replace_leaves(node, new)):
         raise NotImplementedError(
-            f"{type(node).__name__} cannot replace its leaves in place. Call to_tensordict() first."
+            f"inplace=True is not supported on {type(node).__name__}, which cannot replace its "
+            "leaves. Call .to_tensordict() first."
         )
     theirs = new._parts()
     for key, value in node._parts().items():

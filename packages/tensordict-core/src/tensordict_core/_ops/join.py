@@ -68,7 +68,10 @@ class Join(Writes):
         items = _checked(input, "concatenate")
         if not isinstance(items[0], Join):
             return torch.cat(items, dim, out=out)
-        return items[0]._cat(items, batch_dim(dim, len(items[0]._batch_size)))._into(out)
+        dim = batch_dim(dim, len(items[0]._batch_size), "dim must be in the range of the batch")
+        if isinstance(out, Node):
+            _check_out(out, cat_size(items, dim), "cat")
+        return items[0]._cat(items, dim)._into(out)
 
     @classmethod
     def lazy_stack(
@@ -126,10 +129,7 @@ class Join(Writes):
     def _stack_into(self, items: list[Any], dim: int) -> Any:
         size = items[0]._batch_size
         size = Size((*size[:dim], len(items), *size[dim:]))
-        if self._batch_size != size:
-            raise RuntimeError(
-                f"out has the batch size {list(self._batch_size)}, but the stack has {list(size)}."
-            )
+        _check_out(self, size, "stacked")
         if self._stack_dim != dim:
             return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)
         self._write(whole(size), containers.lazy(*items, stack_dim=dim), may_add=True)
@@ -159,7 +159,7 @@ class Join(Writes):
         """Concatenate ``items``, of which this container is the first."""
         size = cat_size(items, dim)
         inner = self._stack_dim
-        if dim in [item._stack_dim for item in items]:
+        if size[dim] and dim in [item._stack_dim for item in items]:
             members = [row for item in items for row in item._unbind(dim)]
             device = _common_device(items)
             copies = [member._map(torch.clone, device) for member in members]
@@ -257,9 +257,16 @@ def _under_key(key: str, join: Callable[..., Entry], values: list[Entry], *argum
 def _checked(items: Sequence[Any], verb: str) -> list[Any]:
     found = list(items)
     if not found:
-        raise RuntimeError(f"Cannot {verb} an empty list of tensordicts.")
+        raise RuntimeError(f"The list of tensordicts to {verb} cannot be empty.")
     _check_kinds(found)
     return found
+
+
+def _check_out(out: Node, size: Size, result: str) -> None:
+    if out._batch_size != size:
+        raise RuntimeError(
+            f"out.batch_size and {result} batch size must match, got {out._batch_size} and {size}."
+        )
 
 
 def _check_kinds(values: list[Any]) -> None:
@@ -276,7 +283,8 @@ def _exclusive_error(rows: list[dict[str, Entry]], join: Any) -> Exception:
     odd = sorted(set().union(*rows) - set(rows[0]).intersection(*rows))
     return ExclusiveKeysError(
         f"The sets of keys in the tensordicts to {'stack' if join is _STACK else 'concatenate'} "
-        f"are exclusive: not all have {odd}. lazy_stack() and maybe_dense_stack() accept that."
+        f"are exclusive: not all have {odd}, and all tensordicts must have the same keys. "
+        "lazy_stack() and maybe_dense_stack() accept others."
     )
 
 

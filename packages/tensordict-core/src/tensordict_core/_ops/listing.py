@@ -44,6 +44,7 @@ class Listing(Entries):
             leaves_only: Leave out the keys of nested containers.
             is_leaf: Says of an entry's class whether it is a leaf. By default tensors and
                 non-tensor entries are. Passing ``default_is_leaf`` by name lists tensors alone.
+                ``include_nested`` goes into every level, whatever it says.
             sort: List them alphabetically.
 
         Examples:
@@ -169,12 +170,10 @@ def _walk(
             leaf = is_leaf(class_of(value))
         else:
             leaf = type(value) is Tensor or not is_branch(value)
-        if not leaf:
-            if nested and is_branch(value):
-                _walk(value, (*prefix, key), nested, leaves_only, is_leaf, read, found)
-            if leaves_only:
-                continue
-        found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
+        if nested and type(value) is not Tensor and is_branch(value):
+            _walk(value, (*prefix, key), nested, leaves_only, is_leaf, read, found)
+        if leaf or not leaves_only:
+            found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
 
 
 # Each of these is ``_walk`` for all leaves at every depth, without its options.
@@ -245,7 +244,7 @@ class Keys(KeysView[Any]):
             return key in node._keys()
         path = unravel_key_to_tuple(key)
         if not path:
-            return False
+            raise TypeError(f"TensorDict keys are always strings, or tuples of them. Got {key!r}.")
         if len(path) > 1 and not self._nested:
             return node._finds_nested_keys and _found_with_warning(node, path)
         if not (self._leaves_only and node._checks_leaf_membership):

@@ -159,7 +159,7 @@ def _padded_level(node: Any, model: Any, pad: float | None) -> dict[str, Any]:
         elif isinstance(value, Node):
             entries[key] = containers.shared_object(None, batch_size=value._batch_size)
         elif pad is None:
-            raise KeyError(f"Only one of the two tensordicts has {key!r}. Pass pad to fill it in.")
+            raise KeyError(f"Key {key} not found and no pad value provided to stand in for it.")
         else:
             entries[key] = torch.full_like(value, pad)
     return entries

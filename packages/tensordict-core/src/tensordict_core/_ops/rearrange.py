@@ -28,8 +28,8 @@ class Copying(Move):
 class Rearrange(Shape):
     """Copies of the batch. With ``inplace=True``, the container takes them and is returned."""
 
-    def _dims(self, dims: SizeLike) -> list[int]:
-        return [batch_dim(dim, len(self._batch_size)) for dim in as_size(dims)]
+    def _dims(self, dims: SizeLike, *rule: str) -> list[int]:
+        return [batch_dim(dim, len(self._batch_size), *rule) for dim in as_size(dims)]
 
     def _rearranged(
         self, fn: Callable[[Tensor], Tensor], size: Sequence[int], changed: Sequence[int]
@@ -56,11 +56,11 @@ class Rearrange(Shape):
 
     def fliplr(self) -> Self:
         """Reverse the rows along the second batch dimension."""
-        return self.flip(1)
+        return self.flip(self._dims(1, "fliplr requires at least 2 batch dimensions"))
 
     def flipud(self) -> Self:
         """Reverse the rows along the first batch dimension."""
-        return self.flip(0)
+        return self.flip(self._dims(0, "flipud requires at least 1 batch dimension"))
 
     def roll(
         self, shifts: SizeLike, dims: SizeLike | None = None, *, inplace: bool = False
@@ -102,9 +102,9 @@ class Rearrange(Shape):
         Raises:
             RuntimeError: If ``dims`` are not two different batch dimensions.
         """
-        plane = self._dims(dims)
+        plane = self._dims(dims, "rot90 requires at least 2 batch dimensions, and turns only those")
         if len(plane) != 2 or plane[0] == plane[1]:
-            raise RuntimeError(f"rot90 needs two different batch dimensions, got {list(dims)}.")
+            raise RuntimeError(f"rot90 requires exactly 2 dims, which differ, got {list(dims)}.")
         order = list(range(len(self._batch_size)))
         if k % 2:
             order[plane[0]], order[plane[1]] = plane[1], plane[0]
@@ -126,7 +126,10 @@ class Rearrange(Shape):
         """
         counts, old = as_dims(repeats), self._batch_size
         if len(counts) != len(old):
-            raise ValueError(f"repeat needs {len(old)} counts, one per batch dimension: {counts}")
+            raise ValueError(
+                f"The number of repeat elements must match the number of dimensions: got {counts} "
+                f"for the batch size {list(old)}."
+            )
         changed = [dim for dim, count in enumerate(counts) if count != 1]
         by_cat = len(changed) == 1 and 1 < counts[changed[0]] <= _MOST_TO_CONCATENATE
 
@@ -210,7 +213,7 @@ class Rearrange(Shape):
         """
         check_tensor(index, "index")
         old = self._batch_size
-        at = batch_dim(dim, len(old))
+        at = batch_dim(dim, len(old), "Cannot gather tensordict along a feature dimension")
         if not at < index.ndim <= len(old):
             raise RuntimeError(
                 f"Cannot gather along dimension {dim} of the batch size {list(old)} with an index "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core._arguments import NO_BATCH
+from tensordict_core._errors import MixedKindsError
 from tensordict_core._move import batch_dim
 from tensordict_core._ops.writes import Writes
 from tensordict_core._reduce import walks
@@ -145,6 +146,8 @@ class Reductions(Writes):
         Raises:
             IndexError: If ``dim`` is not a batch dimension.
         """
+        if not hasattr(dim, "__index__"):
+            raise MixedKindsError(f"Expected dim of type int, got {dim!r}.")
         dim = batch_dim(dim, len(self._batch_size))
         result = walks.along(self, dim, lambda leaf, at: leaf.softmax(at, dtype), "softmax")
         return cast(Self, result)

@@ -61,7 +61,7 @@ class Renaming(Selection, WriteBack):
         if old == new:
             return self
         if safe and new[: len(old)] != old and self._holders_of(new):
-            raise KeyError(f"key {shortest_key(new)!r} already present in {type(self).__name__}.")
+            raise KeyError(f"key {shortest_key(new)} already present in TensorDict.")
         for holder in self._holders_of(old):
             holder._check_unlocked()
         self._move_entry(old, new)
@@ -226,7 +226,7 @@ class Renaming(Selection, WriteBack):
             )
             paths += [path if below is None else (*path, *key_path(below)) for below in inner]
         if overlap := find_overlap(paths):
-            raise KeyError(f"Unflattening the keys would make {overlap[0]} meet {overlap[1]}.")
+            raise KeyError(f"Unflattening key(s) in tensordict will override an entry: {overlap}")
         for key, value in self._parts().items():
             (path,) = split_keys([key], separator)
             result._merge_path(path, value._copy() if is_branch(value) else value)

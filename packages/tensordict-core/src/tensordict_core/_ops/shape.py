@@ -123,7 +123,7 @@ class Shape(Indexing, WriteBack):
             return self._become(self.unsqueeze(0)) if inplace else self.unsqueeze(0)
         start = batch_dim(start_dim or 0, ndim)
         end = batch_dim(-1 if end_dim is None else end_dim, ndim)
-        batch_dim(start, end + 1)
+        batch_dim(start, end + 1, "The end dimension must be greater or equal to the start dim")
         # Not in place, the result is a new tree even then: callers add keys to it.
         if start == end and inplace:
             return self._on_exit(None)
@@ -166,7 +166,7 @@ class Shape(Indexing, WriteBack):
     def unsqueeze(self, dim: int) -> Self:
         """Add a batch dimension of size one at ``dim``. Past the batch, raise ``IndexError``."""
         old, ndim = self._batch_size, len(self._batch_size)
-        at = batch_dim(dim, ndim + 1)
+        at = batch_dim(dim, ndim + 1, "unsqueezing is allowed for dims up to the batch's end")
         move = Move(
             lambda leaf: leaf.unsqueeze(at),
             ndim,
@@ -198,9 +198,10 @@ class Shape(Indexing, WriteBack):
             ValueError: If it is not a permutation of the first batch dimensions.
         """
         ndim = len(self._batch_size)
-        order = [batch_dim(d, ndim) for d in as_dims(args if dims is None else (dims,))]
+        rule = "a permutation order incompatible with the tensordict shape"
+        order = [batch_dim(d, ndim, rule) for d in as_dims(args if dims is None else (dims,))]
         if sorted(order) != list(range(len(order))):
-            raise ValueError(f"{order} is not a permutation of the {ndim} batch dimensions.")
+            raise ValueError(f"Cannot compute the permutation {order} of {ndim} batch dimensions.")
         return self._permuted([*order, *range(len(order), ndim)])
 
     def _permuted(self, order: list[int]) -> Self:
@@ -225,7 +226,8 @@ class Shape(Indexing, WriteBack):
             dim1: The other. Negative values count from the last batch dimension.
         """
         order = list(range(len(self._batch_size)))
-        first, second = batch_dim(dim0, len(order)), batch_dim(dim1, len(order))
+        rule = "dim0 and dim1 must be within the range of the number of dimensions"
+        first, second = batch_dim(dim0, len(order), rule), batch_dim(dim1, len(order), rule)
         order[first], order[second] = second, first
         return self._permuted(order)
 
@@ -245,9 +247,10 @@ class Shape(Indexing, WriteBack):
         old = [batch_dim(d, ndim) for d in as_size(source)]
         new = [batch_dim(d, ndim) for d in as_size(destination)]
         if not len(old) == len(new) == len(set(old)) == len(set(new)):
-            raise DimensionError(
-                f"movedim: repeated dim, or too few, in {old} or {new}. They must pair up."
-            )
+            fault = f"repeated dim in {'source' if len(set(old)) < len(old) else 'destination'}"
+            if len(old) != len(new):
+                fault = "source and destination must have the same number of elements"
+            raise DimensionError(f"movedim: {fault}, got {old} and {new}.")
         order = [d for d in range(ndim) if d not in old]
         for place, dim in sorted(zip(new, old, strict=True)):
             order.insert(place, dim)
@@ -267,11 +270,15 @@ class Shape(Indexing, WriteBack):
         """
         old, size = self._batch_size, as_dims(args if shape is None else (shape,))
         extra = len(size) - len(old)
-        if extra >= 0:
-            size[extra:] = [o if n == -1 else n for o, n in zip(old, size[extra:], strict=True)]
-        pairs = zip(old, size[extra:], strict=False)
-        if extra < 0 or any(n < 0 for n in size[:extra]) or any(o not in (1, n) for o, n in pairs):
-            raise RuntimeError(f"Cannot expand the batch size {list(old)} to {size}.")
+        if extra < 0:
+            raise RuntimeError(
+                f"the number of sizes provided ({len(size)}) must be greater or equal to the "
+                f"number of dimensions of the batch size {list(old)}."
+            )
+        size[extra:] = [o if n == -1 else n for o, n in zip(old, size[extra:], strict=True)]
+        pairs = zip(old, size[extra:], strict=True)
+        if any(n < 0 for n in size[:extra]) or any(o not in (1, n) for o, n in pairs):
+            raise RuntimeError(f"Incompatible expanded shape {size} for the batch {list(old)}.")
         return self._expanded(Size(size))._locked_like(self)
 
     def expand_as(self, other: Tensor | Node) -> Self:
@@ -320,7 +327,9 @@ class Shape(Indexing, WriteBack):
         total = self._batch_size[dim]
         first = start + total if start < 0 else start
         if first < 0 or length < 0 or first + length > total:
-            raise RuntimeError(f"{length} rows from {start} on exceed the dimension size {total}.")
+            raise RuntimeError(
+                f"start ({start}) + length ({length}) exceeds dimension size ({total})."
+            )
         return self._along(dim, slice(first, first + length))
 
 
@@ -344,5 +353,5 @@ def _resolved(size: list[int], old: Sequence[int]) -> Size:
         if known > 0:
             size[at] = count // known
     if math.prod(size) != count or (size and min(size) < 0):
-        raise RuntimeError(f"shape '{given}' is invalid for the batch size {list(old)}")
+        raise RuntimeError(f"invalid shape {given} for a batch of {count} elements, {list(old)}")
     return Size(size)

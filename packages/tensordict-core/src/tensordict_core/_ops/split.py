@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Size, SymInt, Tensor
 
-from tensordict_core._errors import blame
+from tensordict_core._errors import MixedKindsError, blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
 from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
@@ -50,10 +50,14 @@ class Split(Indexing):
         total = self._batch_size[dim]
         if type(split_size) is not int and isinstance(split_size, Tensor):
             return Split.split(self, split_size.tolist(), dim)
+        if type(split_size) is not int:
+            _check_integers(split_size, "split(): argument 'split_size'")
         if not isinstance(split_size, (int, SymInt)) and isinstance(split_size, Sequence):
             lengths = list(split_size)
             if sum(lengths) != total or min(lengths, default=0) < 0:
-                raise RuntimeError(f"The lengths {lengths} do not add up to the size {total}.")
+                raise RuntimeError(
+                    f"split expects split_sizes to sum exactly to {total}: {lengths}"
+                )
         elif total and split_size > 0:
             full, rest = divmod(total, split_size)
             lengths = [split_size] * full + ([rest] if rest else [])
@@ -95,11 +99,12 @@ class Split(Indexing):
         dim = batch_dim(dim, len(self._batch_size))
         cuts = indices_or_sections
         cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
+        _check_integers(cuts, "tensor_split: indices_or_sections")
         if isinstance(cuts, Sequence):
             bounds = itertools.pairwise([None, *cuts, None])
             return tuple([self._along(dim, slice(start, stop)) for start, stop in bounds])
         if cuts < 1:
-            raise ValueError(f"The number of sections must be positive, got {cuts}.")
+            raise ValueError(f"The number of sections must be greater than 0, got {cuts}.")
         length, longer = divmod(self._batch_size[dim], cuts)
         return self.split([length + 1] * longer + [length] * (cuts - longer), dim)
 
@@ -140,6 +145,12 @@ class Split(Indexing):
             raise
         names, like = names and piece_names(names, dim, lengths), self._like
         return [like(piece, size, device, names) for piece, size in zip(pieces, sizes)]
+
+
+def _check_integers(given: Any, name: str) -> None:
+    kinds = set(map(type, given)) if isinstance(given, Sequence) else [type(given)]
+    if not all(hasattr(kind, "__index__") for kind in kinds):
+        raise MixedKindsError(f"{name} must be int or list of ints, got {given!r:.60}")
 
 
 def _cut_entry(

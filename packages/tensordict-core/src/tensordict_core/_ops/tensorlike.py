@@ -9,9 +9,10 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT
-from tensordict_core._errors import blame_path
+from tensordict_core._errors import batch_error, blame_path
 from tensordict_core._jagged import jagged_parts
-from tensordict_core._node.kernels import Node
+from tensordict_core._kinds import is_tensor_class
+from tensordict_core._node.kernels import Node, check_container
 from tensordict_core._node.protocol import Stub
 from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.admission import same_objects
@@ -64,6 +65,11 @@ class TensorLike(Device, Apply):
 
     @data.setter
     def data(self, value: Any) -> None:
+        check_container(value, "data")
+        if value._batch_size != self._batch_size:
+            raise batch_error("data", self._batch_size, value._batch_size)
+        if extra := [key for key in value.keys(True, True, is_tensor_class) if key not in self]:
+            raise KeyError(f"Cannot assign .data: only the source has the keys {extra}.")
         self._assign("data", value)
 
     @property
@@ -138,7 +144,7 @@ class TensorLike(Device, Apply):
         """
         outputs = [(path, leaf) for path, leaf in self._named_leaves() if leaf.requires_grad]
         if not outputs:
-            raise RuntimeError("No tensor of this tensordict requires gradients.")
+            raise RuntimeError("backward() found no leaf tensor requiring gradients.")
         gradients = [_gradient_for(self, gradient, path, leaf) for path, leaf in outputs]
         if isinstance(inputs, Node):
             inputs = [leaf for leaf in inputs._leaves() if leaf.requires_grad]
@@ -200,9 +206,11 @@ def _gradient_for(root: Any, gradient: Any, path: tuple[Any, ...], leaf: Tensor)
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
             return torch.ones_like(leaf)
         for part in path:
-            root, gradient = root._parts()[part], counterparts(root, gradient)[part]
+            root, gradient = root._parts()[part], counterparts(root, gradient).get(part)
+            if gradient is None:
+                raise KeyError(f"Missing gradient entry for key {part!r}.")
         if gradient.shape != leaf.shape:
-            raise RuntimeError(f"The gradient has the shape {list(gradient.shape)}.")
+            raise RuntimeError(f"Mismatch in shape: the gradient has {list(gradient.shape)}.")
     except (KeyError, RuntimeError) as error:
         blame_path(error, path, leaf)
         raise

@@ -13,6 +13,7 @@ from tensordict_core._index import parse_index, whole
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import ORDINARY
+from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.indexing import Indexing, Rows
 from tensordict_core._ops.listing import IsLeaf
@@ -223,11 +224,13 @@ class Update(Indexing, Selection):
             RuntimeError: With ``fast``, if the input is not a tensordict or ``idx`` would copy the
                 rows: this guards a hot loop against the slower ways.
         """
+        if fast is None:
+            raise TypeError("copy_at_(..., fast=None) is no longer supported. Pass True or False.")
         rows = parse_index(idx, self._batch_size)
         if fast and (rows.advanced or not isinstance(tensordict, Node)):
             raise RuntimeError(
-                "copy_at_(fast=True) takes a tensordict, and integers and slices as the index. "
-                "Pass fast=False for anything else."
+                "copy_at_(..., fast=True) requires a tensordict, and integers and slices as the "
+                "index. Pass fast=False for anything else."
             )
         self._write_rows(rows, tensordict, False, non_blocking)
         return self
@@ -355,9 +358,9 @@ class Update(Indexing, Selection):
         dim, members = self._stack_dim, self._members()
         rows = source._unbind(dim)
         if len(rows) != len(members):
-            raise RuntimeError(
-                f"batch dimension mismatch: the lazy stack has {len(members)} members, and the "
-                f"input has {len(rows)}. Pass update_batch_size=True to take its number."
+            raise WriteError(
+                "batch dimension mismatch: cannot update stacked tensordicts with different "
+                f"shapes, of {len(members)} and {len(rows)} members. Pass update_batch_size=True."
             )
         for member, row in zip(members, rows, strict=True):
             member._update(row, options, only)
@@ -382,7 +385,8 @@ class Update(Indexing, Selection):
         leaves = self._list(True, True, None, False, read=False)
         if lacking := [key for key, _ in leaves if key not in source]:
             raise RuntimeError(
-                f"update_batch_size=True needs every key in the input, which lacks {lacking}."
+                f"Some keys of the dest tensordict are not present in the source: {lacking}. "
+                "update_batch_size=True needs every key."
             )
         self._resize(source)
 

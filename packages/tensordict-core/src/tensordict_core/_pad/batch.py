@@ -35,7 +35,7 @@ def read_widths(pad_size: Sequence[int], batch_size: Size) -> Widths:
     for size, (before, after) in zip(batch_size, widths, strict=False):
         if size >= 0 and size + min(before, 0) + min(after, 0) < 0:
             raise RuntimeError(
-                f"pad_size={list(pad_size)} removes more rows than {list(batch_size)} has."
+                f"pad_size={list(pad_size)} gives a negative output size for {list(batch_size)}."
             )
     while widths and widths[-1] == (0, 0):
         widths.pop()
@@ -92,7 +92,7 @@ def check_can_grow(node: Any) -> None:
     for level in levels(node):
         level._check_unlocked()
         if level._remote or level._is_objects:
-            raise RuntimeError(
+            raise NotImplementedError(
                 f"A {type(level._unwrapped()).__name__} does not own its rows, so it cannot be "
                 "padded in place. Pass inplace=False."
             )
