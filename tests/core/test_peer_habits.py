@@ -157,3 +157,51 @@ def test_data_takes_neither_other_rows_nor_other_keys(source, error):
 def test_errors_have_the_type_and_the_words_that_callers_look_for(call, error, words):
     with pytest.raises(error, match=re.escape(words)):
         call(sample(2, 3))
+
+
+def test_a_block_takes_back_keys_that_were_flattened_in_place():
+    td = TensorDict(n={"a": 1})
+    with td.flatten_keys(inplace=True) as flat:
+        flat["m.b"] = flat["n.a"] + 1
+    assert (td["n", "a"], td["m", "b"]) == (1, 2)
+    flat = td.flatten_keys()
+    with flat.unflatten_keys(inplace=True) as tree:
+        tree["n", "c"] = 3
+    assert set(flat.keys()) == {"n.a", "n.c", "m.b"}
+
+
+def test_sorted_listings_can_be_indexed():
+    td = TensorDict(b=2, a=1)
+    assert (td.keys(sort=True)[0], td.values(sort=True)[0], td.items(sort=True)[1]) == (
+        "a",
+        1,
+        ("b", 2),
+    )
+
+
+def test_the_parameters_of_a_lazy_module_can_be_printed():
+    assert "weight" in repr(TensorDict.from_module(torch.nn.LazyLinear(2)))
+
+
+def test_an_update_with_other_rows_names_the_way_out():
+    with pytest.raises(RuntimeError, match="update_batch_size=True"):
+        sample(2).update(sample(3))
+
+
+def test_a_slice_of_a_view_shares_the_tensors_of_the_parent():
+    td = TensorDict(a=torch.zeros(2, 3), batch_size=[2, 3])
+    td._get_sub_tensordict(1)[1:]["a"].fill_(1)
+    assert td["a"].tolist() == [[0, 0, 0], [0, 1, 1]]
+
+
+def test_levels_without_tensors_are_shared_once_they_were_asked_to_be():
+    td = TensorDict(task="lift", empty={})
+    assert not td.is_shared()
+    td.share_memory_()
+    assert td.is_shared()
+    assert td["empty"].is_shared()
+    assert not td.clone().is_shared()
+
+
+def test_a_lazy_stack_without_members_keeps_its_names():
+    assert LazyStackedTensorDict(batch_size=[3], names=["a", "b"]).names == ["a", "b"]

@@ -177,15 +177,16 @@ class TensorClass(Defined, metaclass=PositionalFields):
                 return value
         return parent._field_value(name)
 
-    def get_at(self, key: NestedKey, index: Any, default: Any = None) -> Any:
+    def get_at(self, key: NestedKey, index: Any, default: Any = None, **ragged: Any) -> Any:
         """Return some rows of a field or an entry. A Python value comes as :meth:`get` gives it.
 
         Args:
             key: The name of a field, or a nested key.
             index: The rows.
             default: The result if there is no such field or entry.
+            **ragged: As in :meth:`get`.
         """
-        value = super().get_at(key, index, default)
+        value = super().get_at(key, index, default, **ragged)
         if type(value) is Tensor:
             return value
         if value is default:

@@ -74,8 +74,9 @@ class LazyStackedTensorDict(StackBuilders):
     _stack_dim: int
     _finds_nested_keys = True
     _checks_leaf_membership = True
-    # An empty stack has no member to keep its lock.
+    # An empty stack has no member to keep its lock and its names.
     _locked_itself = False
+    _member_names: Names | None = None
 
     def __init__(
         self,
@@ -323,7 +324,7 @@ class LazyStackedTensorDict(StackBuilders):
     @property
     def _names(self) -> Names | None:
         members, dim = self._stacked_members, self._stack_dim
-        inner = members[0]._names if members else None
+        inner = members[0]._names if members else self._member_names
         if inner is None and self._stack_dim_name is None:
             return None
         inner = inner or (None,) * (len(self._batch_size) - 1)
@@ -333,8 +334,11 @@ class LazyStackedTensorDict(StackBuilders):
     def _names(self, names: Names | None) -> None:
         dim = self._stack_dim
         self._stack_dim_name = None if names is None else names[dim]
+        inner = names and names_or_none(names[:dim] + names[dim + 1 :])
+        if not self._stacked_members:
+            self._member_names = inner
         for member in self._stacked_members:
-            member._set_names(names and names_or_none(names[:dim] + names[dim + 1 :]))
+            member._set_names(inner)
 
     @property
     def _locked(self) -> bool:

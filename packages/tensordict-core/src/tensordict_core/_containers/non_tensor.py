@@ -132,7 +132,7 @@ class NonTensorDataBase(DataField):
         if type(self._cells) is not list and self._was_spread():
             return self._with(convert)
         twin = self._holding_one(convert([self.data])[0], self._batch_size)
-        return twin if self._device is self._names is None else self._labelled(twin)
+        return self._labelled(twin) if self._device or self._names else twin
 
     def _fitted(self, size: Size) -> Self:
         twin = self._holding_one(self.data, size)
@@ -531,7 +531,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         twin = self._of(convert(self._flat()), self._batch_size)
         if is_dynamo_compiling() and len(self._batch_size) == 1:
             twin._cells, twin._rows = [NO_CONSTANT, *twin._cells], range(1, len(twin._cells) + 1)
-        return twin if self._device is self._names is self._alike is None else self._labelled(twin)
+        return self._labelled(twin) if self._device or self._names or self._alike else twin
 
     def _copy(self) -> Self:
         if isinstance(self._rows, Tensor) and is_dynamo_compiling():
@@ -566,7 +566,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _rebatch(self, move: Move) -> Any:
         rows = None if move.mixes else self._moved(move)
-        if rows is None or self._device is self._names is self._alike is None:
+        if rows is None or not (self._device or self._names or self._alike):
             return rows
         return self._labelled(rows, move.names_of)
 
@@ -620,7 +620,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Any]:
         pieces = self._pieces(dim, lengths)
-        if self._device is self._names is self._alike is None:
+        if not (self._device or self._names or self._alike):
             return pieces
         return [self._labelled(p, lambda old: piece_names(old, dim, lengths)) for p in pieces]
 

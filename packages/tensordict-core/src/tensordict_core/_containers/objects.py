@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ from tensordict_core._ops.join import cat_size
 from tensordict_core._registry import containers
 from tensordict_core._values import as_objects
 from tensordict_keys import NestedKey
+
+T = TypeVar("T", bound="ObjectColumn")
 
 # A list of more rows than this takes longer to fill than a small leaf takes to stack.
 _LONG_COLUMN = 1024
@@ -67,7 +69,7 @@ class ObjectColumn(TensorCollection):
         """Return a column with cells of its own, which ``convert`` makes from the rows."""
         raise NotImplementedError
 
-    def _labelled(self, result: Any, moved: Callable[[Names], Names | None] = tuple) -> Any:
+    def _labelled(self, result: T, moved: Callable[[Names], Names | None] = tuple) -> T:
         """Give ``result`` this entry's device, and what ``moved`` makes of its labels."""
         if self._device is not None:
             result._device = self._device

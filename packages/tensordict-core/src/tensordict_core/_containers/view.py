@@ -117,6 +117,8 @@ class IndexView(TensorDictBase):
     def _get_at(self, key: str, index: Index) -> Entry:
         if index.ndim > len(self._batch_size):
             return index.fn(self._parent._get_at(key, self._rows))
+        if not (index.advanced or self._reads_are_copies()):
+            return super()._get_at(key, index)  # A view of a view, where ``_within`` would copy.
         return self._parent._get_at(key, self._within(index))
 
     def _put_at(self, key: str, index: Index, value: Entry) -> None:

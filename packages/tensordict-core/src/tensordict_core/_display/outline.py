@@ -117,5 +117,7 @@ def _stub_of(entry: Entry) -> Stub:
     if isinstance(entry, Stub):
         return entry
     if isinstance(entry, Tensor):
-        return Stub(type(entry), leaf_shape(entry), entry.dtype, entry.device)
+        # A lazy module's parameter has no shape before its first call.
+        shape = torch.Size([-1]) if torch.nn.parameter.is_lazy(entry) else leaf_shape(entry)
+        return Stub(type(entry), shape, entry.dtype, entry.device)
     return Stub(type(entry), torch.Size(entry._batch_size), None, entry._device)

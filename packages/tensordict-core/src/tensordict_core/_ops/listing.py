@@ -78,7 +78,8 @@ class Listing(Entries):
             return self._entries().items()
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(leaf_items(self, (), []))
-        return self._read_all(include_nested, leaves_only, is_leaf, sort)
+        items = self._read_all(include_nested, leaves_only, is_leaf, sort)
+        return list(items) if sort and not include_nested else items
 
     def values(
         self,
@@ -93,7 +94,8 @@ class Listing(Entries):
             return self._entries().values()
         if include_nested and leaves_only and is_leaf is None and not sort:
             return iter(_leaf_values(self, []))
-        return (value for _, value in self._read_all(include_nested, leaves_only, is_leaf, sort))
+        values = (value for _, value in self._read_all(include_nested, leaves_only, is_leaf, sort))
+        return list(values) if sort and not include_nested else values
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
         """Return the non-tensor entries with their keys; nested ones too if ``include_nested``."""
@@ -251,6 +253,9 @@ class Keys(KeysView[Any]):
             return path in node
         entry = node._look_at(path)
         return entry is not None and (self._is_leaf or default_is_leaf)(class_of(entry))
+
+    def __getitem__(self, position: int | slice) -> Any:
+        return self._listed()[position]
 
     def __repr__(self) -> str:
         return f"keys({[*self]})"

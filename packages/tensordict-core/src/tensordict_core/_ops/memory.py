@@ -21,6 +21,9 @@ from tensordict_core._unbatched import UnbatchedTensor
 class Memory(Locking):
     """Memory that another process can see."""
 
+    # Set by ``share_memory_``, for the levels that have no tensor to tell.
+    _was_shared = False
+
     def share_memory_(self) -> Self:
         """Move every tensor to shared memory, lock this container, and return it.
 
@@ -46,6 +49,9 @@ class Memory(Locking):
         for part in parts:
             part.share_memory_()
         self._share_objects()
+        for _, entry in walk(self):
+            if isinstance(entry, Memory) and entry._all_leaves(_is_shared) is None:
+                entry._unwrapped()._was_shared = True
         self._lock()
         return self._on_exit(None)
 
@@ -57,8 +63,12 @@ class Memory(Locking):
         return [entry for _, entry in walk(self) if is_non_tensor(entry)]
 
     def is_shared(self) -> bool:
-        """Tell whether there are tensors, and all are in shared memory or on a CUDA device."""
-        return self._all_leaves(_is_shared) is True
+        """Tell whether all tensors are in shared memory or on a CUDA device.
+
+        Without any tensor, tell whether ``share_memory_`` was called.
+        """
+        found = self._all_leaves(_is_shared)
+        return bool(self._unwrapped()._was_shared) if found is None else found
 
     def is_memmap(self) -> bool:
         """Tell whether the tensors are memory-mapped."""

@@ -109,7 +109,7 @@ class Renaming(Selection, WriteBack):
 
         Args:
             separator: What goes between the parts of a key.
-            inplace: Change this container, and return it.
+            inplace: Change this container, and return it. A ``with`` block changes it back.
             is_leaf: Says of a nested container's class whether to keep it whole.
 
         Raises:
@@ -121,7 +121,7 @@ class Renaming(Selection, WriteBack):
             _refuse_lossy_flattening(self)
         flat = self._unwrapped()._flattened(separator, is_leaf)
         if inplace:
-            return self._take_over(flat)._on_exit(None)
+            return self._take_over(flat)._on_exit(lambda td, _: td.unflatten_keys(separator, True))
         return flat._writing_back(self, lambda result: result.unflatten_keys(separator))
 
     def unflatten_keys(self, separator: str = KEY_SEPARATOR, inplace: bool = False) -> Any:
@@ -137,7 +137,7 @@ class Renaming(Selection, WriteBack):
         """
         tree = self._unwrapped()._unflattened(separator)
         if inplace:
-            return self._take_over(tree)._on_exit(None)
+            return self._take_over(tree)._on_exit(lambda td, _: td.flatten_keys(separator, True))
         return tree._writing_back(self, lambda result: result.flatten_keys(separator))
 
     def _check_destinations(self, paths: Sequence[KeyPath]) -> None:

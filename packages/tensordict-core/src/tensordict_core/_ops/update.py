@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import torch
 
-from tensordict_core._errors import batch_error, blame
+from tensordict_core._errors import blame
 from tensordict_core._index import parse_index, whole
 from tensordict_core._kinds import is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
@@ -321,9 +321,11 @@ class Update(Indexing, Selection):
         size, theirs = self._batch_size, source._batch_size
         shared = min(len(size), len(theirs))
         # One object for all rows fits any batch size, so only this tells that the rows are others.
-        only_objects = len(entries) > 0 and all(is_non_tensor(e) for e in entries.values())
-        if only_objects and not starts_with(theirs[:shared], size[:shared]):
-            raise batch_error("the update", size, theirs)
+        if entries and -1 not in theirs and not starts_with(theirs[:shared], size[:shared]):
+            raise RuntimeError(
+                f"batch dimension mismatch: update() got a source with batch size {theirs}, where "
+                f"{next(iter(entries))!r} needs {size}. Pass update_batch_size=True to take it."
+            )
         return entries
 
     def _update_entry(self, key: str, value: Any, options: Options, only: KeyTree | None) -> None:
