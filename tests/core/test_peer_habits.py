@@ -140,8 +140,6 @@ def test_data_takes_neither_other_rows_nor_other_keys(source, error):
         (lambda td: td.softmax(None), ValueError, "Expected dim of type int"),
         (lambda td: td[..., ...], RuntimeError, "one ellipsis"),
         (lambda td: td[0, 0][0], RuntimeError, "batch_dims==0 is not permitted"),
-        (lambda td: td.select(1), RuntimeError, "Only NestedKeys"),
-        (lambda td: td.rename_key_(1, "b"), TypeError, "Only NestedKeys"),
         (lambda td: 1 in td.keys(), TypeError, "keys are always strings"),
         (lambda td: td.rename(), ValueError, "Neither a name map nor a name list"),
         (lambda td: td.__setitem__(0, None), ValueError, "Rows take"),

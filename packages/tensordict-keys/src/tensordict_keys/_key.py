@@ -12,11 +12,6 @@ from typing import TYPE_CHECKING, Final, TypeAlias, TypeGuard
 KEY_SEPARATOR: Final = "."
 KeyPath: TypeAlias = tuple[str, ...]
 
-
-class InvalidKeyError(KeyError, TypeError, RuntimeError):
-    """What was given is no key. Callers catch any of the three base classes, by operation."""
-
-
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
@@ -116,7 +111,7 @@ def key_path(key: object) -> KeyPath:
             return key
     path = unravel_key_to_tuple(key)
     if not path:
-        raise InvalidKeyError(
+        raise KeyError(
             "Only NestedKeys are supported: a key must be a string or a non-empty, "
             f"possibly nested tuple of strings. Got key {key!r}."
         )
