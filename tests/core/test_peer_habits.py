@@ -203,3 +203,15 @@ def test_levels_without_tensors_are_shared_once_they_were_asked_to_be():
 
 def test_a_lazy_stack_without_members_keeps_its_names():
     assert LazyStackedTensorDict(batch_size=[3], names=["a", "b"]).names == ["a", "b"]
+
+
+def test_new_tensor_keeps_the_objects_of_its_data():
+    made = TensorDict(x=torch.zeros(1).double()).new_tensor(TensorDict(x=torch.ones(2), tag="a"))
+    assert (made["x"].dtype, made["tag"]) == (torch.float64, "a")
+
+
+def test_a_loader_gets_rows_of_objects_and_an_error_past_the_end():
+    td = TensorDict(word=["a", "b", "c"], tag="t", batch_size=[3])
+    assert td.__getitems__([2, -3])["word"] == ["c", "a"]
+    with pytest.raises(IndexError, match="out of bounds"):
+        td.select("tag").__getitems__([0, 3])

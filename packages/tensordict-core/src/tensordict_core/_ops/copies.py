@@ -218,7 +218,8 @@ class Copies(Join, Device, Apply):
         target = data.device if device is NO_DEFAULT else as_device(device)
         if isinstance(data, Tensor):
             return self.apply(copy, batch_size=data.shape, device=target, filter_empty=False)
-        model: Self = data._select(key_tree(self.keys(True, True, is_tensor_class)), True)
+        keys = [*self.keys(True, True, is_tensor_class), *dict(data.non_tensor_items(True))]
+        model: Self = data._select(key_tree(keys), True)
         return model.named_apply(
             lambda key, source: copy(self._look_at(key_path(key)), source),
             nested_keys=True,

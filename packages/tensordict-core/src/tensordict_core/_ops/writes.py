@@ -172,7 +172,9 @@ class Writes(Admission):
     def _allocate(self, key: str, index: Index, value: Any, plan: Plan) -> Entry | None:
         """Add an entry, and return it unless it holds ``value`` already."""
         if not plan.may_add:
-            raise missing_key_error(key, self._keys(), type(self).__name__)
+            error = missing_key_error(key, self._keys(), type(self).__name__)
+            error.add_note(f"{key} was not found in the dest tensordict. update() adds keys.")
+            raise error
         self._check_unlocked()
         ndim = len(index.size)
         is_nested = isinstance(value, Tensor) and value.is_nested

@@ -74,7 +74,8 @@ def given_dims(dim: Any) -> tuple[int, ...]:
 
 def batch_dims(node: Node, dims: tuple[int, ...]) -> tuple[int, ...]:
     """Return the non-negative form of distinct batch dimensions."""
-    found = tuple([batch_dim(dim, len(node._batch_size)) for dim in dims])
+    rule = "dim must be greater than or equal to -tensordict.batch_dims, and less than batch_dims"
+    found = tuple([batch_dim(dim, len(node._batch_size), rule) for dim in dims])
     if len(set(found)) != len(found):
         raise DimensionError(f"dim={dims} names the same dimension more than once.")
     return found
