@@ -163,3 +163,10 @@ def test_joining_a_leaf_and_a_level_raises_either_error(error):
 def test_a_dimension_moved_twice_raises_either_error(error):
     with pytest.raises(error, match="repeated"):
         sample(2, 3).movedim((0, 0), (0, 1))
+
+
+def test_a_schema_may_be_nested_and_its_faults_are_named():
+    td = TensorDict.from_schema({"camera": {"rgb": ([3], torch.uint8)}}, batch_size=[2])
+    assert (td["camera", "rgb"].shape, td["camera", "rgb"].dtype) == ((2, 3), torch.uint8)
+    with pytest.raises(TypeError, match="rgb"):
+        TensorDict.from_schema({"camera": {"rgb": [3]}})

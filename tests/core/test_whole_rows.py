@@ -228,3 +228,25 @@ def test_a_stack_of_one_object_is_a_column_of_its_own(rows):
     assert td["task"] == "lift"
     for twin in (pickle.loads(pickle.dumps(stack)), stack.consolidate(), stack.share_memory_()):
         assert twin[:, 1]["task"] == ["lift", "push"]
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda parts: torch.stack(parts)[1],
+        lambda parts: torch.stack(parts, 1).unbind(1)[1],
+        lambda parts: torch.stack(parts)[torch.tensor([1, 0])].clone().transpose(0, 1)[:, 0],
+        lambda parts: torch.cat([part.unsqueeze(0) for part in parts]).chunk(2)[1].squeeze(0),
+        lambda parts: torch.stack([torch.stack(parts)] * 2)[0, 1],
+        lambda parts: parts[1].expand(2, 3)[0],
+    ],
+)
+def test_an_episode_comes_out_of_a_stack_with_its_one_object(take):
+    parts = [TensorDict(task=task, step=torch.arange(3), batch_size=[3]) for task in "ab"]
+    assert take(parts)["task"] == "b"
+    assert torch.stack(parts)["task"] == [["a"] * 3, ["b"] * 3]
+
+
+def test_rows_that_happen_to_be_equal_stay_a_list():
+    part = TensorDict(word=["same", "same"], batch_size=[2])
+    assert torch.stack([part, part])[0]["word"] == ["same", "same"]

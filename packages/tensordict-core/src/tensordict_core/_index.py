@@ -201,9 +201,9 @@ def parse_index(index: Any, batch_size: Size) -> Index:
         IndexError: If a tensor of shape ``batch_size`` would refuse the index.
     """
     kind = type(index)
-    if kind is range or (kind is list and set(map(type, index)) == {int}):
-        # NumPy reads a list of integers several times sooner than torch.
-        index, kind = _as_index_tensor(index if is_compiling() else _integers(index)), Tensor
+    is_numbers = kind is range or (kind is list and set(map(type, index)) == {int})
+    if is_numbers and batch_size and len(index) and not is_compiling():
+        return _listed_rows(index, batch_size)
     if batch_size and (kind is int or kind is slice or kind is Tensor):
         found = _first_dim_only(index, batch_size)
         if found is not None:
@@ -419,11 +419,13 @@ def _slice(item: slice) -> slice:
     return slice(*[b if b is None or isinstance(b, plain) else operator.index(b) for b in bounds])
 
 
-def _integers(rows: Any) -> Any:
-    try:
-        return np.array(rows, np.int64)
-    except OverflowError as error:
-        raise IndexError(f"cannot use {rows!r:.80} as an index: {error}") from None
+def _listed_rows(rows: Sequence[int], source: Size) -> Index:
+    """Read a list of integers. NumPy does so several times sooner than torch."""
+    for extreme in (min(rows), max(rows)):
+        check_position(extreme, 0, source[0])
+    index = parse_index(torch.from_numpy(np.array(rows, np.int64)), source)
+    index._is_checked = True
+    return index
 
 
 def _as_index_tensor(item: Any) -> Tensor:

@@ -13,7 +13,7 @@ from tensordict_core._arguments import DeviceLike, SizeLike, as_device, as_size
 from tensordict_core._ops.admission import Admission
 from tensordict_core._registry import containers
 from tensordict_core._upward import consolidate_package
-from tensordict_keys import NestedKey
+from tensordict_keys import NestedKey, key_path, shortest_key
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Mode: TypeAlias = Literal["r", "r+"] | None
@@ -325,7 +325,7 @@ class Files(Admission):
     @classmethod
     def from_schema(
         cls,
-        schema: Mapping[Any, tuple[SizeLike, torch.dtype]],
+        schema: Mapping[Any, Any],
         *,
         batch_size: SizeLike | None = None,
         storage: str | None = None,
@@ -335,7 +335,7 @@ class Files(Admission):
         """Allocate zeros. In a file or on a server, they are never built in memory first.
 
         Args:
-            schema: For each key, the shape of one row and the dtype.
+            schema: For each key, the shape of one row and the dtype, or a nested schema.
             batch_size: The leading dimensions of every entry.
             storage: ``None`` for ordinary memory, ``"shared"``, ``"memmap"``, ``"h5"``,
                 ``"zarr"``, or ``"redis"`` (also called ``"dragonfly"``).
@@ -356,7 +356,7 @@ class Files(Admission):
         """
         if storage not in _STORAGES:
             raise ValueError(f"Unknown storage {storage!r}: it must be one of {_STORAGES}.")
-        size = as_size(batch_size)
+        size, schema = as_size(batch_size), _flat_schema(schema, ())
         if storage in ("redis", "dragonfly"):
             store = consolidate_package().TensorDictStore
             options = {"backend": storage, **kwargs}
@@ -366,6 +366,19 @@ class Files(Admission):
             for key, (shape, dtype) in schema.items()
         }
         return cls._adopt(_allocated(containers.dense(shapes, size), storage, device, kwargs))
+
+
+def _flat_schema(schema: Mapping[Any, Any], above: tuple[str, ...]) -> dict[Any, Any]:
+    flat = {}
+    for key, entry in schema.items():
+        path = (*above, *key_path(key))
+        if isinstance(entry, Mapping):
+            flat.update(_flat_schema(entry, path))
+        elif isinstance(entry, (list, tuple)) and len(entry) == 2 and type(entry[1]) is torch.dtype:
+            flat[shortest_key(path)] = entry
+        else:
+            raise TypeError(f"The schema needs a shape and a dtype for {path}, not {entry!r:.60}")
+    return flat
 
 
 def _package(robust_key: bool | None) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Size, Tensor
@@ -20,6 +20,10 @@ from tensordict_core._ops.writes import Writes
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 
+if TYPE_CHECKING:
+    from tensordict_core import LazyStackedTensorDict
+
+T = TypeVar("T")
 _STACK, _CAT = torch.stack, torch.cat
 
 
@@ -27,7 +31,7 @@ class Join(Writes):
     """Several containers into one. The result has the class of the first."""
 
     @classmethod
-    def stack(cls, input: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+    def stack(cls, input: Sequence[T], dim: int = 0, *, out: T | None = None) -> T:
         """Stack containers along a new batch dimension, as ``torch.stack`` does.
 
         Args:
@@ -45,16 +49,17 @@ class Join(Writes):
             tensor([0, 1])
         """
         items = _checked(input, "stack")
+        target: Any = out
         if not isinstance(items[0], Join):
-            return torch.stack(items, dim, out=out)
+            return cast(T, torch.stack(items, dim, out=target))
         dim = batch_dim(dim, len(items[0]._batch_size) + 1)
-        if out is None:
-            return items[0]._stack(items, dim)
-        check_container(out, "out")
-        return out._stack_into(items, dim)
+        if out is not None:
+            check_container(out, "out")
+        result: T = items[0]._stack(items, dim) if out is None else target._stack_into(items, dim)
+        return result
 
     @classmethod
-    def cat(cls, input: Sequence[Any], dim: int = 0, *, out: Any = None) -> Any:
+    def cat(cls, input: Sequence[T], dim: int = 0, *, out: T | None = None) -> T:
         """Concatenate containers along a batch dimension, as ``torch.cat`` does.
 
         Args:
@@ -67,11 +72,12 @@ class Join(Writes):
         """
         items = _checked(input, "concatenate")
         if not isinstance(items[0], Join):
-            return torch.cat(items, dim, out=out)
+            return cast(T, torch.cat(items, dim, out=cast(Any, out)))
         dim = batch_dim(dim, len(items[0]._batch_size), "dim must be in the range of the batch")
         if isinstance(out, Node):
             _check_out(out, cat_size(items, dim), "cat")
-        return items[0]._cat(items, dim)._into(out)
+        result: T = items[0]._cat(items, dim)._into(out)
+        return result
 
     @classmethod
     def lazy_stack(
@@ -83,7 +89,7 @@ class Join(Writes):
         device: Any = None,
         stack_dim_name: str | None = None,
         strict_shape: bool = False,
-    ) -> Any:
+    ) -> LazyStackedTensorDict | Any:
         """Stack containers without a copy. They may differ in keys and shapes.
 
         Args:
