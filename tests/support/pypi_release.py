@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-VERSION = "0.15.7"
+VERSION = "0.16.2"
 # Installed without dependencies, so that it runs on this interpreter's torch and numpy.
 REQUIREMENTS = [f"tensordict=={VERSION}", "pyvers", "cloudpickle", "packaging"]
 
