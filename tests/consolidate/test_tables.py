@@ -241,6 +241,23 @@ def test_a_file_loses_no_integer_null_or_time():
     assert (masked["small"].dtype, masked["_mask", "small"].dtype) == (torch.int32, torch.bool)
 
 
+def test_a_dtype_rounds_no_time_and_wraps_no_number():
+    frame = pd.DataFrame({"at": pd.to_datetime([10**18 + 1]), "n": [300]})
+    td = TensorDict.from_pandas(frame, dtype=torch.float32)
+    assert (td["at"].item(), td["n"].dtype) == (10**18 + 1, torch.float32)
+    assert TensorDict.from_pandas(frame, dtype=torch.int16)["n"].item() == 300
+    for column in (frame[["n"]], frame[["n"]].astype("Int64"), frame[["n"]] * 1.5):
+        with pytest.raises(ValueError, match="'n' has a value that does not fit"):
+            TensorDict.from_pandas(column, dtype=torch.int8)
+    with pytest.raises(TypeError, match="dtype must be one"):
+        TensorDict.from_pandas(frame, dtype={"n": str})
+
+
+def test_only_a_column_that_lacks_a_row_gets_a_mask():
+    td = from_arrow(pa.table({"inner": [[1, None], []], "outer": [[1], None]}), nulls="mask")
+    assert list(td["_mask"].keys()) == ["outer"]
+
+
 def test_parquet_is_read_by_columns_and_in_batches(tmp_path):
     td, path = episode(), tmp_path / "steps.parquet"
     td.to_parquet(path, row_group_size=2, compression="zstd")

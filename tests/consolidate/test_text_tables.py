@@ -2,11 +2,13 @@
 
 import csv
 import datetime
+import functools
 import io
 import json
 import re
 import warnings
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -63,6 +65,7 @@ SAVED = {
     "spaces": CLEAN.replace(",", ", "),
     "capitals": CLEAN.replace("true", "TRUE").replace("false", "False"),
     "missing": CLEAN.replace(",,", ",N/A,"),
+    "plus signs": CLEAN.replace("\n2", "\n+2"),
     "exponent": CLEAN.replace("0.5", "+5E-01"),
 }
 
@@ -70,6 +73,75 @@ SAVED = {
 @pytest.mark.parametrize("way", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_result(way):
     assert columns(read(SAVED[way])) == repr(COLUMNS)
+    part = read(SAVED[way], usecols=["score", "id"], nrows=2)
+    assert columns(part) == repr({"id": [1, 2], "score": [0.5, 1250.25]})
+
+
+def test_choosing_a_part_changes_no_value():
+    text = "007;2,5\n008;3\nend of file\n"
+    td = read(text, header=None, names=["a", "b"], nrows=2)
+    assert columns(td) == repr({"a": ["007", "008"], "b": [2.5, 3.0]})
+    assert read(CLEAN, nrows=0).batch_size == (0,)
+    assert read("a,b\n1,-9\n", na_values=[-9])["b"].isnan().all()
+    with pytest.raises(ValueError, match="no column 'age'"):
+        read(CLEAN, usecols=["age"])
+    with pytest.raises(ValueError, match="nrows must be"):
+        read(CLEAN, nrows=-1)
+
+
+LINES = [("csv", from_csv, {}, {"header": False}), ("json", from_json, {"lines": True}, {})]
+
+
+@pytest.mark.parametrize(("kind", "reader", "options", "more"), LINES)
+@pytest.mark.parametrize(("suffix", "encoding"), [("", "utf-8-sig"), (".gz", "utf-16")])
+def test_appending_keeps_the_rows_that_are_there(
+    tmp_path, kind, reader, options, more, suffix, encoding
+):
+    td, path = TensorDict(s=["007", "b"], x=[1, 2], batch_size=[2]), tmp_path / f"t{suffix}"
+    write = functools.partial(getattr(td, f"to_{kind}"), path, encoding=encoding, **options)
+    write(mode="a")
+    write(mode="a", **more)
+    with pytest.raises(ValueError, match="mode must be"):
+        write(mode="x")
+    with pytest.raises(ValueError, match="lines=True"):
+        td.to_json(path, mode="a")
+    assert columns(reader(path, **options)) == columns(torch.cat([td, td]))
+
+
+def test_an_append_that_fails_leaves_no_half_row(tmp_path):
+    resource = pytest.importorskip("resource")
+    td, path = TensorDict(x=torch.arange(100), batch_size=[100]), tmp_path / "t.csv"
+    td[:2].to_csv(path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            td.to_csv(path, mode="a", header=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "x\n0\n1\n"
+
+
+@pytest.mark.parametrize(("kind", "reader"), [("csv", from_csv), ("json", from_json)])
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [("gz", "gzip"), ("bz2", "bz2"), ("xz", "xz"), ("zip", "zip")]
+)
+def test_compressed_text_goes_to_pandas_and_back(tmp_path, kind, reader, suffix, codec):
+    td = TensorDict(x=[1, 2], batch_size=[2])
+    for name, options in {f"t.{suffix}": {}, "t": {"compression": codec}}.items():
+        getattr(td, f"to_{kind}")(path := tmp_path / name, **options)
+        frame = getattr(pd, f"read_{kind}")(path, compression=codec)
+        getattr(frame, f"to_{kind}")(path, index=False, compression=codec)
+        assert columns(reader(path, **options)) == columns(td)
+        path.write_bytes(path.read_bytes()[:-12])
+        with pytest.raises(FormatError):
+            reader(path, **options)
+
+
+@pytest.mark.parametrize("cells", [["", ""], ["", None], ["a\x1a"]])
+def test_text_that_looks_like_nothing_reads_back(cells):
+    td = TensorDict(s=NonTensorStack(*cells), batch_size=[len(cells)])
+    assert read(written(td))["s"] == cells
 
 
 @pytest.mark.parametrize(
@@ -217,6 +289,18 @@ def test_json_changes_no_value():
     assert columns(read(json.dumps(records), from_json)) == repr(records)
     split = written(TensorDict(a=[1, 2], batch_size=[2]), "to_json", orient="split")
     assert read(split, from_json, orient="split")["a"].tolist() == [1, 2]
+
+
+def test_options_of_json_change_no_value():
+    real = torch.tensor([1 / 3e20, torch.inf], dtype=torch.float64)
+    td = TensorDict(x=real, id=NonTensorStack(2**60 + 1, None), s=["1", "2"], batch_size=[2])
+    text = written(td, "to_json", indent=2, force_ascii=False, orient="records")
+    assert text.startswith("[\n  {")
+    assert columns(read(text, from_json, orient="records")) == columns(td)
+    with pytest.raises(FormatError, match="would round"):
+        read(written(td, "to_json", orient="split"), from_json, orient="split")
+    td = TensorDict(x=[0.1 + 0.2], s=["1"], batch_size=[1])
+    assert columns(read(written(td, "to_json"), from_json, lines=False, typ="frame")) == columns(td)
 
 
 @pytest.mark.parametrize(

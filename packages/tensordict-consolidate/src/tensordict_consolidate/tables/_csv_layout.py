@@ -49,7 +49,7 @@ def find_layout(text: str, source: str, sep: str | None, skip: int | None) -> tu
 
 def find_separator(text: str, separators: str, skip: int) -> tuple[str, list[Row]]:
     """Return the separator that makes the first rows most alike, and those rows."""
-    samples = [(sep, _sample(text, sep, skip)) for sep in separators]
+    samples = [(sep, first_rows(text, sep, skip)) for sep in separators]
     return max(samples, key=lambda sample: _evenness(sample[1]))
 
 
@@ -58,14 +58,15 @@ def lines_of(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|\Z)", text))
 
 
-def _sample(text: str, sep: str, skip: int) -> list[Row]:
+def first_rows(text: str, sep: str, skip: int, count: int = _SAMPLE_ROWS) -> list[Row]:
+    """Return up to ``count`` rows that are not empty, after ``skip`` lines."""
     reader = csv.reader(itertools.islice(lines_of(text), skip, None), delimiter=sep)
     rows: list[Row] = []
     try:
         for cells in reader:
             if "".join(cells).strip():
                 rows.append(Row(cells, skip + reader.line_num))
-            if len(rows) == _SAMPLE_ROWS:
+            if len(rows) == count:
                 break
     except csv.Error:  # A cell is longer than this module takes. The rows before it have to do.
         pass

@@ -17,12 +17,21 @@ from tensordict_consolidate.tables._csv_layout import (
     Row,
     find_layout,
     find_separator,
+    first_rows,
     lines_of,
 )
 from tensordict_consolidate.tables._csv_writing import NULL, TOTAL, matches, unguarded
 from tensordict_consolidate.tables._entries import EXACT_INTEGERS, Columns, Reader
 from tensordict_consolidate.tables._frames import read_frame
-from tensordict_consolidate.tables._io import name_of, pa, pc, pcsv, pd, read_text
+from tensordict_consolidate.tables._io import (
+    name_of,
+    pa,
+    pc,
+    pcsv,
+    pd,
+    read_text,
+    take_file_options,
+)
 from tensordict_consolidate.tables._json import numbers_of
 
 _SPACES = r" '\x{2019}\x{a0}\x{202f}"
@@ -37,6 +46,7 @@ _BOOLEAN = "(?i:true|false)"
 # So many cells tell that a column is text, which spares matching the others.
 _FIRST_CELLS = 64
 _ANY_NUMBER = "|".join(_NUMBERS.values())
+_OWN_OPTIONS = ("names", "usecols", "nrows")
 
 
 def read_csv(
@@ -47,34 +57,50 @@ def read_csv(
     decimal: str | None = None,
     skiprows: Any = None,
     skipfooter: int | None = None,
-    encoding: str | None = None,
     **options: Any,
 ) -> Any:
-    """Read a header and rows. With ``options``, or values that only it takes, pandas does it."""
-    source, text = name_of(path), read_text(path, encoding)
+    """Read a header and rows. With options, or values, that only pandas takes, it does that."""
+    source, text = name_of(path), read_text(path, **take_file_options(options))
     sep = options.pop("delimiter", sep)
-    if options or len(sep or ",") != 1 or not isinstance(skiprows, int | None):
+    names, usecols, nrows = map(options.get, _OWN_OPTIONS)
+    if names is not None and options.get("header") is None:
+        options.pop("header", None)
+    has_names = usecols is None or (isinstance(usecols, list) and {*map(type, usecols)} == {str})
+    is_simple = has_names and len(sep or ",") == 1 and isinstance(skiprows, int | None)
+    if nrows is not None and (nrows < 0 or skipfooter):
+        raise ValueError(f"nrows must be 0 or more, and goes without skipfooter. Got {nrows}.")
+    if options.keys() - _OWN_OPTIONS or not is_simple:
         sep = sep or find_separator(text, SEPARATORS, 0)[0]
         options |= {"sep": sep, "decimal": decimal or ".", "skiprows": skiprows}
         options |= {"skipfooter": skipfooter, "engine": "python"} if skipfooter else {}
         frame = pd.read_csv(io.StringIO(text), **{"dtype_backend": "pyarrow"} | options)
-        for name, series in frame.items():
+        for name, series in frame.items() if isinstance(frame, pd.DataFrame) else ():
+            if series.dtype == pd.ArrowDtype(pa.null()):
+                frame[name] = series.astype(pd.ArrowDtype(pa.float64()))
             if series.dtype in (pd.ArrowDtype(pa.string()), pd.ArrowDtype(pa.large_string())):
                 frame[name] = pd.arrays.ArrowExtensionArray(unguarded(pa.array(series)))
         return read_frame(frame, how, source)
     if decimal not in (None, *_NUMBERS):
         raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
-    sep, header = find_layout(text, source, sep, skiprows)
+    if names is None:
+        sep, header = find_layout(text, source, sep, skiprows)
+    else:
+        header = Row(list(map(str, names)), skiprows or 0)
+        sep = sep or find_separator(text, SEPARATORS, header.line)[0]
+    if nrows and len(rows := first_rows(text, sep, header.line, nrows)) == nrows:
+        text = "".join(itertools.islice(lines_of(text), rows[-1].line))
     text = text.rstrip("\r\n\x1a")
     for _ in range(skipfooter or 0):
         text = text[: max(text.rfind("\n"), text.rfind("\r"), 0)].rstrip("\r\n")
-    table = _tidied(_cells(text, source, sep, header), header)
-    if skipfooter is None:
+    table = _tidied(_cells(text, source, sep, header), header)[:nrows]
+    if skipfooter is None and nrows is None:
         _refuse_footer(table, source)
+    if absent := set(usecols or ()).difference(table.column_names):
+        raise ValueError(f"{source} has no column {min(absent)!r}, only {table.column_names}.")
     has_points = decimal == "." or (
         decimal is None and sep != ";" and (sep == "," or "," not in text)
     )
-    pairs = zip(table.column_names, table.columns)
+    pairs = [p for p in zip(table.column_names, table.columns) if not usecols or p[0] in usecols]
     columns = [_Column(name, cells, source, decimal, has_points) for name, cells in pairs]
     settled = {column.marks[0] for column in columns if len(column.marks) == 1}
     values: Columns = [(column.name, column.values(sep, settled), {}) for column in columns]
@@ -90,8 +116,8 @@ def _cells(text: str, source: str, sep: str, header: Row) -> Any:
         if not row.text.strip(sep + " \t"):
             return "skip"
         faults.append(
-            f"the row {brief(row.text)} has {row.actual_columns} cell(s), and the header in line "
-            f"{header.line} has {len(names)}"
+            f"the row {brief(row.text)} has {row.actual_columns} cell(s), and the header "
+            f"{brief(header.cells)} has {len(names)}"
         )
         return "error"
 
@@ -116,7 +142,8 @@ def _cells(text: str, source: str, sep: str, header: Row) -> Any:
     except pa.ArrowInvalid as error:
         raise FormatError(source, faults[0] if faults else str(error)) from None
     if (last := table[-1][-1].as_py()) != "\0":
-        raise FormatError(source, f"a quote is never closed, before {brief(last)}")
+        line = (last or "").partition("\n")[0]
+        raise FormatError(source, f"a quote is never closed, before {brief(line)}")
     return table[:-1]
 
 
@@ -167,8 +194,9 @@ def _plain_numbers(text: Any) -> Any:
     except pa.ArrowInvalid:
         return None
     starts = pc.binary_slice(text.cast(pa.large_binary()), 0, 2).unique().drop_null().to_pylist()
-    is_code = any(re.fullmatch(rb"0\d", start) for start in starts)
-    if is_code or not (pc.max(pc.abs(numbers)).as_py() or 0) < EXACT_INTEGERS:
+    # A code is text, and Arrow takes no integer with a plus sign.
+    is_special = any(re.match(rb"0\d|\+", start) for start in starts)
+    if is_special or not (pc.max(pc.abs(numbers)).as_py() or 0) < EXACT_INTEGERS:
         return None
     try:
         text[:_FIRST_CELLS].cast(pa.int64())
@@ -189,9 +217,10 @@ class _Column:
     ) -> None:
         self.name, self._text, self._source, self._decimal = name, text, source, decimal
         first = _present(text[:_FIRST_CELLS]).drop_null()
-        self._is_text = (
-            len(first) and not pc.any(matches(first, f"{_ANY_NUMBER}|{_BOOLEAN}")).as_py()
-        )
+        if len(first):
+            self._is_text = not pc.any(matches(first, f"{_ANY_NUMBER}|{_BOOLEAN}")).as_py()
+        else:  # Quotes around nothing are empty text, unless there are numbers too.
+            self._is_text = bool(pc.all(pc.equal(_without(text, NULL), "")).as_py())
         self._plain = _plain_numbers(text) if has_points and not self._is_text else None
         if self._plain is not None or self._is_text:
             self.marks = (

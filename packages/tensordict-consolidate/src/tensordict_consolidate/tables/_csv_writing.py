@@ -14,7 +14,7 @@ from torch import Tensor
 from tensordict_consolidate.tables._columns import Path, no_column, with_rows
 from tensordict_consolidate.tables._csv_layout import SEPARATORS
 from tensordict_consolidate.tables._frames import flat_entries, single_values
-from tensordict_consolidate.tables._io import pa, pc, write_text
+from tensordict_consolidate.tables._io import pa, pc, take_file_options, write_text
 from tensordict_consolidate.tables._json import plain_value
 
 TOTAL = "(?i:(?:grand )?totals?:?|sum:?)"
@@ -30,16 +30,10 @@ NULL = "#N/A"
 
 
 def write_csv(
-    td: Any,
-    path: Any,
-    separator: str | None = None,
-    *,
-    sep: str = ",",
-    encoding: str = "utf-8",
-    **options: Any,
+    td: Any, path: Any, separator: str | None = None, *, sep: str = ",", **options: Any
 ) -> None:
     """Write a header and the rows. With ``options``, pandas lays them out."""
-    found = flat_entries(with_rows(td), separator)
+    found, file_options = flat_entries(with_rows(td), separator), take_file_options(options)
     columns = [_cells(single_values(entry, path), path) for path, entry in found.values()]
     # The numbers of the columns are what pandas writes for a frame with no names.
     is_numbered = list(found) == list(map(str, range(len(found))))
@@ -47,7 +41,7 @@ def write_csv(
     names = names if is_numbered else _guarded(names)
     if options:
         frame = pa.table(columns, names=names.to_pylist()).to_pandas(integer_object_nulls=True)
-        write_text(path, frame.to_csv(**{"sep": sep, "index": False} | options), encoding)
+        write_text(path, frame.to_csv(**{"sep": sep, "index": False} | options), **file_options)
         return
     lines = [sep.join(_quoted(names, sep).to_pylist())]
     if columns:
@@ -58,7 +52,7 @@ def write_csv(
             *texts, pa.scalar(sep, pa.large_string()), null_handling="replace"
         )
         lines += joined.to_numpy(zero_copy_only=False).tolist()
-    write_text(path, "\n".join(lines) + "\n", encoding)
+    write_text(path, "\n".join(lines) + "\n", **file_options)
 
 
 def _cells(values: Tensor | list[Any], path: Path) -> Any:
@@ -100,7 +94,7 @@ def _wrapped(before: str, text: Any, after: str) -> Any:
 
 def _quoted(text: Any, sep: str) -> Any:
     marks = "".join(rf"\x{{{ord(mark):x}}}" for mark in SEPARATORS + sep)
-    needs_quotes = pc.match_substring_regex(text, rf'["\r\n{marks}]|^[\s\x{{feff}}]|\s$|^$')
+    needs_quotes = pc.match_substring_regex(text, rf'["\r\n{marks}]|^[\s\x{{feff}}]|[\s\x1a]$|^$')
     return pc.if_else(needs_quotes, _wrapped('"', pc.replace_substring(text, '"', '""'), '"'), text)
 
 

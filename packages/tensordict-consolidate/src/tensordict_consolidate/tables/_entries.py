@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -119,6 +120,8 @@ class Reader:
             )
         if self.mask_key is not None and self.nulls != "mask":
             raise ValueError("mask_key needs nulls='mask'.")
+        if not isinstance(self.dtype, torch.dtype | None):
+            raise TypeError(f"dtype must be one torch.dtype, got {brief(self.dtype)}.")
 
     def table(self, table: Any) -> Any:
         """Return the tensordict of a ``pyarrow.Table``."""
@@ -175,7 +178,7 @@ class Reader:
         kind, rows = note.get("kind"), parent.batch_size[0]
         size = Size([rows, *read_shape(note.get("shape", []), self.source, path)])
         if isinstance(column, Tensor):
-            return column.to(self.dtype)
+            return self._cast(column, path)
         if isinstance(column, list):
             self._note_nulls(pa.array([row is not None or None for row in column]), path)
             return build(Level(Kind.COLUMN, size), {"cells": column})
@@ -191,7 +194,7 @@ class Reader:
             data = decode_value(note.get("value"), self.source, path)
             if not isinstance(data, Tensor):
                 raise malformed(self.source, path, "its value is not a tensor")
-            return build(Level(kind, parent.batch_size), {"data": data.to(self.dtype)})
+            return build(Level(kind, parent.batch_size), {"data": self._cast(data, path)})
         if (is_struct := pa.types.is_struct(column.type)) or kind == Kind.DENSE:
             inner = read_names(note.get("names"), len(size) - 1, self.source, path)
             both = (parent.names or (None,))[:1] + (inner or (None,) * (len(size) - 1))
@@ -204,10 +207,8 @@ class Reader:
         has_nulls = not is_empty and self._note_nulls(column, path)
         keeps_nulls = has_nulls and self.nulls == "keep"
         if self.times_as_numbers and pa.types.is_timestamp(column.type) and not keeps_nulls:
-            try:
-                column = column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64())
-            except pa.ArrowInvalid:  # Outside the years 1678 to 2261.
-                pass
+            with contextlib.suppress(pa.ArrowInvalid):  # Outside the years 1678 to 2261.
+                return self._dense(column.cast(pa.timestamp("ns", column.type.tz)).cast(pa.int64()))
         if keeps_nulls and pa.types.is_integer(column.type):
             bounds = pc.min_max(column).as_py().values()
             if all(abs(bound or 0) <= EXACT_INTEGERS for bound in bounds):
@@ -251,7 +252,14 @@ class Reader:
                 tensor = tensor.view(dtype) if is_opaque(dtype) else tensor.to(dtype)
         except RuntimeError:
             raise malformed(self.source, path, f"it does not hold {dtype}") from None
-        return tensor.to(self.dtype)
+        return self._cast(tensor, path)
+
+    def _cast(self, tensor: Tensor, path: Path) -> Tensor:
+        cast = tensor.to(self.dtype)
+        is_inexact = cast.is_floating_point() or cast.is_complex() or cast.dtype is torch.bool
+        if cast is tensor or is_inexact or cast.double().equal(tensor.double().trunc()):
+            return cast
+        raise ValueError(f"{show_key(path)} has a value that does not fit in {self.dtype}.")
 
     def _dense(self, column: Any) -> Any:
         kind = column.type
@@ -315,7 +323,7 @@ class Reader:
                 f"The column {path} of {self.source} has {count} null value(s). Pass nulls='fill' "
                 "to put values in their place, or nulls='mask' to learn where they were too."
             )
-        if count and self.nulls == "mask":
+        if column.null_count and self.nulls == "mask":
             self._masks[path] = torch.tensor(
                 column.is_valid().to_numpy(zero_copy_only=False), device="cpu"
             )

@@ -22,14 +22,22 @@ from tensordict_consolidate.tables._columns import (
     no_column,
     with_rows,
 )
-from tensordict_consolidate.tables._entries import Columns, Reader
+from tensordict_consolidate.tables._entries import EXACT_INTEGERS, Columns, Reader
 from tensordict_consolidate.tables._frames import read_frame, to_frame
-from tensordict_consolidate.tables._io import name_of, pa, pd, read_text, write_text
+from tensordict_consolidate.tables._io import (
+    name_of,
+    pa,
+    pd,
+    read_text,
+    take_file_options,
+    write_text,
+)
 from tensordict_core.backend import Entry, is_branch, is_dense_tensor
 
 # JSON has no such words. A reader takes null for NaN, and a number this large for infinity.
 _NOT_FINITE = {"NaN": "null", "Infinity": "1e999"}
 _STRING_OR_WORD = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity')
+_LONG_INTEGER = re.compile(r"[:,\[]\s*-?\d{16,}\s*[,\]}]")
 # Records that share no keys would make a table that grows with the square of their number.
 _MOST_CELLS_PER_VALUE = 1000
 
@@ -37,17 +45,26 @@ _MOST_CELLS_PER_VALUE = 1000
 def write_json(
     td: Any, path: Any, separator: str | None = None, lines: bool = False, **options: Any
 ) -> None:
-    """Write one record for each row. With ``options``, pandas does it."""
-    if options:
-        options = {"orient": "records", "lines": lines, "double_precision": 15} | options
-        write_text(path, to_frame(td, separator).to_json(**options))
+    """Write one record for each row. With ``options`` that are unknown here, pandas does it."""
+    file_options, options = take_file_options(options), {"orient": "records"} | options
+    if file_options.get("mode") == "a" and not lines:
+        raise ValueError("mode='a' needs lines=True: an array cannot be continued.")
+    if options["orient"] != "records" or options.keys() - {"orient", "indent", "force_ascii"}:
+        options = {"lines": lines, "double_precision": 15} | options
+        write_text(path, to_frame(td, separator).to_json(**options), **file_options)
         return
-    encode = json.JSONEncoder(separators=(",", ":")).encode
+    if lines and options.get("indent"):
+        raise ValueError("With lines=True a record has one line, and so no indent.")
+    encode = json.JSONEncoder(
+        separators=(",", ":"),
+        indent=options.get("indent") or None,
+        ensure_ascii=options.get("force_ascii", True),
+    ).encode
     records = _records(with_rows(td), separator, ())
     text = "".join([f"{encode(record)}\n" for record in records]) if lines else encode(records)
     if any(word in text for word in _NOT_FINITE):
         text = _STRING_OR_WORD.sub(lambda found: _NOT_FINITE.get(found[0], found[0]), text)
-    write_text(path, text)
+    write_text(path, text, **file_options)
 
 
 def _records(node: Any, separator: str | None, above: Path) -> list[dict[str, Any]]:
@@ -78,13 +95,19 @@ def plain_value(value: Any, path: Path) -> Any:
     return value
 
 
-def read_json(
-    path: Any, how: dict[str, Any], lines: bool = False, encoding: str | None = None, **options: Any
-) -> Any:
-    """Read records, or an object of columns. With ``options``, pandas parses them."""
-    source, text = name_of(path), read_text(path, encoding)
-    if options:
-        return read_frame(pd.read_json(io.StringIO(text), lines=lines, **options), how, source)
+def read_json(path: Any, how: dict[str, Any], lines: bool = False, **options: Any) -> Any:
+    """Read records, or an object of columns. Other ``options`` go to pandas."""
+    source, text = name_of(path), read_text(path, **take_file_options(options))
+    if options not in ({}, {"orient": "records"}, {"orient": "columns"}):
+        # Left to itself, pandas would take text for numbers. Dates need that guesswork.
+        guesses = any("date" in name for name in options)
+        options = {"dtype": guesses, "precise_float": True} | options
+        frame = pd.read_json(io.StringIO(text), lines=lines, **options)
+        td = read_frame(frame, how, source)
+        is_large = frame.select_dtypes("float").abs() >= EXACT_INTEGERS
+        if is_large.any(axis=None) and _LONG_INTEGER.search(text):
+            raise FormatError(source, "pandas would round its integers. Leave out its options")
+        return td
     if lines:
         numbered = enumerate(io.StringIO(text, newline=None), 1)
         data: Any = [_parse(line, source, number) for number, line in numbered if line.strip()]

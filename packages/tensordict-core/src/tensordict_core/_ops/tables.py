@@ -61,12 +61,13 @@ class Tables(Admission):
             device: Where the tensors are moved to.
             batch_size: The batch size, in place of those two. By default, the number of rows.
             separator: Splits the names of the columns into nested keys.
-            dtype: What to cast the numbers and booleans to.
+            dtype: What to cast the numbers and booleans to. Timestamps stay as they are.
             nulls: As in :func:`~tensordict.from_arrow`. By default they become NaN or ``None``.
 
         Raises:
             TypeError: If the batch size is asked for in two ways.
-            ValueError: If two columns would have one key, or there is a null that is refused.
+            ValueError: If two columns would have one key, there is a null that is refused, or
+                a number does not fit in an integer ``dtype``.
         """
         how = strict_batching(batch_size, auto_batch_size, batch_dims)
         td = consolidate_package().read_frame(dataframe, _options(separator, dtype, nulls))
@@ -159,7 +160,8 @@ class Tables(Admission):
         Args:
             path: A path, which is replaced once the file is whole, or an open file.
             separator: Joins nested keys.
-            **kwargs: ``sep`` and ``encoding``, or any option of ``pandas.DataFrame.to_csv``.
+            **kwargs: ``sep``, ``encoding``, ``compression`` and ``mode``, or any option of
+                ``pandas.DataFrame.to_csv``.
 
         Raises:
             ValueError: As :meth:`to_pandas`, or if an object is neither text, number nor date.
@@ -192,8 +194,9 @@ class Tables(Admission):
 
         Args:
             path: A path, a URL or an open file.
-            **kwargs: ``sep``, ``decimal``, ``skiprows``, ``skipfooter`` and ``encoding``. With any
-                other option of ``pandas.read_csv``, pandas parses the file.
+            **kwargs: ``sep``, ``decimal``, ``skiprows``, ``skipfooter``, ``names``, ``usecols``,
+                ``nrows``, ``encoding`` and ``compression``. With any other option of
+                ``pandas.read_csv``, pandas parses the file.
 
         Raises:
             FormatError: If it is malformed, or can be read in two ways. The message says which
@@ -212,7 +215,8 @@ class Tables(Admission):
             path: A path, which is replaced once the file is whole, or an open file.
             separator: Joins nested keys. Without it, records are nested.
             lines: Write one record on each line, and no array.
-            **kwargs: Options of ``pandas.DataFrame.to_json``, which then writes :meth:`to_pandas`.
+            **kwargs: ``indent``, ``force_ascii``, ``compression`` and ``mode``. With any other
+                option of ``pandas.DataFrame.to_json``, pandas writes :meth:`to_pandas`.
 
         Raises:
             ValueError: If there are several batch dimensions, or JSON cannot hold an entry.
@@ -242,8 +246,8 @@ class Tables(Admission):
         Args:
             path: A path, a URL or an open file.
             lines: Read one record from each line.
-            **kwargs: ``encoding``. With any other option of ``pandas.read_json``, pandas parses
-                the file.
+            **kwargs: ``encoding`` and ``compression``. With any other option of
+                ``pandas.read_json``, pandas parses the file.
 
         Raises:
             FormatError: If it is not JSON, or holds no table.
