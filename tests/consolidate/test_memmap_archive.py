@@ -115,6 +115,19 @@ def test_zips_of_other_tools_load(tmp_path):
     assert found == [True, False, False, False, False]
 
 
+@pytest.mark.parametrize("top", ["", "run\\"])
+def test_a_zip_with_the_separator_of_windows_loads(tmp_path, top):
+    TensorDict(a={"b": torch.arange(3)}).save(tmp_path / "a.tdz", compression="deflated")
+    with zipfile.ZipFile(tmp_path / "a.tdz") as ours, zipfile.ZipFile(tmp_path / "w", "w") as other:
+        other.writestr(f"{top}a\\", b"")
+        for name in ours.namelist():
+            other.writestr(top + name.replace("/", "\\"), ours.read(name))
+    for path in (tmp_path / "w", unpack_memmap(tmp_path / "w", tmp_path / "copy")):
+        assert TensorDict.load(path)["a", "b"].tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="compresslevel=99"):
+        pack_memmap(tmp_path / "copy", tmp_path / "b.tdz", compression="deflate", compresslevel=99)
+
+
 def test_an_archive_opens_from_a_url_and_reads_only_what_is_asked_for(tmp_path, monkeypatch):
     episode().set("big", torch.rand(4, 100_000)).save(tmp_path / "a.tdz")
     system, sizes = fsspec.filesystem("memory"), []

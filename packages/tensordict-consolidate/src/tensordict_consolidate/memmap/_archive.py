@@ -50,6 +50,7 @@ from tensordict_core.backend import FixedCells, Kind
 _METHODS = {
     "stored": zipfile.ZIP_STORED,
     "deflate": zipfile.ZIP_DEFLATED,
+    "deflated": zipfile.ZIP_DEFLATED,
     "bzip2": zipfile.ZIP_BZIP2,
     "lzma": zipfile.ZIP_LZMA,
 }
@@ -68,6 +69,8 @@ def write_archive(
     method = _METHODS.get(compression or "stored", compression)  # type: ignore[arg-type]
     if method not in _METHODS.values():
         raise ValueError(f"compression must be one of {list(_METHODS)}, got {compression!r}.")
+    if level not in (None, *range(1 if method == zipfile.ZIP_BZIP2 else -1, 10)):
+        raise ValueError(f"compresslevel={level!r} is no level of {compression!r}. 1 to 9 are.")
 
     def put(name: str, pieces: Pieces) -> None:
         member: Any = zipfile.ZipInfo(name, max(time.localtime()[:6], (1980, 1, 1, 0, 0, 0)))
@@ -127,9 +130,10 @@ class Archive(Files):
             if source.read_at(0, 4) == b"PK\3\4":
                 raise TruncatedError(self.root, f"this archive is damaged ({error})") from None
             raise ForeignDataError(self.root, "it is a file, and not a zip archive") from None
-        members = {
-            m.filename.removeprefix("./"): m for m in self.listed if not m.filename.endswith("/")
-        }
+        # Some tools of Windows write its own separator.
+        slash = "\\" if any(m.filename.endswith(f"\\{META}") for m in self.listed) else "/"
+        named = [(m.filename.replace(slash, "/"), m) for m in self.listed]
+        members = {name.removeprefix("./"): m for name, m in named if not name.endswith("/")}
         tops = [name[: -len(META)] for name in members if name.partition("/")[2] == META]
         if META not in members and len(tops) != 1:
             raise ForeignDataError(self.root, f"it is a zip file with no {META} at its top")
