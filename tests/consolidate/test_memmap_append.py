@@ -98,6 +98,35 @@ def test_a_handle_from_before_an_append_changes_only_its_own_rows(tmp_path, inde
     assert load_memmap(tmp_path)["task"] == ["new", "old" if index == 0 else "new", "old"]
 
 
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("call", ["memmap_", "memmap", "save"])
+def test_a_handle_from_before_an_append_does_not_save_itself_over_it(tmp_path, call, typed):
+    first, more = (td["pose"] if typed else td for td in (steps(0, 2), steps(2, 5)))
+    earlier = first.save(tmp_path)
+    stale = [earlier, earlier.copy(), TensorDict.load(tmp_path)]
+    append_memmap(tmp_path, more)
+    for td in stale:
+        with pytest.raises(RuntimeError, match="grown to 5 rows"):
+            getattr(td, call)(tmp_path, checksum=True)
+    getattr(earlier.memmap_refresh_(), call)(tmp_path, checksum=True)
+    assert len(load_memmap(tmp_path, verify=True)) == 5
+    append_memmap(tmp_path, more)
+    load_memmap(tmp_path)[:1].save(tmp_path)
+    assert len(load_memmap(tmp_path)) == 1
+
+
+def test_a_level_grows_alone_only_if_it_has_rows_of_its_own(tmp_path):
+    td = TensorDict(train={"x": torch.zeros(2)}, batch_size=[2])
+    td.save(tmp_path / "batch"), td.save(tmp_path / "batch/unrelated")
+    TensorDict(train=td).save(tmp_path / "splits")
+    with pytest.raises(ValueError, match="shares its rows with the rest"):
+        append_memmap(tmp_path / "batch/train", td["train"])
+    append_memmap(tmp_path / "batch/unrelated", td)
+    append_memmap(tmp_path / "splits/train", td)
+    assert len(load_memmap(tmp_path / "batch/unrelated")) == 4
+    assert len(load_memmap(tmp_path / "splits")["train"]) == 4
+
+
 MISFITS = {
     "'step'": lambda td: td.set("step", torch.zeros(2)),
     "'shape'": lambda td: td.set(("a/b", "shape"), torch.zeros(2, 4).half()),

@@ -20,8 +20,9 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import check_depth, malformed, read_shape
 from tensordict_consolidate.common.dtypes import check_storable
-from tensordict_consolidate.common.errors import KeyPath, brief, show_key
+from tensordict_consolidate.common.errors import FormatError, KeyPath, brief, show_key
 from tensordict_consolidate.common.files import PathLike, sync_directory
+from tensordict_consolidate.common.mapped import FileOrigin, origin_of
 from tensordict_consolidate.common.pickles import pickles_allowed
 from tensordict_consolidate.common.streaming import chunks_of
 from tensordict_consolidate.common.strings import encode_rows
@@ -29,7 +30,6 @@ from tensordict_consolidate.memmap._draft import one_writer
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._meta import (
     OBJECT_FOLDERS,
-    TENSORCLASS,
     TEXT,
     TYPES,
     Json,
@@ -37,11 +37,11 @@ from tensordict_consolidate.memmap._meta import (
     entries_of,
     extension_of,
     kind_of,
+    records_of,
     sealed,
 )
 from tensordict_consolidate.memmap._names import (
     EXTENSION,
-    FIELDS,
     META,
     TABLE_SUFFIX,
     TENSOR_SUFFIX,
@@ -49,7 +49,7 @@ from tensordict_consolidate.memmap._names import (
     stem_of,
 )
 from tensordict_consolidate.memmap._objects import Objects, read_objects, replace_with_text
-from tensordict_consolidate.memmap._plan import suffixes
+from tensordict_consolidate.memmap._plan import Plan, TensorFile, suffixes
 from tensordict_consolidate.memmap._raw import (
     Pieces,
     create_like,
@@ -108,6 +108,7 @@ def append_memmap(
     if not os.path.isdir(root):
         raise AppendError(f"{root} is not a directory. Start a log with rows.save(directory).")
     with one_writer(root):
+        _refuse_level_of_a_batch(os.path.realpath(root) if os.path.islink(root) else root)
         files = Files(root, pickles)
         append = _Append(files, rows, sync)
         if append.conversions or append.has_leftovers:
@@ -117,6 +118,40 @@ def append_memmap(
             _Append(files, rows, sync, is_empty=True).run()
             append = _Append(files, rows, sync)
         append.run()
+
+
+def _refuse_level_of_a_batch(root: str) -> None:
+    """Rows that the parent of a level does not count would never be read."""
+    above, name = os.path.split(root)
+    with contextlib.suppress(FormatError, OSError):  # Any other parent is no tensordict.
+        meta = (files := Files(above)).meta("", ())
+        stems = (stem_of("", key, False, files.size) for key in records_of(meta))
+        if meta.get("shape") and name in stems:
+            raise AppendError(f"{root} shares its rows with the rest of {above}. Append to that.")
+
+
+def refuse_outgrown(data: Any, plan: Plan, root: str) -> None:
+    """Keep a tensordict that was loaded from ``root`` from saving over rows appended since."""
+    with contextlib.suppress(FormatError):  # A save mends a damaged directory.
+        meta = Files(root).fields("", ())[1]
+        if "appended" not in extension_of(meta) or not data._batch_size:
+            return
+        rows = read_shape(meta.get("shape"), root, ())[:1].numel()
+        is_own = str(data._directory) == root or any(_is_outgrown(f, root) for f in plan.tensors)
+        if is_own and rows > data._batch_size[0]:
+            raise RuntimeError(f"{root} has grown to {rows} rows. Load or refresh it first.")
+
+
+def _is_outgrown(file: TensorFile, root: str) -> bool:
+    """Tell whether a tensor is all that was mapped of a file that has grown.
+
+    A slice of it is not: that cuts a log on purpose.
+    """
+    tensor = file.original
+    if tensor is None or not isinstance(origin := origin_of(tensor), FileOrigin):
+        return False
+    path, mapped = f"{root}/{file.name}", tensor.untyped_storage().nbytes()
+    return origin.is_at(path) and file.nbytes == mapped < os.path.getsize(path)
 
 
 class _Append:
@@ -135,9 +170,7 @@ class _Append:
         self.has_leftovers = False
         if files.size(META) is None:
             raise AppendError(f"{files.root} has no {META}. Start a log with rows.save(directory).")
-        folder = ""
-        while kind_of(meta := files.meta(folder, ())) == TENSORCLASS:
-            folder = below(folder, FIELDS)
+        folder, meta = files.fields("", ())
         size = (
             read_shape(meta.get("shape"), files.root, ()) if kind_of(meta) == Kind.DENSE else None
         )
@@ -236,8 +269,7 @@ class _Append:
             raise self._misfit(path, f"the members of the rows differ in it ({error})") from None
 
     def _folder(self, folder: str, path: KeyPath, rows: Any, parent: Size) -> None:
-        while kind_of(meta := self._files.meta(folder, path)) == TENSORCLASS:
-            folder = below(folder, FIELDS)
+        folder, meta = self._files.fields(folder, path)
         kind = kind_of(meta)
         if kind == Kind.JAGGED:
             self._jagged(folder, meta, path, _ragged(rows, path[-1], torch.jagged))

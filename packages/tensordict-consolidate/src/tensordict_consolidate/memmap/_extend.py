@@ -15,16 +15,13 @@ from tensordict_consolidate.memmap._anonymous import Anonymous
 from tensordict_consolidate.memmap._directory import Directory
 from tensordict_consolidate.memmap._draft import one_writer
 from tensordict_consolidate.memmap._meta import (
-    TENSORCLASS,
     encoded,
     entries_of,
     extension_of,
-    kind_of,
     sealed,
 )
 from tensordict_consolidate.memmap._names import (
     EXTENSION,
-    FIELDS,
     META,
     TABLE_SUFFIX,
     TENSOR_SUFFIX,
@@ -130,9 +127,8 @@ def _store(
     node: Any, key: str, entry: Any, plan: Plan, root: str, existsok: bool, shares: bool
 ) -> Any:
     """Write the new files, and then the ``meta.json`` that lists them."""
-    files, folder = Directory(root, None), ""
-    while kind_of(meta := files.meta(folder, ())) == TENSORCLASS:
-        folder = below(folder, FIELDS)
+    files = Directory(root, None)
+    folder, meta = files.fields("", ())
     source = files.at(below(folder, META))
     known = entries_of(meta, source, ())
     if key in known:

@@ -16,8 +16,8 @@ from tensordict_consolidate.common.checks import check_metadata_size, refuse_lfs
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import KeyPath, TruncatedError, show_key
 from tensordict_consolidate.common.files import identity_of
-from tensordict_consolidate.memmap._meta import Json, parse_meta
-from tensordict_consolidate.memmap._names import META, below
+from tensordict_consolidate.memmap._meta import TENSORCLASS, Json, kind_of, parse_meta
+from tensordict_consolidate.memmap._names import FIELDS, META, below
 from tensordict_consolidate.memmap._raw import file_checksum, regular_size
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
 from tensordict_core.backend import Entry, Kind, Level, Parts, build, restore_class
@@ -118,6 +118,12 @@ class Files:
         size = self.require(name, None, path)
         check_metadata_size(size, self.at(name))
         return parse_meta(self.read(name, size), self.at(name), path)
+
+    def fields(self, folder: str, path: KeyPath) -> tuple[str, Json]:
+        """Return a folder with its metadata, or the folder of its fields if it is a tensorclass."""
+        while kind_of(meta := self.meta(folder, path)) == TENSORCLASS:
+            folder = below(folder, FIELDS)
+        return folder, meta
 
     def assemble(self, folder: str, level: Level, parts: Parts) -> Entry:
         """Return the entry that a folder holds."""

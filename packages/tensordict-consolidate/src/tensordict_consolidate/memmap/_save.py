@@ -14,6 +14,7 @@ from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.future import in_background
 from tensordict_consolidate.common.mapped import Mode, spare_mappings
 from tensordict_consolidate.memmap._anonymous import Anonymous
+from tensordict_consolidate.memmap._append import refuse_outgrown
 from tensordict_consolidate.memmap._archive import open_archive, write_archive
 from tensordict_consolidate.memmap._directory import FEW_FILES, Directory, too_many_files
 from tensordict_consolidate.memmap._draft import drafted
@@ -114,6 +115,8 @@ def _to_directory(
             if not plan.differs:
                 return type(data)._adopt(old) if hasattr(data, "_around") else old
             writer = Writer(plan, options)
+        elif not draft.is_new:
+            refuse_outgrown(data, plan, root)
         writer.to_directory(root, draft)
         return None if call == "convert" else make(Directory(root, mode, options.share_non_tensor))
 
