@@ -380,8 +380,9 @@ def test_a_leaf_of_two_containers_is_one_tensor_again(codec):
     assert len(data) < 8000
 
 
-def test_memory_stays_where_it_is_while_buffers_show_it():
-    td, buffers = TensorDict(x=torch.ones(1 << 20)), []
+@pytest.mark.parametrize("form", ["copy", "consolidate"])
+def test_memory_stays_where_it_is_while_buffers_show_it(form):
+    td, buffers = getattr(TensorDict(x=torch.ones(1 << 20)), form)(), []
     data = pickle.dumps(td, 5, buffer_callback=buffers.append)
     with pytest.raises(BufferError, match="out-of-band"):
         td.share_memory_()

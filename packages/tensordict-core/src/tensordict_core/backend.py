@@ -49,6 +49,7 @@ from tensordict_core._node.tree import (
     restore_class,
     split,
 )
+from tensordict_core._pickle.leaves import bytes_to_pickle
 from tensordict_core._pickle.trees import is_torch_save, name_of_class
 from tensordict_core._registry import find_class
 from tensordict_core._stored_names import moved_names
@@ -99,6 +100,7 @@ __all__ = [
     "as_device",
     "as_size",
     "build",
+    "bytes_to_pickle",
     "can_replace_leaves",
     "class_name",
     "class_of",

@@ -16,7 +16,7 @@ from tensordict_consolidate.common.dtypes import DTYPES
 from tensordict_consolidate.common.errors import TruncatedError, UnstorableError
 from tensordict_consolidate.common.files import Identity
 from tensordict_consolidate.common.mapped import MappedStorage, plain_alias
-from tensordict_core.backend import is_torch_save, name_of_class
+from tensordict_core.backend import bytes_to_pickle, is_torch_save, name_of_class
 
 _VERSION = 2
 _SOURCE = "the pickle"
@@ -85,8 +85,7 @@ class _Bytes:
         self.block, self.file = block, file
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        array = self.block.numpy().data
-        return load_bytes, (pickle.PickleBuffer(array) if int(protocol) >= 5 else array.tobytes(),)
+        return load_bytes, (bytes_to_pickle(self.block, int(protocol)),)
 
     def for_process(self) -> tuple[Any, ...]:
         """Send a file as its path and shared memory as its handle, so that both stay shared."""

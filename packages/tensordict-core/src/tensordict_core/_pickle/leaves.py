@@ -137,11 +137,16 @@ class _Bytes:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         tensor = self._tensor
-        # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
-        memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-        memory.owner = tensor  # type: ignore[attr-defined]
-        data = PickleBuffer(_lent.setdefault(id(memory), memory)) if protocol >= 5 else memory.raw
+        data = bytes_to_pickle(tensor, protocol)
         return rebuild_bytes, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+
+
+def bytes_to_pickle(tensor: Tensor, protocol: int) -> PickleBuffer | bytes:
+    """Return the memory of a contiguous CPU tensor, which cannot move while a buffer shows it."""
+    # Not through NumPy, which lacks some dtypes and would leave the storage unable to grow.
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return PickleBuffer(_lent.setdefault(id(memory), memory)) if protocol >= 5 else memory.raw
 
 
 # A pickler keeps these alive, so a tensor that two containers hold is written once.
