@@ -275,7 +275,7 @@ MISFITS = {
     "dtype": ({"model": lambda: network().double()}, "'model': at '0.weight'.*float64"),
     "missing": ({"model": lambda: network().append(nn.PReLU())}, "'model'.*checkpoint.*4.weight"),
     "surplus": ({"model": lambda: network()[:3]}, "'model'.*object lacks.*3.weight"),
-    "tie": ({"model": tied_network}, "'model': at '1.bias'.*ties it to '1.weight'"),
+    "tie": ({"model": tied_network}, "'model': at '1.bias'.*tied to .'model', '1.weight'"),
     "hooks": ({"model": lambda: Choosy(*network()[:3])}, "(?s)'model'.*3.weight"),
     "groups": ({"optimizer": lambda: optim.Adam([grid(1)])}, "'optimizer': at 'param_groups'"),
     "moments": (
@@ -476,3 +476,44 @@ def test_a_program_that_ends_finishes_its_background_save(path):
     )
     subprocess.run([sys.executable, "-c", code, path], check=True)
     assert load_checkpoint(path)["x"].sum() == 5_000_000
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda a, b: {"a": a.bias, "b": b.bias},
+        lambda a, b: {"a": a, "b": b},
+        lambda a, b: {"a": a, "b": b.bias},
+        lambda a, b: {"both": TensorDict(a=a.bias, n={"b": b.bias})},
+    ],
+    ids=["tensors", "modules", "mixed", "tensordict"],
+)
+def test_one_tensor_cannot_take_two_saved_values(path, arrange):
+    first, second, tied = (nn.Linear(2, 2) for _ in range(3))
+    before = tied.bias.clone()
+    save_checkpoint(path, arrange(first, second))
+    with pytest.raises(CheckpointMismatchError, match="it is tied to"):
+        load_checkpoint(path, arrange(tied, tied))
+    assert torch.equal(tied.bias, before)
+    save_checkpoint(path, arrange(first, copy.deepcopy(first)))
+    load_checkpoint(path, arrange(tied, tied))
+    assert torch.equal(tied.bias, first.bias)
+
+
+def test_an_empty_dict_asks_for_the_state_of_an_object(path):
+    model = tied_network()
+    save_checkpoint(path, {"model": model, "unasked": model, "config": {"lr": 0.1}})
+    found = load_checkpoint(path, {"model": {}, "config": {}})
+    assert (list(found), found["config"]) == (["model", "config"], {"lr": 0.1})
+    torch.testing.assert_close(found["model"], model.state_dict(), rtol=0, atol=0)
+    assert found["model"]["1.bias"] is found["model"]["1.weight"]
+    with pytest.raises(CheckpointMismatchError, match="the state of an object"):
+        load_checkpoint(path, {"model": model.state_dict()})
+
+
+def test_named_parameters_do_not_get_each_others_moments(path):
+    named = list(nn.LayerNorm(2).named_parameters())
+    save_checkpoint(path, {"optimizer": optim.Adam(named)})
+    with pytest.raises(CheckpointMismatchError, match=r"another order, \['weight', 'bias'\]"):
+        load_checkpoint(path, {"optimizer": optim.Adam(named[::-1])})
+    load_checkpoint(path, {"optimizer": optim.Adam([(f"new.{name}", p) for name, p in named])})

@@ -21,6 +21,7 @@ from tensordict_consolidate.checkpoint._file import (
 )
 from tensordict_consolidate.checkpoint._parts import (
     RandomStates,
+    Ties,
     is_value,
     mismatch,
     part_of,
@@ -119,6 +120,7 @@ def load_checkpoint(
         path: The checkpoint. That of a single file may be a URL.
         parts: The objects to restore, under the names that they were saved with. Saved objects
             that it leaves out are passed over. A plain value in it only has to be in the file.
+            With ``{}`` in the place of an object, its state is returned.
         random_state: Also restore the global generators, if they were saved.
 
     Returns:
@@ -139,10 +141,11 @@ def load_checkpoint(
     with _as_format_error(file.name):
         saved = {name: (p["state"], p["object"]) for name, p in file.structure["parts"].items()}
     targets = {name: part for name, value in parts.items() if (part := part_of(value)) is not None}
+    as_data = [name for name, value in parts.items() if type(value) is dict and not value]
     for name in parts:
         if name not in saved:
             raise mismatch((name,), f"it has only {[part for part in saved if part != RANDOM]}")
-        if is_value(targets.get(name)) != (saved[name][1] is None):
+        if name not in as_data and is_value(targets.get(name)) != (saved[name][1] is None):
             held = "a value" if saved[name][1] is None else "the state of an object"
             raise mismatch((name,), f"it holds {held}, and this is a {type(parts[name]).__name__}")
     # A rank that saved nothing keeps its own stream, or two would draw the same numbers.
@@ -159,12 +162,13 @@ def load_checkpoint(
         values = {
             name: decoder.decode(state)
             for name, (state, facts) in saved.items()
-            if facts is None and name not in targets
+            if name in as_data or (facts is None and name not in targets)
         }
     if decoder.sharded:
         _sharded().read_shards(files, decoder.sharded)
+    ties: Ties = {}
     for name, part in targets.items():
-        part.check(states[name], saved[name][1], (name,))
+        part.check(states[name], saved[name][1], (name,), ties)
     write_all([(name, part, states[name]) for name, part in targets.items()])
     if RANDOM in targets:  # Again, since a part may have drawn numbers as it loaded.
         targets[RANDOM].write(states[RANDOM])

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from tensordict_core.backend import (
     is_dense_tensor,
     local_part,
 )
+
+# For each piece of memory that a load will fill: the first key that leads to it, and its new value.
+Ties: TypeAlias = dict[Any, tuple[KeyPath, Tensor]]
 
 
 class CheckpointMismatchError(ValueError, RuntimeError):
@@ -63,7 +66,7 @@ class Part:
         """Return what ``check`` needs to know about the object that is saved, as JSON."""
         return type(self.target).__name__
 
-    def check(self, state: Any, facts: Any, key: KeyPath) -> None:
+    def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
         """Raise unless the state fits. Keys alone can change with a library's version."""
         own = self.read()
         if facts != self.facts() and isinstance(own, Mapping) and isinstance(state, Mapping):
@@ -90,24 +93,18 @@ class _Module(Part):
     def layout(self) -> Any:
         return {key: value for key, value in self.read().items() if not nn.parameter.is_lazy(value)}
 
-    def check(self, state: Any, facts: Any, key: KeyPath) -> None:
+    def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
         own = self.layout()
         if not isinstance(state, Mapping):
             raise mismatch(key, f"it holds a {type(state).__name__}, and not the state of a module")
         if self.stage:  # Any other module may rename keys and resize tensors as it loads.
             _check_same_keys(own, state, key)
-        tied: dict[Any, str] = {}
         for name, mine in own.items():
             theirs: Any = state.get(name)
             if not self.stage and not (is_dense_tensor(mine) and is_dense_tensor(theirs)):
                 continue
             if self.stage or mine.shape == theirs.shape:
-                _check_entry(mine, theirs, (*key, name))
-            if mine.layout is torch.strided and (address := local_part(mine).data_ptr()):
-                first = tied.setdefault((address, mine.dtype, mine.shape, mine.stride()), name)
-                if state[first] is not theirs and not _is_equal(state[first], theirs):
-                    cause = f"the module ties it to {first!r}, and their saved values differ"
-                    raise mismatch((*key, name), cause)
+                _check_entry(mine, theirs, (*key, name), ties)
 
 
 def _loads_plainly(module: nn.Module) -> bool:
@@ -120,10 +117,6 @@ def _loads_plainly(module: nn.Module) -> bool:
         and cls.set_extra_state is nn.Module.set_extra_state
         and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
     )
-
-
-def _is_equal(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(local_part(first), local_part(second))
 
 
 class _Optimizer(Part):
@@ -152,7 +145,7 @@ class _Optimizer(Part):
         groups = self.target.param_groups
         return [super().facts(), [[list(p.shape) for p in group["params"]] for group in groups]]
 
-    def check(self, state: Any, facts: Any, key: KeyPath) -> None:
+    def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
         if type(facts) is not list:
             raise mismatch(key, f"it holds the state of a {facts}, and not of an optimizer")
         (kind, groups), (saved_kind, saved_groups) = self.facts(), facts
@@ -164,6 +157,13 @@ class _Optimizer(Part):
             if mine != theirs and not nn.parameter.is_lazy(self._params()[at]):
                 cause = f"the parameter has shape {mine} here, and {theirs} in the checkpoint"
                 raise mismatch((*key, "state", at), cause)
+        names, saved_names = (
+            [name for group in holder for name in group.get("param_names", ())]
+            for holder in (self.target.param_groups, state["param_groups"])
+        )
+        if names != saved_names and sorted(names) == sorted(saved_names):
+            cause = f"the checkpoint has the parameters in another order, {brief(saved_names, 400)}"
+            raise mismatch((*key, "param_groups"), cause)
         for group in state["param_groups"] if kind != saved_kind else ():
             saved = f"the {saved_kind} that was saved"
             _check_none_missing(self.target.defaults, group, (*key, "param_groups"), saved)
@@ -194,8 +194,8 @@ class _Data(Part):
     def backup(self) -> Any:
         return self.target.detach().clone()
 
-    def check(self, state: Any, facts: Any, key: KeyPath) -> None:
-        _check_entry(self.target, state, key)
+    def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
+        _check_entry(self.target, state, key, ties)
 
 
 class _Generator(Part):
@@ -292,17 +292,23 @@ def _check_same_keys(own: Any, saved: Any, key: KeyPath) -> None:
     _check_none_missing(saved, own, key, "the object")
 
 
-def _check_entry(mine: Any, theirs: Any, key: KeyPath) -> None:
+def _check_entry(mine: Any, theirs: Any, key: KeyPath, ties: Ties) -> None:
     if (own := _summary(mine)) != (saved := _summary(theirs)):
         raise mismatch(key, f"it is {own} here, and {saved} in the checkpoint")
     if isinstance(mine, Tensor) and mine.is_meta:
         raise mismatch(key, "it is on the meta device, and so has no memory to fill")
+    is_strided = isinstance(mine, Tensor) and mine.layout is torch.strided and not mine.is_nested
+    if is_strided and (address := local_part(mine).data_ptr()):
+        memory = mine.device, address, mine.dtype, mine.shape, mine.stride()
+        first, value = ties.setdefault(memory, (key, theirs))
+        if value is not theirs and not torch.equal(local_part(value), local_part(theirs)):
+            raise mismatch(key, f"it is tied to {show_key(first)}, and their saved values differ")
     if is_branch(mine):
         by_member = mine._stack_dim is not None and mine._stack_dim == theirs._stack_dim
         own, saved = (n._parts() if by_member else n._outline() for n in (mine, theirs))
         _check_same_keys(own, saved, key)
         for name, entry in own.items():
-            _check_entry(entry, saved[name], (*key, name))
+            _check_entry(entry, saved[name], (*key, name), ties)
 
 
 def _summary(entry: Any) -> Any:
