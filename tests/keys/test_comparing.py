@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from tensordict_keys import MergeConflictError, diff, merge
+from tensordict_keys import MergeConflictError, diff, exclude_keys, flatten_keys, merge
 
 np, torch = pytest.importorskip("numpy"), pytest.importorskip("torch")
 TensorDict = pytest.importorskip("tensordict").TensorDict
@@ -84,3 +84,33 @@ def test_merge_settles_conflicts_and_changes_no_input(choice, rate, data):
 def test_merge_refuses_an_unknown_choice():
     with pytest.raises(ValueError, match="on_conflict"):
         merge({}, on_conflict="right")
+
+
+def test_the_objects_of_a_tensordict_are_leaves():
+    old, new = (TensorDict(n={"task": task}, batch_size=[2]) for task in ("lift", "push"))
+    old["words"], new["words"] = ["a", "b"], ["a", "c"]
+    assert diff(old, new).changed == {
+        ("n", "task"): ("lift", "push"),
+        "words": (["a", "b"], ["a", "c"]),
+    }
+    assert merge(old) == exclude_keys(old) == {"n": {"task": "lift"}, "words": ["a", "b"]}
+    assert flatten_keys(old) == {"n.task": "lift", "words": ["a", "b"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_ragged_tensors_are_compared_by_row(layout):
+    def ragged(*sizes):
+        return {"x": torch.nested.nested_tensor(list(torch.ones(3).split(sizes)), layout=layout)}
+
+    assert not diff(ragged(1, 2), ragged(1, 2))
+    assert str(diff(ragged(1, 2), ragged(2, 1))).startswith("~ 'x': (tensor([1.]), tensor([1., 1.")
+
+
+def test_long_values_print_what_sets_them_apart():
+    old = {"w": np.array([math.nan, 0, 0]), "ids": list(range(99))}
+    new = {"w": np.array([math.nan, 0, 1]), "ids": [*range(50), 0]}
+    assert str(diff(old, new)).splitlines() == [
+        "~ 'w': float64[3], 1 value(s) differ",
+        "~ 'ids': [0, 1, 2, 3, 4, 5, ...], which differs from position 50",
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -41,7 +42,7 @@ class Diff:
     def __repr__(self) -> str:
         lines = [f"- {key!r}: {_show(value)}" for key, value in self.removed.items()]
         lines += [f"+ {key!r}: {_show(value)}" for key, value in self.added.items()]
-        lines += [f"~ {key!r}: {_show(a)} -> {_show(b)}" for key, (a, b) in self.changed.items()]
+        lines += [f"~ {key!r}: {_show_both(*pair, '->')}" for key, pair in self.changed.items()]
         return "\n".join(lines) or "No differences."
 
 
@@ -60,7 +61,7 @@ class MergeConflictError(ValueError):
         self.conflicts = conflicts
 
     def __str__(self) -> str:
-        lines = [f"  {key!r}: {_show(a)} and {_show(b)}" for key, (a, b) in self.conflicts.items()]
+        lines = [f"  {key!r}: {_show_both(*pair, 'and')}" for key, pair in self.conflicts.items()]
         return "\n".join([f"{len(lines)} key(s) conflict. Choose with on_conflict.", *lines])
 
 
@@ -176,10 +177,11 @@ def _same_leaves(a: Any, b: Any, same: Equal) -> bool:
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
+    a, b = _rows_if_ragged(a), _rows_if_ragged(b)
     if _is_array(a) or _is_array(b):
         if not (_is_array(a) and _is_array(b) and a.shape == b.shape and a.dtype == b.dtype):
             return False
-        return bool(((a == b) | ((a != a) & (b != b))).all())
+        return not _unequal(a, b).any()
     if isinstance(a, (list, tuple)) and type(a) is type(b):
         return len(a) == len(b) and all(map(_same, a, b))
     if _is_level(a) and _is_level(b):
@@ -189,11 +191,30 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b) or bool(a != a and b != b)
 
 
+def _rows_if_ragged(value: Any) -> Any:
+    return value.unbind() if getattr(value, "is_nested", False) is True else value
+
+
+def _unequal(a: Any, b: Any) -> Any:
+    return (a != b) & ((a == a) | (b == b))
+
+
 def _same_dtype(a: Any, b: Any) -> bool:
     return not (hasattr(a, "dtype") and hasattr(b, "dtype")) or bool(a.dtype == b.dtype)
 
 
+def _show_both(a: Any, b: Any, between: str) -> str:
+    """Show two values, and what sets them apart if their short forms do not."""
+    a, b, first, second = _rows_if_ragged(a), _rows_if_ragged(b), _show(a), _show(b)
+    if first == second and _is_array(a):
+        return f"{first}, {int(_unequal(a, b).sum())} value(s) differ"
+    if first == second and isinstance(a, (str, bytes, list, tuple)):
+        alike = sum(itertools.takewhile(bool, map(_same, a, b)))
+        return f"{first}, which differs from position {alike}"
+    return f"{first} {between} {second}"
+
+
 def _show(value: Any) -> str:
-    if _is_array(value):
+    if _is_array(value := _rows_if_ragged(value)):
         return f"{value.dtype}{list(value.shape)}"
     return " ".join(_BRIEF.repr(value).splitlines())

@@ -241,7 +241,7 @@ def _exists(data: Level, key: NestedKey) -> bool:
 
 def _missing(level: object, path: KeyPath, depth: int) -> KeyError:
     if isinstance(level, Mapping):
-        names = [name for name in level if isinstance(name, str)]
+        names = [name for name, _ in _items(level) if isinstance(name, str)]
         return missing_key_error(path[depth], names, type(level).__name__)
     holder = repr(shortest_key(path[:depth])) if depth else "the data"
     return KeyError(
@@ -250,10 +250,15 @@ def _missing(level: object, path: KeyPath, depth: int) -> KeyError:
     )
 
 
+def _items(level: Level) -> Iterator[tuple[str, Any]]:
+    # A tensordict iterates over its rows, and its items() give a string as a level with no keys.
+    return ((name, level[name]) for name in level.keys())  # noqa: SIM118
+
+
 def copy_levels(entry: Any) -> Any:
     """Return a leaf as it is, and a level as new dicts over the same leaves."""
     if isinstance(entry, Mapping):
-        return {name: copy_levels(inner) for name, inner in entry.items()}
+        return {name: copy_levels(inner) for name, inner in _items(entry)}
     return entry
 
 
@@ -266,7 +271,7 @@ def _selected(level: Level, tree: KeyTree) -> dict[str, Any]:
 
 def _without(level: Level, tree: KeyTree, *, prune: bool) -> dict[str, Any]:
     result = {}
-    for name, entry in level.items():
+    for name, entry in _items(level):
         inner = tree.get(name, {})
         if inner is None:
             continue
@@ -280,11 +285,11 @@ def _without(level: Level, tree: KeyTree, *, prune: bool) -> dict[str, Any]:
 
 
 def _leaves(level: Level, prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    for name, entry in level.items():
+    for name, entry in _items(level):
         path = (*prefix, name)
         if not isinstance(name, str):
             raise KeyError(f"Only string keys can be joined or split, got {shortest_key(path)!r}.")
-        if isinstance(entry, Mapping) and entry:
+        if isinstance(entry, Mapping) and len(entry.keys()):
             yield from _leaves(entry, path)
         else:
             yield path, copy_levels(entry)
