@@ -12,7 +12,7 @@ import torch
 
 import tensordict
 from support.blocks import CONTAINERS, grid, plain, robot
-from tensordict import NonTensorStack, TensorDict, lazy_stack
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 from tensordict_consolidate.cli import main
 from tensordict_consolidate.common import streaming
 
@@ -188,8 +188,8 @@ def jagged(*rows):
     return torch.nested.nested_tensor([torch.tensor(row) for row in rows], layout=torch.jagged)
 
 
-def values(count, total, **largest):
-    return {"kind": "values", "count": count, "total": total, **largest}
+def values(count, total, **facts):
+    return {"kind": "values", "count": count, "total": total, **facts}
 
 
 NAN, BIG = float("nan"), 2**62
@@ -209,7 +209,11 @@ PAIRS = {
     "distant integers": ([BIG, 0], [-BIG, 0], values(1, 2, largest=2 * BIG)),
     "one NaN": ([NAN, 1.0], [NAN, NAN], values(1, 2, largest=None)),
     "both NaN": ([NAN, 0.0], [NAN, -0.0], None),
-    "strings": (NonTensorStack("a", "b"), NonTensorStack("a", "c"), values(1, 2)),
+    "strings": (
+        NonTensorStack("a", "b"),
+        NonTensorStack("a", "c"),
+        values(1, 2, first="'b'", second="'c'"),
+    ),
     "one string for all": (NonTensorStack("a", "a"), "a", None),
     "NaN as an object": (NonTensorStack(NAN, 1), NonTensorStack(NAN, 1), None),
     "jagged": (jagged([1], [2, 3]), jagged([1], [2, 7]), values(1, 3, largest=4)),
@@ -266,3 +270,14 @@ def test_diff_compares_any_two_formats_in_windows(first, second, monkeypatch, ca
     assert main(["diff", f"a.{first}", f"b.{second}"]) == 1
     assert capsys.readouterr().out == "'wide': 1 of 200 values differ, by up to 3\n"
     assert main(["diff", f"a.{first}", "missing"]) == 2
+
+
+def test_diff_shows_the_objects_that_differ(capsys):
+    for name, flag, words in [("a.td", 1, "abc"), ("b.td", True, "axy")]:
+        tree = TensorDict(flag=NonTensorData(flag), words=NonTensorStack(*words), batch_size=[3])
+        tree.consolidate(name)
+    assert main(["diff", "a.td", "b.td"]) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        "'flag': 1 against True",
+        "'words': 2 of 3 values differ, first 'b' against 'x'",
+    ]

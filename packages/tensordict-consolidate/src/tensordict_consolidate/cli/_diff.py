@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from tensordict_consolidate.cli._report import describe
 from tensordict_consolidate.common.dtypes import byte_view
-from tensordict_consolidate.common.errors import KeyPath, show_key
+from tensordict_consolidate.common.errors import KeyPath, brief, show_key
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries, windows
 from tensordict_consolidate.common.values import encode_value
 from tensordict_core.backend import IndexView, Kind, Node, is_dense_tensor, same_object, split
@@ -146,15 +147,18 @@ def _objects(first: Any, second: Any, key: KeyPath) -> Iterator[Difference]:
         itertools.repeat(entry.data, total) if entry._is_shared_object else split(entry)[1]["cells"]
         for entry in (first, second)
     )
-    if count := total - sum(map(_same_object, mine, theirs)):
-        yield _difference(key, "values", count=count, total=total)
+    unequal = (pair for pair in zip(mine, theirs, strict=True) if not _same_object(*pair))
+    for one, other in unequal:  # The first pair is shown, and the count uses up the rest.
+        shown = {"first": brief(one), "second": brief(other)}
+        yield _difference(key, "values", count=1 + sum(1 for _ in unequal), total=total, **shown)
 
 
 def _same_object(first: Any, second: Any) -> bool:
-    # Encoded, a NaN equals a NaN, at whatever depth.
-    return same_object(first, second, exact=True) or bool(
-        encode_value(first, allow_pickle=True) == encode_value(second, allow_pickle=True)
-    )
+    if same_object(first, second, exact=True):
+        return True
+    # Encoded, a NaN equals a NaN, at whatever depth. As text, 1 is not True.
+    one, other = (encode_value(value, allow_pickle=True) for value in (first, second))
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def line(difference: Difference, first: str, second: str) -> str:
@@ -167,6 +171,9 @@ def line(difference: Difference, first: str, second: str) -> str:
         if "largest" in difference:
             largest = difference["largest"]
             text += ", by NaN or infinity" if largest is None else f", by up to {largest:.6g}"
+        else:
+            pair = f"{difference['first']} against {difference['second']}"
+            text = pair if difference["total"] == 1 else f"{text}, first {pair}"
     elif difference["first"] == difference["second"]:
         text = "the shapes of its rows differ"
     else:
