@@ -1,5 +1,6 @@
 """A stream gives every whole message, and then names the one that is not."""
 
+import gzip
 import io
 import os
 import socket
@@ -117,3 +118,22 @@ def test_the_reader_holds_no_message_that_it_has_given():
     messages = read_stream(io.BytesIO(stream_of(steps(2))[0]))
     first = weakref.ref(next(messages))
     assert first() is None
+
+
+@pytest.mark.parametrize("file", ["steps.log", b"bytes", io.StringIO("text")])
+def test_what_is_no_binary_file_is_named(file):
+    with pytest.raises(TypeError, match="write_stream takes a binary file"):
+        write_stream(file, steps(1)[0])
+    with pytest.raises(TypeError, match="read_stream takes a binary file"):
+        next(read_stream(file))
+
+
+def test_a_compressed_log_that_was_never_closed_gives_its_messages():
+    file = io.BytesIO()
+    with gzip.open(file, "wb") as log:
+        for td in steps(2):
+            write_stream(log, td)
+        messages = read_stream(gzip.GzipFile(fileobj=io.BytesIO(file.getvalue())))
+    assert [next(messages)["note"] for _ in range(2)] == ["n0", "n1"]
+    with pytest.raises(stored.TruncatedError, match=f"at byte {stream_of(steps(2))[1][-1]} "):
+        next(messages)

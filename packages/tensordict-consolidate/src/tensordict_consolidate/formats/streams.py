@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -14,6 +15,7 @@ from tensordict_consolidate.common.errors import (
     LimitError,
     TruncatedError,
     UnstorableError,
+    brief,
 )
 from tensordict_consolidate.formats.consolidated import from_bytes
 from tensordict_consolidate.formats.writing import to_bytes
@@ -54,6 +56,7 @@ def write_stream(
     """
     if not isinstance(td, TensorCollection):
         raise TypeError(f"write_stream takes a file and a tensordict, got {type(td).__name__}.")
+    _check_file(file, "write")
     message = to_bytes(td, checksum=False, portable=None)
     if len(message) > max_bytes:
         raise UnstorableError(
@@ -81,9 +84,12 @@ def read_stream(file: BinaryIO, *, max_bytes: int = MAX_MESSAGE_BYTES) -> Iterat
         FormatError: At a message that is torn, damaged or too long, after all before it. It is a
             ``ValueError``, and says at which byte the whole messages end.
     """
+    _check_file(file, "read")
     name, start = getattr(file, "name", None), 0
-    while header := _read(file, _HEADER.size):
+    while True:
         source = f"the message at byte {start} of {name if isinstance(name, str) else 'the stream'}"
+        if not (header := _read(file, _HEADER.size, source)):
+            return
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
             raise ForeignDataError(source, "it is damaged, or write_stream did not write it")
         if len(header) < _HEADER.size:
@@ -93,8 +99,14 @@ def read_stream(file: BinaryIO, *, max_bytes: int = MAX_MESSAGE_BYTES) -> Iterat
             raise ChecksumError(source, "its header does not match its checksum")
         if length > max_bytes:
             raise LimitError(source, f"it takes {length} bytes, and max_bytes is {max_bytes}")
-        yield _message(_read(file, length), length, crc, source)
+        yield _message(_read(file, length, source), length, crc, source)
         start += _HEADER.size + length
+
+
+def _check_file(file: object, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        how = f'open(path, "{method[0]}b") or socket.makefile("{method[0]}b")'
+        raise TypeError(f"{method}_stream takes a binary file, as {how} gives, got {brief(file)}.")
 
 
 def _message(data: bytearray, length: int, crc: int, source: str) -> Any:
@@ -105,13 +117,16 @@ def _message(data: bytearray, length: int, crc: int, source: str) -> Any:
     return from_bytes(data, source=source)
 
 
-def _read(file: BinaryIO, count: int) -> bytearray:
+def _read(file: BinaryIO, count: int, source: str) -> bytearray:
     """Return ``count`` bytes, or fewer at the end. Memory is taken only for those that come."""
     data = bytearray()
-    while len(data) < count and (
-        more := _unblocked(file.read(min(count - len(data), _READ_BYTES)))
-    ):
-        data += more
+    try:
+        while (size := min(count - len(data), _READ_BYTES)) and (
+            more := _unblocked(file.read(size))
+        ):
+            data += more
+    except EOFError as error:  # A compressed file that was never closed.
+        raise TruncatedError(source, str(error)) from error
     return data
 
 

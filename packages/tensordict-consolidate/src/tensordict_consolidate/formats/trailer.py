@@ -257,7 +257,8 @@ def _read_foreign(
 def _shifted(source: object) -> ForeignDataError:
     return ForeignDataError(
         source,
-        "its data does not start at its first byte: other bytes precede it, or some are lost",
+        "its data does not start at its first byte: some are lost, or other bytes precede it, as "
+        "in a stream for read_stream",
     )
 
 
