@@ -8,11 +8,12 @@ import stat
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 
-from support import example_format
+from support import example_format, formats
 from support.formats import APPENDER, CONVERTERS, SHARDED, WRITERS, on_server
 from tensordict import NonTensorStack, TensorDict
 from tensordict_consolidate import FormatError
@@ -25,7 +26,9 @@ EVERY_WRITER = (
     WRITERS
     | CONVERTERS
     | {"append_memmap": APPENDER, "sharded_checkpoint": SHARDED, "example": example_format.WRITER}
+    | {"write_stream": formats.STREAM, "pack": formats.PACKER, "unpack": formats.UNPACKER}
 )
+FROM_DISK = ("pack", "unpack")
 # The modules of the functions that reach the file system or a server.
 SYSTEM_CALLS = ("posix", "fcntl", "io", "_io", "socket")
 
@@ -45,12 +48,13 @@ class Place:
     """A path that holds version 0 at first."""
 
     def __init__(self, writer, folder):
+        self.sources = [writer.source(data, folder / str(at)) for at, data in enumerate(VERSIONS)]
         self.writer, self.folder, self.path = writer, folder, folder / f"data{writer.suffix}"
         self.write(0)
         self.names = self.listing()
 
     def write(self, number):
-        self.writer.write(VERSIONS[number], self.path)
+        self.writer.write(self.sources[number], self.path)
 
     def read(self):
         return number_of(self.writer.read(self.path))
@@ -75,6 +79,10 @@ def place(request, tmp_path):
     if request.param == "redis":
         return Place(on_server(request.getfixturevalue("redis_address")), tmp_path)
     return Place(EVERY_WRITER[request.param], tmp_path)
+
+
+def all_but(*names):
+    return [name for name in EVERY_WRITER if name not in names]
 
 
 # test_store_faults.py has a full server.
@@ -201,10 +209,21 @@ def test_concurrent_reader(place):
 
 
 @pytest.mark.parametrize("entry", ["meta", "function"])
+@pytest.mark.parametrize("place", [*all_but(*FROM_DISK), "redis"], indirect=True)
 def test_refused_input(place, entry):
     bad = torch.empty(ROWS, device="meta") if entry == "meta" else lambda: None
     with pytest.raises((TypeError, ValueError, RuntimeError), match="zz"):
         place.writer.write(VERSIONS[1].copy().set("zz", bad), place.path)
+    assert place.read() == 0
+    assert place.listing() == place.names
+
+
+@pytest.mark.parametrize("place", FROM_DISK, indirect=True)
+def test_damaged_source(place):
+    source = Path(place.sources[1])
+    os.truncate(source / "z.memmap" if source.is_dir() else source, 1000)
+    with pytest.raises(FormatError):
+        place.write(1)
     assert place.read() == 0
     assert place.listing() == place.names
 
@@ -223,9 +242,9 @@ def test_what_was_read_keeps_its_values(place):
     assert number_of(held[:ROWS]) == 0
 
 
-@on_disk
+@pytest.mark.parametrize("place", all_but("write_stream"), indirect=True)
 def test_a_url_never_becomes_a_local_folder(place, monkeypatch):
     monkeypatch.chdir(place.folder)
     with pytest.raises(ValueError, match="URL"):
-        place.writer.write(VERSIONS[1], f"memory://bucket/data{place.writer.suffix}")
+        place.writer.write(place.sources[1], f"memory://bucket/data{place.writer.suffix}")
     assert place.listing() == place.names

@@ -6,6 +6,7 @@ Each row of the registry joins too, through the writer that ``tensordict convert
 import contextlib
 import io
 import json
+import mmap
 import os
 import pickle
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 
 import tensordict as td
 from tensordict import TensorDict
+from tensordict_consolidate import TruncatedError
 from tensordict_consolidate.registry import FORMATS, open_stored
 
 
@@ -26,12 +28,14 @@ class Writer(NamedTuple):
         suffix: The end of the path.
         write: ``write(data, path)``. It leaves nothing open.
         read: ``read(path)`` returns the data, and leaves nothing open.
+        source: ``source(data, path)`` returns what ``write`` takes, if that is stored data.
     """
 
     format: str
     suffix: str
     write: Callable
     read: Callable
+    source: Callable = lambda data, path: data
 
 
 def closing(opened):
@@ -105,6 +109,51 @@ def save_as_ranks(data, path):
 
 
 SHARDED = WRITERS["save_checkpoint"]._replace(write=save_as_ranks)
+
+
+def saved_as(suffix):
+    def save(data, path):
+        data.save(f"{path}{suffix}")
+        return f"{path}{suffix}"
+
+    return save
+
+
+PACKER = Writer("archive", ".tdz", td.pack_memmap, td.load, saved_as(".mm"))
+UNPACKER = Writer("memmap", ".mm", td.unpack_memmap, td.load, saved_as(".tdz"))
+
+
+def last_message(log):
+    """Return the last whole message, and where it ends."""
+    last = None, 0
+    with contextlib.suppress(TruncatedError):
+        for message in td.read_stream(log):
+            last = message, log.tell()
+    return last
+
+
+class ShortWrites(io.FileIO):
+    """A message takes several writes, so that a kill can tear it."""
+
+    def write(self, data):
+        return os.write(self.fileno(), data[:4096])
+
+
+def add_message(data, path):
+    """Go on with a log as the manual does. Taking turns is up to the owner of the file."""
+    import fcntl
+
+    with ShortWrites(path, "a+") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        if path.stat().st_size:  # Mapped, it takes as many system calls however long it is.
+            log.truncate(last_message(mmap.mmap(log.fileno(), 0))[1])
+        td.write_stream(log, data)
+
+
+# Its version is its last message.
+STREAM = Writer(
+    "stream", ".log", add_message, lambda path: last_message(io.BytesIO(path.read_bytes()))[0]
+)
 
 
 def read_any(path):
