@@ -235,3 +235,13 @@ def test_the_cache_of_layouts_keeps_to_its_size(leaves, monkeypatch):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 0 < held < cache.MAX_BYTES
+
+
+def test_leaves_keep_their_values_when_one_of_them_is_moved_to_shared_memory(unread):
+    td, other = unread(model()), model(start=5).consolidate()
+    early = td["l0", "w"]
+    td["l1"].share_memory_()
+    td.add_(other)
+    assert plain(td) == plain(model() + model(start=5))
+    assert td["l0", "w"] is early
+    assert all(leaf.is_shared() for leaf in td.share_memory_().values(True, True))

@@ -221,22 +221,22 @@ def remember_message(view: memoryview, stored: Stored) -> None:
     if stored.version == 1 and not layout.objects and recall(head) is stored.head:
         size = len(view) - layout.nbytes + layout.footprint + document.FRAME_BYTES * len(frames)
         known = Description(layout, frames, []), head + document.OBJECTS
-        remember((MAGIC, view[start:].tobytes()), known, size)
+        remember((MAGIC, view[start : -LENGTH.size].tobytes()), known, size)
 
 
 def recall_message(view: memoryview) -> Description | None:
     """Return the description of an intact message that is laid out as one seen before."""
-    start = len(view) - LENGTH.size - int.from_bytes(view[-LENGTH.size :], "little")
-    known = recall((MAGIC, view[start:].tobytes())) if start > 0 else None
-    if known is None:
+    start = len(view) - 8 - int.from_bytes(view[-8:], "little")
+    if start <= 0 or (known := recall((MAGIC, index := view[start:-8].tobytes()))) is None:
         return None
     description, head = known
-    nbytes = description[0].nbytes
-    text, footer = view[nbytes : start - _FOOTER.size].tobytes(), view[start - _FOOTER.size : start]
+    nbytes, footer = description[0].nbytes, start - _FOOTER.size
+    text = view[nbytes:footer].tobytes()
     is_intact = (
-        text.startswith(head)
+        footer > nbytes
+        and text.startswith(head)
         and text.endswith(_LAST % (crc32(view[:nbytes]), nbytes))
-        and _FOOTER.unpack(footer) == (crc32(view[start:-8], crc32(text)), 1, len(text), MAGIC)
+        and _FOOTER.unpack_from(view, footer) == (crc32(index, crc32(text)), 1, len(text), MAGIC)
     )
     return description if is_intact else None
 

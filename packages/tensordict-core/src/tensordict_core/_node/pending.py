@@ -45,7 +45,8 @@ class PendingEntries(MutableMapping[str, Entry]):
     level: weakref.ref[Any]
 
     def __init__(self, source: EntrySource, parts: dict[str, Any]) -> None:
-        self.source, self.parts = source, parts
+        self.source = source
+        self.parts = parts
         self.made: dict[str, Entry] = {}
 
     def __pos__(self) -> dict[str, Entry]:
@@ -77,16 +78,20 @@ class PendingEntries(MutableMapping[str, Entry]):
         return list(self.made.values())
 
     def __getitem__(self, key: str) -> Entry:
-        if is_dynamo_compiling() or self.complete is not None:
-            return self._all()[key]
-        entry = self.made.get(key)
-        if entry is None:
-            entry = self.made.setdefault(key, self.source.make(self, key))
-            self.source.last_read = object()
-        return entry
+        if (entry := self.get(key)) is None:
+            raise KeyError(key)
+        return entry  # type: ignore[no-any-return]
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._keys() else default
+        if is_dynamo_compiling() or self.complete is not None:
+            return self._all().get(key, default)
+        if key in self.made:
+            return self.made[key]
+        if key not in self.parts:
+            return default
+        entry = self.made.setdefault(key, self.source.make(self, key))
+        self.source.last_read = object()
+        return entry
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Literal, Protocol, Self, TypeVar, cast, overload
+from typing import Any, Literal, Protocol, Self, TypeVar, overload
 
 import torch
 
@@ -181,9 +181,8 @@ class Consolidation(Admission):
             >>> TensorDict.from_bytes(message)["note"]
             'hello'
         """
-        return cast(
-            _Bytes, consolidate_package().to_bytes(self, checksum=checksum, portable=portable)
-        )
+        data: _Bytes = consolidate_package().to_bytes(self, checksum=checksum, portable=portable)
+        return data
 
     @classmethod
     def from_bytes(
@@ -205,7 +204,7 @@ class Consolidation(Admission):
     @classmethod
     def _adopt_block(cls, loaded: Any) -> Self:
         """Give a loaded root this class. It stays consolidated if it keeps its tensors."""
-        adopted: Self = cls._adopt(loaded)
+        adopted: Self = loaded if type(loaded) is cls else cls._adopt(loaded)
         if adopted._packed is None and loaded._packed is not None:
             loaded._packed.hand_over(adopted)
         return adopted

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import MixedKindsError
 from tensordict_core._first_class_dims import bound_to_dims
-from tensordict_core._index import EVERYTHING, Index, check_position, is_basic, parse_index
+from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
@@ -73,11 +73,7 @@ class Indexing(Listing):
         """Return several rows at once. A ``DataLoader`` reads its batches this way."""
         if type(indices) is not list or not indices or set(map(type, indices)) != {int}:
             return self._along(0, torch.as_tensor(indices, dtype=torch.long))
-        # Checked in Python, so that a large batch starts no more kernels than a small one.
-        rows = parse_index(indices, self._batch_size)
-        for extreme in (min(indices), max(indices)):
-            check_position(extreme, 0, self._batch_size[0])
-        return self._read(rows)
+        return self._read(parse_index(indices, self._batch_size))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store an entry as ``set`` does, or write rows in place.
