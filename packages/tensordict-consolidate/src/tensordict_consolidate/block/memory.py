@@ -60,19 +60,15 @@ def allocate(
     return block.share_memory_() if shared else block
 
 
-def block_over(data: memoryview) -> tuple[Tensor, tuple[bytearray, int] | None]:
-    """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy.
-
-    The second result is for ``Views.buffer``.
-    """
+def block_over(data: memoryview) -> Tensor:
+    """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy."""
     if len(data) and (len(data) < _HUGE_BYTES or not data.readonly):
-        copy = bytearray(data) if data.readonly else None
-        block = torch.frombuffer(copy or data, dtype=torch.uint8)
-        if (address := block.data_ptr()) % _WIDEST_DTYPE == 0:
-            return block, (copy, address) if copy else None
+        block = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
+        if block.data_ptr() % _WIDEST_DTYPE == 0:
+            return block
     block = allocate(len(data))
     block.numpy().data[:] = data
-    return block, None
+    return block
 
 
 class Download:

@@ -102,7 +102,7 @@ ForkingPickler.register(_Bytes, _Bytes.for_process)
 
 def load_bytes(data: Any) -> Tensor:
     """Return a block that travelled as bytes. A writable buffer is not copied."""
-    return block_over(memoryview(data).cast("B"))[0]
+    return block_over(memoryview(data).cast("B"))
 
 
 def load_shared(block: Tensor) -> Tensor:

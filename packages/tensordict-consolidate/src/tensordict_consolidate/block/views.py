@@ -9,27 +9,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.block.cache import recall, remember
 from tensordict_consolidate.block.layout import Layout, Slab
-
-_NUMPY = {
-    getattr(torch, name): np.dtype(name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-    ]
-}
 
 
 @functools.lru_cache(4096)
@@ -41,17 +25,12 @@ def _strides(shape: Size) -> tuple[int, ...]:
 
 
 class Views(dict[torch.dtype, Tensor]):
-    """A block in each dtype that is asked for, as far as it holds whole elements of that.
+    """A block in each dtype that is asked for, as far as it holds whole elements of that."""
 
-    Attributes:
-        buffer: The memory of the block and its address, if that is a ``bytearray`` of our own.
-    """
-
-    __slots__ = ("block", "buffer", "offset")
+    __slots__ = ("block", "offset")
 
     def __init__(self, block: Tensor) -> None:
         self.block, self.offset = block, block.storage_offset()
-        self.buffer: tuple[bytearray, int] | None = None
 
     def __missing__(self, dtype: torch.dtype) -> Tensor:
         block = self.block
@@ -63,10 +42,7 @@ class Views(dict[torch.dtype, Tensor]):
 
     def leaf(self, slab: Slab, start: int) -> Tensor:
         """Return the tensor of a slab that is at byte ``start``."""
-        dtype, shape, buffer = slab[0], slab[1], self.buffer
-        # NumPy makes a view in half the time. The block leaves its buffer when it is shared.
-        if buffer and slab[5] and dtype in _NUMPY and self.block.data_ptr() == buffer[1]:
-            return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], buffer[0], start))
+        dtype, shape = slab[0], slab[1]
         at = (self.offset + start) // dtype.itemsize
         return self[dtype].as_strided(shape, _strides(shape), at).data
 

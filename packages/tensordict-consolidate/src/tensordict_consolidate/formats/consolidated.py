@@ -204,9 +204,7 @@ def from_bytes(data: Any, *, verify: bool | None = None, source: object = _BUFFE
     description = (verify is not False and recall_message(view)) or _read_message(
         view, type(data) is bytes, verify, source
     )
-    block, buffer = block_over(view[: description[0].nbytes])
-    packed = PackedBlock(description, block)
-    packed.views.buffer = buffer
+    packed = PackedBlock(description, block_over(view[: description[0].nbytes]))
     if description[0].ragged:
         packed.check_offsets(source)
     return packed.root()
