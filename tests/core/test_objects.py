@@ -108,7 +108,7 @@ def test_lists_of_unequal_lengths_join_as_objects():
     assert torch.cat([row.unsqueeze(0) for row in rows])["words"] == [["a", "b"], ["c"]]
     td = TensorDict(batch_size=[2])
     td[0] = TensorDict(words=NonTensorStack("a", "b"))
-    assert td["words"] == [["a", "b"], [None, None]]
+    assert td["words"] == [["a", "b"], None]
 
 
 def test_equality_is_by_row():

@@ -119,3 +119,25 @@ def test_assert_close_names_the_keys_that_differ_at_every_depth():
     trained = TensorDict(head=1, body={"weight": 1})
     with pytest.raises(KeyError, match=r"\['head'\].*\[\('body', 'mask'\)\]"):
         assert_close(trained, TensorDict(body={"weight": 1, "mask": 1}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [(torch.uint8, -100), (torch.bool, -1), (torch.long, 0.5)]
+)
+@pytest.mark.parametrize("lengths", [(1, 2), (2, 2)])
+def test_a_fill_value_that_its_key_cannot_hold_is_refused(lengths, dtype, fill):
+    rows = [{"labels": torch.ones(n, dtype=dtype)} for n in lengths]
+    with pytest.raises(ValueError, match="'labels' does not fit"):
+        collate(rows, pad_keys={"labels": fill})
+
+
+def test_nested_rows_are_promoted_as_padded_ones_are():
+    batch = collate([{"x": [1, 2]}, {"x": [1.5]}], nested_keys=["x"])
+    assert [row.tolist() for row in batch["x"].unbind()] == [[1, 2], [1.5]]
+
+
+def test_a_batch_without_rows_is_padded_and_masked():
+    none = collate(samples((1, 2)), nested_keys=["ids"])[:0]
+    batch = collate(none, pad_keys={"ids": 0}, mask_key="valid")
+    assert (batch["ids"].shape, batch["ids"].dtype, batch["text"]) == ((0, 0), torch.long, [])
+    assert batch["valid", "ids"].shape == (0, 0)

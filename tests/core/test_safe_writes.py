@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.containers import assert_holds, contents, grid
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorClass, TensorDict, lazy_stack
 
 
 def inference_tensor():
@@ -202,3 +202,32 @@ def test_rows_are_scattered_into_dtypes_that_torch_has_no_kernel_for(dtype, inde
     td = TensorDict(x=torch.zeros(3), ids=torch.zeros(3, dtype=dtype), batch_size=[3])
     td[index] = {"x": torch.ones(2), "ids": torch.tensor([4, 8]).to(given or dtype)}
     assert (td["x"].tolist(), td["ids"].float().tolist()) == ([1, 0, 1], [8, 0, 4])
+
+
+@pytest.mark.parametrize("rows", [slice(2), 1, [2, 0]], ids=str)
+def test_a_tensor_broadcasts_to_each_leaf_on_every_container(rows, make):
+    td = make(TensorDict(a=torch.zeros(3, 2), n={"b": torch.zeros(3, 2, 2)}, batch_size=[3]))
+    a, b = torch.zeros(3, 2), torch.zeros(3, 2, 2)
+    td[rows] = a[rows] = b[rows] = torch.tensor([7.0, 8.0])
+    assert (td["a"].tolist(), td["n", "b"].tolist()) == (a.tolist(), b.tolist())
+
+
+def test_tied_weights_move_once_towards_an_untied_average():
+    weight = torch.ones(2)
+    tied = TensorDict(encoder=weight, decoder=weight)
+    tied.lerp_(TensorDict(encoder=torch.zeros(2), decoder=torch.zeros(2)), 0.5)
+    assert weight.tolist() == [0.5, 0.5]
+
+
+def test_a_write_to_a_dotted_key_suggests_the_nested_one():
+    with pytest.raises(KeyError, match=r"Did you mean \('a', 'b'\)"):
+        TensorDict(a={"b": 0.0}).update_({"a.b": 1.0})
+
+
+def test_a_lazy_stack_of_tensorclasses_loads_a_state_dict():
+    class Row(TensorClass):
+        a: torch.Tensor
+
+    stack = lazy_stack([Row(torch.zeros(())) for _ in range(2)])
+    stack.load_state_dict(TensorDict(a=torch.ones(2), batch_size=[2]).state_dict())
+    assert stack.a.tolist() == [1, 1]

@@ -14,6 +14,7 @@ from tensordict import (
     NonTensorData,
     NonTensorStack,
     TensorDict,
+    TensorDictParams,
     UnbatchedTensor,
     collate,
     lazy_stack,
@@ -250,3 +251,22 @@ def test_an_episode_comes_out_of_a_stack_with_its_one_object(take):
 def test_rows_that_happen_to_be_equal_stay_a_list():
     part = TensorDict(word=["same", "same"], batch_size=[2])
     assert torch.stack([part, part])[0]["word"] == ["same", "same"]
+
+
+@pytest.mark.parametrize("form", [dict, TensorDict])
+@pytest.mark.parametrize("lazily", [False, True])
+def test_an_expanded_view_refuses_an_object_that_would_not_follow_its_tensors(lazily, form):
+    td = TensorDict(x=torch.zeros(2), task="lift", batch_size=[2])
+    td = td.to_lazystack() if lazily else td
+    view = td.expand(3, 2)
+    with pytest.raises(RuntimeError, match=r"'task'.*contiguous"):
+        view[0, 0] = form(x=1.0, task="push")
+    assert (td["x"].tolist(), view["task"]) == ([0, 0], [["lift"] * 2] * 3)
+    view[0, 0] = form(x=1.0, task="lift")
+    assert td["x"].tolist() == [1, 0]
+
+
+def test_params_that_are_on_the_device_already_share_their_objects():
+    params = TensorDictParams(TensorDict(x=torch.zeros(2), name=["a", "b"], batch_size=[2]))
+    params.to("cpu")[1] = {"x": 1.0, "name": "c"}
+    assert (params["x"].tolist(), params["name"]) == ([0, 1], ["a", "c"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -93,7 +94,11 @@ def stacked_if_alike(values: list[Any], dim: int) -> Tensor | None:
 
 def nest(rows: Sequence[Tensor], layout: torch.layout) -> Tensor:
     """Join tensors of unequal shapes as the rows of a nested tensor."""
-    nested = torch.nested.as_nested_tensor(like_the_others(rows), layout=layout)
+    rows = like_the_others(rows)
+    if len(dtypes := {row.dtype for row in rows}) > 1:
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        rows = [row.to(dtype) for row in rows]
+    nested = torch.nested.as_nested_tensor(rows, layout=layout)
     if layout is not torch.jagged:
         return nested
     values, offsets, _, dim = jagged_parts(nested)

@@ -51,6 +51,24 @@ def as_objects(value: Any, size: Size) -> Any:
     return _column_of(array)
 
 
+def is_empty_list(entry: Any) -> bool:
+    """Tell whether ``entry`` may be what ``[]`` became. That says nothing about its items."""
+    is_plain = type(entry) is Tensor and not entry.is_nested
+    return is_plain and entry.dtype is torch.get_default_dtype() and 0 in entry.shape
+
+
+def empty_lists(entry: Tensor) -> Any:
+    """Return the column of objects with the shape of a tensor that has no elements."""
+    return containers.object_column._of([], entry.shape)
+
+
+def among_objects(entries: list[Any]) -> list[Any]:
+    """Return the entries to join, in which an empty list counts as objects if another is."""
+    if not any(isinstance(entry, Node) and entry._is_objects for entry in entries):
+        return entries
+    return [empty_lists(entry) if is_empty_list(entry) else entry for entry in entries]
+
+
 def is_numeric_array(value: Any) -> bool:
     """Tell whether ``value`` is a NumPy array that a tensor can hold."""
     return isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS

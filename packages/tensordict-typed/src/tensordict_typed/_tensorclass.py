@@ -219,7 +219,7 @@ class TensorClass(Defined, metaclass=PositionalFields):
         """
         # A tensor needs no casting, so the source can take it by its own quickest way.
         if type(value) is Tensor and type(key) is str and key in self._direct:
-            self._tensordict.set(key, value, inplace, non_blocking)
+            self._tensordict.set(key, value, inplace, non_blocking=non_blocking)
             return self
         path = key_path(key)
         parent = self._branch(path[:-1])

@@ -18,6 +18,7 @@ from tensordict_core._node.reading import exclusive_keys
 from tensordict_core._ops.join import stack_entries
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_core._values import among_objects
 
 
 def stack_of(stack: Any, key: str, values: list[Any]) -> Entry | None:
@@ -34,6 +35,7 @@ def _joined(stack: Any, key: str, values: list[Any]) -> Entry | None:
     kinds = {type(value) for value in values}
     if not values or type(None) in kinds:
         return None
+    values = values if len(kinds) == 1 else among_objects(values)
     first, dim = values[0], stack._stack_dim
     if is_branch(first) and (len(kinds) == 1 or all(map(is_branch, values))):
         return restack(values, dim, stack._stack_dim_name)
@@ -110,6 +112,7 @@ def describe(stack: Any, key: str) -> Entry | Stub | None:
     kinds = set(map(type, values))
     if not values or type(None) in kinds:
         return None
+    values = values if len(kinds) == 1 else among_objects(values)
     first, dim = values[0], stack._stack_dim
     if is_branch(first) and (len(kinds) == 1 or all(map(is_branch, values))):
         return restack(values, dim, stack._stack_dim_name)

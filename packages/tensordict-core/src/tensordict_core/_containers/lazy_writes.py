@@ -24,8 +24,9 @@ from tensordict_core._index import (
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.operands import with_ndim
 from tensordict_core._node.pairs import NUMBERS, copy_one, write_plainly
+from tensordict_core._node.protocol import Stub
 from tensordict_core._ops.split import Split
-from tensordict_core._ops.writes import Plan
+from tensordict_core._ops.writes import Plan, Writes
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import key_tree
 
@@ -63,6 +64,10 @@ def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
         if _overwrites_tensors(part, source):
             _plan_masked(part, index, plan, lambda dense, now: dense._plan(index, source, now))
             return
+    if isinstance(source, Tensor) and source.ndim and is_even(stack):
+        # It broadcasts to each leaf, whose shape decides which of its parts a member takes.
+        Writes._plan(stack, index, source, plan)
+        return
     members = stack._stacked_members
     for position, rows, part in route(stack, index, source):
         try:
@@ -81,6 +86,12 @@ def plan_entry(stack: Any, key: str, index: Index, value: Any, plan: Plan, align
                 part, index, plan, lambda dense, p: dense._plan_entry(key, index, value, p, aligned)
             )
             return
+    if not aligned and isinstance(value, Tensor) and value.ndim and not value.is_nested:
+        if is_branch(entry := stack._describe(key)):
+            entry._plan(index.over(entry._batch_size), value, plan)
+            return
+        if isinstance(entry, Stub) and entry.dtype is not None and -1 not in entry.shape:
+            index = index.over(entry.shape)
     for position, rows, part in route(stack, index, value):
         stack._stacked_members[position]._plan_entry(key, rows, part, plan, aligned)
 

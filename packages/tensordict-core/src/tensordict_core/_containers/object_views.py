@@ -97,6 +97,14 @@ def window_of(entry: Any) -> tuple[Any, Tensor]:
     return entry, entry._positions()
 
 
+def is_expanded(entry: Any) -> bool:
+    """Tell whether ``entry`` is a view, or part of one, that has more rows than it was made of."""
+    if entry._origin is None:
+        return False
+    parent, size = entry._origin[:2]
+    return entry._batch_size.numel() > size.numel() or is_expanded(parent)
+
+
 def owner_of(entry: Any) -> Any:
     """Return the entry that owns the rows of ``entry``."""
     return entry if entry._origin is None else window_of(entry)[0]

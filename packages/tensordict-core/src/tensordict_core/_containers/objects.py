@@ -20,13 +20,14 @@ from torch.compiler import is_dynamo_compiling
 from tensordict_core._arguments import NO_DEFAULT, NoDefault
 from tensordict_core._base import TensorCollection
 from tensordict_core._cells import Cells
-from tensordict_core._containers.object_rows import as_column
+from tensordict_core._containers.object_rows import RowCells, as_column
 from tensordict_core._containers.object_values import (
     LinkedList,
     deep_copies,
     nest_rows,
     same_object,
 )
+from tensordict_core._containers.object_views import is_expanded
 from tensordict_core._errors import no_arithmetic_error
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._move import Names
@@ -217,6 +218,14 @@ class ObjectColumn(TensorCollection):
         """Raise if ``_written`` would refuse this."""
         raise NotImplementedError
 
+    def _parts_from_source(self, index: Index, column: ObjectColumn) -> bool:
+        """Tell whether this is an expanded view, to which this write would give rows of its own."""
+        cells = self._cells
+        entry = cells.entry if type(cells) is RowCells else self
+        if not entry._is_shared_object or is_dynamo_compiling() or not is_expanded(entry):
+            return False
+        return 0 not in index.size and not all(same_object(entry.data, v) for v in column._flat())
+
     def _show_cells_of(self, other: ObjectColumn) -> None:
         """Become another name for ``other``."""
         self.__class__, self.__dict__ = type(other), dict(vars(other))
@@ -232,7 +241,7 @@ class ObjectColumn(TensorCollection):
             # Each row takes a list.
             inner = own[len(size) :]
             rows = nest_rows(self._flat(), Size((size.numel(), *inner)))
-            return containers.object_column._of(rows, size)
+            return (containers.object_column if size else containers.shared_object)._of(rows, size)
         positions = self._positions()
         if size[: len(own)] == own:
             positions = with_ndim(positions, len(size), len(own))
@@ -246,7 +255,10 @@ class ObjectColumn(TensorCollection):
     def _equal_rows(self, other: Any) -> Tensor:
         """Return whether each row holds what ``other`` holds there."""
         column = other if isinstance(other, ObjectColumn) else containers.shared_object(other)
-        size = max(self._batch_size, column._batch_size, key=len)
+        short, long = sorted([self, column], key=lambda entry: len(entry._batch_size))
+        size = long._batch_size
+        if column is other and short.ndim < long.ndim and list in map(type, short._flat()):
+            size = short._batch_size  # One holds as lists what the other has as dimensions.
         if self._is_shared_object and column._is_shared_object:
             return torch.full(size, same_object(self._content(), column._content()))
         pairs = zip(
@@ -310,11 +322,7 @@ class ObjectColumn(TensorCollection):
         self._locked = self._locked or holder is None
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
-        size = max([item._batch_size for item in items], key=len)
-        items = [
-            item._fitted(size) if item._is_shared_object and item.ndim < len(size) else item
-            for item in items
-        ]
+        size = self._batch_size
         if any(item._batch_size != size for item in items):
             # Rows hold lists of unequal lengths: keep the dimensions that all have.
             size = _leading_common([item._batch_size for item in items], dim)

@@ -301,7 +301,8 @@ class TensorDictParams(TreeModule):
         for old, new in zip(self._leaves(), tree._leaves(), strict=True):
             if id(old) not in twins:
                 twins[id(old)] = old if new is old else _in_role_of(old, new)
-        return self._over(tree._refill(iter([twins[id(old)] for old in self._leaves()])))
+        leaves = iter([twins[id(old)] for old in self._leaves()])
+        return self._over(tree._map(lambda _: next(leaves), objects=same_objects))
 
     def __copy__(self) -> Self:
         return self.copy()

@@ -185,7 +185,7 @@ def _allocate_in_stacks(parent: Any, source: Any, rows: Index, plan: Plan) -> No
         if parent._stack_dim is not None and key not in parent._keys():
             had = {id(holder) for holder in parent._holders_of((key,))}
             parent.setdefault(key, blank_entry(value, len(rows.size), rows.source))
-            plan.added += [(new, key) for new in parent._holders_of((key,)) if id(new) not in had]
+            plan.added += [(h, key, None) for h in parent._holders_of((key,)) if id(h) not in had]
         if is_branch(value) and is_branch(child := parent._describe(key)):
             _allocate_in_stacks(child, value, rows.over(child._batch_size), plan)
 

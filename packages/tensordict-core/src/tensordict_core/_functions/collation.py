@@ -83,8 +83,11 @@ def collate(
     if both := [shortest_key(path) for path in ragged.nested if path in ragged.fills]:
         raise ValueError(f"The keys {both} are in both pad_keys and nested_keys.")
     named = [*ragged.fills, *ragged.nested]
-    if named and is_branch(batch) and len(batch):
-        batch = batch._snapshot()._unbind(0)
+    if named and is_branch(batch):
+        rows = batch._snapshot()
+        # A row of padding gives a batch without rows the form of any other.
+        samples = (rows if len(rows) else rows.pad([0, 1]))._unbind(0)
+        return _containers(samples, ragged) if len(rows) else _containers(samples, ragged)[:0]
     if not isinstance(batch, list) or not batch:
         return batch
     result = _collated(batch, ragged)
@@ -154,7 +157,7 @@ def _add_padded(batch: Any, samples: list[Any], ragged: _Ragged) -> None:
     for path, fill in ragged.fills.items():
         rows = [containers.dense({path: sample._lookup(path)}) for sample in samples]
         masks = f"{path[0]}_masks"
-        padded = pad_sequence(rows, 0, fill, return_mask=masks, padding_side=ragged.side)
+        padded = pad_sequence(rows, 0, {shortest_key(path): fill}, None, masks, ragged.side)
         batch.set(path, padded.get(path))
         if ragged.mask is not None:
             batch.set((*ragged.mask, *path), padded.get((masks, *path)))

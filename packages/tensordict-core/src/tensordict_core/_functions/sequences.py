@@ -19,6 +19,7 @@ from tensordict_core._pad.ragged import Placement, copy_rows
 from tensordict_core._ragged import check_side
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_core._values import among_objects
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
 
 T = TypeVar("T", bound=TensorCollection)
@@ -97,7 +98,8 @@ def pad_sequence(
             ``pad_dim``, or a mask is asked of tensorclasses.
         KeyError: If ``padding_value`` has a key that is no tensor of the samples.
         IndexError: If a tensor lacks the dimension ``pad_dim``.
-        ValueError: If the side is unknown, or the key of the masks is taken.
+        ValueError: If the side is unknown, the key of the masks is taken, or the fill value of a
+            key does not fit its dtype.
 
     Examples:
         >>> import torch
@@ -118,6 +120,8 @@ def pad_sequence(
     mask_key = _mask_key(samples[0], return_mask)
     job = _Job(pad_dim, padding_side, _fills(samples[0], padding_value), {}, [])
     result = _stacked(samples, (), job)
+    for key, fill in padding_value.items() if isinstance(padding_value, Mapping) else ():
+        _check_fill(key, fill, result._lookup(key_path(key)).dtype)
     if mask_key is not None:
         result.set(mask_key, _masks(result, job.masks))
     return cast(T, result._into(out))
@@ -175,6 +179,14 @@ def _fills(sample: Node, value: float | Mapping[Any, float]) -> dict[KeyPath, fl
     return {path: given.get(path, 0) for path in paths}
 
 
+def _check_fill(key: NestedKey, fill: float, dtype: torch.dtype) -> None:
+    """Refuse a fill value that torch has wrapped or cut, as it makes 156 of -100 in uint8."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return
+    if fill % 1 or (fill < 0 and not dtype.is_signed):
+        raise ValueError(f"The fill value {fill} of {key!r} does not fit {dtype}. Cast the entry.")
+
+
 def _stacked(levels: list[Any], above: KeyPath, job: _Job) -> Any:
     first, dim = levels[0], padded_batch_dim(levels[0], job.dim)
     size = _stacked_size(levels, dim)
@@ -217,6 +229,7 @@ class UnevenBatchError(ValueError, RuntimeError):
 def _stacked_entry(values: list[Any], path: KeyPath, job: _Job, dim: int | None, size: Size) -> Any:
     if all(type(value) is Tensor or has_rows(value) for value in values):
         return _stacked_tensors(values, path, job)
+    values = among_objects(values)
     if all(is_branch(value) for value in values):
         return _stacked(values, path, job)
     if all(isinstance(value, UnbatchedTensor) for value in values):
@@ -225,7 +238,7 @@ def _stacked_entry(values: list[Any], path: KeyPath, job: _Job, dim: int | None,
         raise RuntimeError("pad_sequence failed: the samples hold different kinds of entry.")
     if dim is not None:
         values = [_padded_column(column, dim, size[dim + 1], job.side) for column in values]
-    return torch.stack(values)
+    return values[0]._stack(values, 0)
 
 
 def _padded_column(column: Any, dim: int, longest: int, side: str) -> Any:

@@ -102,7 +102,11 @@ def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) 
             if is_number:
                 values[start:] = _scalars(source, targets[start:])
             elif objects:
-                steps += [target._checked_write(rows, value) for target, value in objects]
+                for target, value in objects:
+                    more = target.ndim - len(rows.source) or value.ndim - len(rows.size)
+                    if more or target._parts_from_source(rows, value):
+                        return False
+                    steps.append(target._checked_write(rows, value))
                 objects.clear()
             if rows.advanced:
                 if len(writes) > 1 or not _can_scatter(targets, values, rows, is_number):

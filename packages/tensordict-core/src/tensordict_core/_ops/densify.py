@@ -17,6 +17,7 @@ from tensordict_core._ops.split import Split
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_core._values import among_objects
 
 
 class Densify(Join, Split, Selection):
@@ -75,7 +76,7 @@ class Densify(Join, Split, Selection):
 
 
 def _densified(members: list[Any], key: str, dim: int, size: Size, layout: torch.layout) -> Entry:
-    found = [member._get(key) for member in members]
+    found = among_objects([member._get(key) for member in members])
     model = next(value for value in found if value is not None)
     if isinstance(model, Node):
         absent = containers.shared_object(None) if model._is_objects else {}

@@ -149,7 +149,7 @@ def _run_checked(
     node: Any, op: Kernel, leaves: list[Tensor], columns: list[Any], options: dict[str, Any]
 ) -> None:
     """Run an in-place kernel on any leaves: all or none, and on the operands as they are now."""
-    chosen = _first_of_each(leaves, columns)
+    chosen = _last_of_each(leaves)
     if not is_compiling():
         _rehearse(node, op, leaves, columns, options)
     columns = [_as_it_is_now(leaves, column) for column in columns]
@@ -308,22 +308,11 @@ def _drop_added_ones(before: list[Tensor], leaves: list[Tensor], found: list[Ten
             leaves[at], found[at] = old, partner.expand(leaf.shape).reshape(old.shape)
 
 
-def _first_of_each(leaves: list[Tensor], columns: list[Any]) -> list[int] | None:
-    """Return the positions to run, if some repeat an earlier leaf with the same operands."""
-    lists = [leaves, *[column for column in columns if type(column) is list]]
-    if is_compiling():
-        if len(set(leaves)) == len(leaves):
-            return None
-        marks: list[Any] = list(zip(*lists, strict=True))
-    else:
-        mark_of = window if has_addresses() else id
-        if len(set(map(mark_of, leaves))) == len(leaves):
-            return None
-        marks = list(zip(*[map(mark_of, tensors) for tensors in lists], strict=True))
-    first: dict[Any, int] = {}
-    for position, mark in enumerate(marks):
-        first.setdefault(mark, position)
-    return list(first.values())
+def _last_of_each(leaves: list[Tensor]) -> list[int] | None:
+    """Return the positions to run, if a leaf comes again. Its last operands count."""
+    marks = leaves if is_compiling() else map(window if has_addresses() else id, leaves)
+    last = {mark: position for position, mark in enumerate(marks)}
+    return None if len(last) == len(leaves) else list(last.values())
 
 
 def _run(

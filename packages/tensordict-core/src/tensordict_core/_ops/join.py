@@ -19,6 +19,7 @@ from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._ops.writes import Writes
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._values import among_objects
 
 if TYPE_CHECKING:
     from tensordict_core import LazyStackedTensorDict
@@ -228,6 +229,7 @@ def stack_entries(
     key: str, values: list[Entry], dim: int, size: Size, lazily_if_needed: bool = False
 ) -> Entry:
     """Stack the entries under one key, for a container of batch size ``size``."""
+    values = among_objects(values)
     first = values[0]
     try:
         if isinstance(first, Join):
@@ -242,6 +244,7 @@ def stack_entries(
 
 
 def _cat_entries(values: list[Entry], dim: int, size: Size) -> Entry:
+    values = among_objects(values)
     first = values[0]
     _check_kinds(values)
     if isinstance(first, Join):
@@ -379,7 +382,16 @@ def _stack_densely(items: list[Any]) -> bool:
         return False
     first = signature(items[0])
     ragged = any(isinstance(shape, Size) and -1 in shape for shape in first.values())
-    return not ragged and all(signature(item) == first for item in items[1:])
+    others = map(signature, items[1:])
+    return not ragged and all(other == first or _agree(first, other) for other in others)
+
+
+def _agree(first: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Tell whether two signatures differ only where one has objects and the other ``[]``."""
+    return first.keys() == other.keys() and all(
+        kind == other[key] or (kind, other[key]) in ((False, (0,)), ((0,), False))
+        for key, kind in first.items()
+    )
 
 
 def _kind_or_shape(value: Any) -> Any:

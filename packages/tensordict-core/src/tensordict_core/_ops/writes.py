@@ -16,7 +16,7 @@ from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import with_ndim
-from tensordict_core._node.overlap import independent, same_window
+from tensordict_core._node.overlap import independent, overlaps_itself, same_window
 from tensordict_core._node.pairs import write_plainly
 from tensordict_core._node.protocol import Entry
 from tensordict_core._node.writable import WriteError, check_writable
@@ -25,7 +25,8 @@ from tensordict_core._registry import containers
 from tensordict_core._torch_private import is_compiling
 from tensordict_core._transfer import BLOCKING
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
-from tensordict_keys import missing_key_error
+from tensordict_core._values import empty_lists, is_empty_list
+from tensordict_keys import missing_key_error, suggest_spelling
 
 
 class _Step(NamedTuple):
@@ -44,7 +45,8 @@ class Plan:
     Attributes:
         may_add: Whether a missing key is allocated. If not, it is an error.
         shares: Whether a write of all rows stores a new entry itself, and not a copy.
-        added: The entries allocated so far, which a refusal takes out again.
+        added: The entries allocated so far, each with the one that it replaced, if any. A
+            refusal takes them out again.
     """
 
     __slots__ = ("_steps", "added", "may_add", "non_blocking", "shares")
@@ -54,7 +56,7 @@ class Plan:
         self.non_blocking = non_blocking
         self.shares = shares
         self._steps: list[_Step] = []
-        self.added: list[tuple[Node, str]] = []
+        self.added: list[tuple[Node, str, Entry | None]] = []
 
     def add(self, key: str, target: Entry, write: Callable[[Any], object], value: Any) -> None:
         """Have ``write(value)`` run later, in the present gradient mode."""
@@ -73,8 +75,10 @@ class Plan:
             for step, value in zip(in_memory, values):
                 _do(step, value)
         except BaseException:
-            for node, key in reversed(self.added):
-                if key in node._keys():
+            for node, key, old in reversed(self.added):
+                if old is not None:
+                    node._put(key, old)
+                elif key in node._keys():
                     node._drop(key)
             raise
 
@@ -160,12 +164,20 @@ class Writes(Admission):
             return
         if is_branch(value):
             raise WriteError(f"Cannot write a tensordict into the leaf {key!r}.")
+        if isinstance(value, Node) and is_empty_list(target) and plan.may_add and not self._locked:
+            # The rows so far had empty lists, which did not tell what their items would be.
+            plan.added.append((self, key, target))
+            target = empty_lists(target)._broadcast_rows(self._batch_size)
+            self._put(key, target)
         if type(target) is not Tensor and is_non_tensor(class_of(target)):
             if aligned and isinstance(value, Tensor):
                 value = _one_object_per_row(value, index.size)
             self._plan_objects(key, index, target, value, plan)
         elif isinstance(value, Node):
-            raise WriteError(f"Cannot write Python objects into the tensor {key!r}.")
+            raise WriteError(
+                f"Cannot write Python objects into the tensor {key!r}. Replace it with set(), or "
+                "allocate it as a NonTensorStack, whose rows take any value."
+            )
         else:
             self._plan_tensor(key, index, target, value, plan, aligned)
 
@@ -173,6 +185,7 @@ class Writes(Admission):
         """Add an entry, and return it unless it holds ``value`` already."""
         if not plan.may_add:
             error = missing_key_error(key, self._keys(), type(self).__name__)
+            suggest_spelling(error, (key,), lambda path: self._look_at(path) is not None)
             error.add_note(f"{key} was not found in the dest tensordict. update() adds keys.")
             raise error
         self._check_unlocked()
@@ -186,7 +199,7 @@ class Writes(Admission):
             self._put_zeros(key, shape, value.dtype, self._device or value.device)
         else:
             self._put(key, self._admit(key, blank_entry(value, ndim, index.source), BLOCKING))
-        plan.added.append((self, key))
+        plan.added.append((self, key, None))
         return None if is_done else self._describe(key)
 
     def _plan_tensor(
@@ -233,18 +246,49 @@ class Writes(Admission):
 
     def _plan_objects(self, key: str, index: Index, target: Any, value: Any, plan: Plan) -> None:
         column: Any = value if isinstance(value, Node) else containers.shared_object(value)
+        shape = target._batch_size if isinstance(target, Node) else target.shape
+        if len(shape) > len(index.source):
+            column = _as_items(key, column, index.size, shape[len(index.source) :])
         if not self._remote:
+            if target._parts_from_source(index, column) and self._has_expanded_leaf():
+                raise WriteError(
+                    f"Rows of an expanded view share their tensors, but would not share {key!r}. "
+                    "Call contiguous() first."
+                )
             write = target._checked_write(index, column)
             plan.add(key, None, lambda _: write(), None)
             return
-        index = index.over(target._batch_size if isinstance(target, Node) else target.shape)
+        index = index.over(shape)
         rows = column._broadcast_rows(index.size)._copy()
         self._check_at(key, index, rows)
         plan.add(key, None, partial(self._put_at, key, index), rows)
 
+    def _has_expanded_leaf(self) -> bool:
+        dense = [one for one in self._leaves() if one.layout is torch.strided and not one.is_nested]
+        return any(map(overlaps_itself, dense))
+
+
+def _as_items(key: str, column: Any, size: Size, inner: Size) -> Any:
+    """Fit rows to an entry whose lists are dimensions, or their items would be repeated."""
+    if column._batch_size == size + inner:
+        return column
+    rows = column._broadcast_rows(size)._flat()
+    if not any(isinstance(row, list) for row in rows):
+        return column
+    items = containers.object_column.from_list(rows)
+    if items._batch_size[1:][: len(inner)] != inner:
+        raise WriteError(
+            f"The rows of {key!r} hold lists of shape {list(inner)}, and take no others. For lists "
+            "of any length, store it as NonTensorStack(*rows)."
+        )
+    cells = items._broadcast_rows(Size((len(rows), *inner)))._flat()
+    return containers.object_column._of(cells, size + inner)
+
 
 def _one_object_per_row(value: Tensor, size: Size) -> Any:
     """Cut a tensor that goes into an entry of objects, or every row would get the whole batch."""
+    if is_empty_list(value) and value.ndim > len(size):
+        return empty_lists(value)
     if not size or isinstance(value, UnbatchedTensor):
         return value
     rows = value.flatten(0, len(size) - 1).unbind(0)
@@ -267,12 +311,12 @@ def blank_entry(value: Any, ndim: int, size: Size) -> Entry:
     if value._stack_dim is not None and value._stack_dim >= ndim:
         # Its members may differ in keys and shapes, so each is allocated by its own rows.
         return value._modelled(None, ndim, size, None, empty_lazy=True)
+    if value._is_objects and not value._is_shared_object:
+        # A list becomes one object, so that other rows can hold longer and shorter ones.
+        blank = containers.object_column._of([None] * size.numel(), size)
+        return blank if size else containers.shared_object(None)
     size = Size((*size, *value._batch_size[ndim:]))
-    if value._is_shared_object:
-        return value._copy()._fitted(size)
-    if value._is_objects:
-        return containers.object_column._of([None] * size.numel(), size)
-    return value._like({}, size, None, None)
+    return value._copy()._fitted(size) if value._is_objects else value._like({}, size, None, None)
 
 
 def _fit(key: str, value: Tensor, shape: Size, ndim: int | None) -> Tensor:

@@ -89,8 +89,11 @@ def _evened(stack: Any, fill: float) -> Any:
     """Return a lazy stack as a dense tree, its members padded to one."""
     members = [without_nested(member, fill) for member in stack._members()]
     largest = [max(sizes) for sizes in zip(*[one._batch_size for one in members], strict=True)]
-    parts = {}
+    parts, fullest = {}, max(members, key=lambda member: member._batch_size.numel())
     for position, member in enumerate(members):
+        if 0 in member._batch_size and list(fullest._batch_size) == largest:
+            # Entries that were made of empty lists have no kind or dtype of their own.
+            member = member.copy().update(fullest[tuple(map(slice, member._batch_size))])
         missing = [want - have for want, have in zip(largest, member._batch_size, strict=True)]
         widths = [n for count in missing for n in (0, count)]
         parts[position] = member.pad(widths, fill) if any(widths) else member
