@@ -211,6 +211,68 @@ def test_a_handle_whose_files_were_replaced_keeps_its_values_and_refuses_writes(
     assert content(load_memmap(tmp_path)) == content(stale) != content(rows(start=1))
 
 
+CONTAINER_WRITES = {
+    **{name: WRITES[name] for name in ("row", "view", "reshaped", "update_", "set_")},
+    "rows": lambda td: td.__setitem__(torch.tensor([2, 0]), rows(2, 7)),
+    "level": lambda td: td["n"].mul_(2),
+    "fused": lambda td: td.add_(rows().consolidate()),
+    "block": lambda td: td.copy_(rows(start=5).consolidate()),
+    "set_at_": lambda td: td.set_at_("a", torch.tensor(9.0), 1),
+    "fill_": lambda td: td.fill_("a", 9),
+    "zero_": lambda td: td.zero_(),
+    "masked_fill_": lambda td: td.masked_fill_(torch.ones(4, dtype=torch.bool), 9),
+    "apply_": lambda td: td.apply_(torch.neg),
+    "stack_out": lambda td: torch.stack(rows(start=5).unbind(0), out=td),
+}
+TENSOR_WRITES = {
+    "operator": WRITES["operator"],
+    "item": lambda td: td["a"].__setitem__(0, 9),
+    "method": lambda td: td["n", "b"][1:].normal_(),
+}
+HANDLES = {
+    "memmap": (TensorDict.memmap, TensorDict.save),
+    "load_memmap": (lambda td, path: load_memmap(td.save(path).saved_path), TensorDict.save),
+    "other_keys": (TensorDict.memmap, lambda td, path: td.rename_key_("a", "z").save(path)),
+    "consolidate": (TensorDict.consolidate, TensorDict.consolidate),
+}
+
+
+@pytest.mark.parametrize("kind", HANDLES)
+def test_a_handle_refuses_writes_once_another_process_has_replaced_it(tmp_path, kind):
+    make, replace = HANDLES[kind]
+    stale = make(rows(), tmp_path / "run").add_(0).update_(rows())
+    assert in_fork(lambda: replace(rows(start=1), tmp_path / "run")) == 0
+    before, accepted = files_in(tmp_path), []
+    writes = CONTAINER_WRITES | ({} if kind == "consolidate" else TENSOR_WRITES)
+    for name, write in writes.items():
+        try:
+            write(stale)
+            accepted.append(name)
+        except RuntimeError as error:
+            assert "would be lost" in str(error)
+        write(stale.clone())
+    assert accepted == []
+    assert content(stale) == content(rows()) and files_in(tmp_path) == before
+
+
+def test_a_row_is_refused_whole_if_one_of_its_files_was_replaced(tmp_path):
+    stale = rows().memmap(tmp_path).update_(rows())
+    assert in_fork(lambda: load_memmap(tmp_path).set(("n", "b"), torch.ones(4)).memmap_()) == 0
+    with pytest.raises(RuntimeError, match=r"b\.memmap was replaced"):
+        stale[0] = rows()[3]
+    stale["a"][1] = 7
+    assert load_memmap(tmp_path)["a"].tolist() == [0, 7, 2, 3]
+
+
+@pytest.mark.parametrize("make", [TensorDict.memmap, TensorDict.consolidate])
+def test_a_handle_whose_path_was_moved_goes_on_writing(tmp_path, make):
+    handle = make(rows(), tmp_path / "run")
+    (tmp_path / "run").rename(tmp_path / "old")
+    handle.add_(1)
+    load = load_memmap if make is TensorDict.memmap else TensorDict.from_consolidated
+    assert content(load(tmp_path / "old")) == content(rows(start=1))
+
+
 def test_a_writer_may_save_its_own_rows(tmp_path):
     buffer = rows().memmap_like(tmp_path).add_(1)
     buffer.memmap_(checksum=True)[:2].save(tmp_path, copy_existing=True)

@@ -245,12 +245,17 @@ class PackedBlock(Builder):
         is_frozen = self.block.is_inference() and not torch.is_inference_mode_enabled()
         if (
             is_frozen
+            or self._is_cut_off()
             or not (found := self._rows_for(root, index))
             or not found[0].put(index, source)
         ):
             return False
         increment_version(found[1])
         return True
+
+    def _is_cut_off(self) -> bool:
+        """Tell whether writes would miss the file. The general path then refuses them."""
+        return self.file is not None and self.file.writes_through and not self.file.is_intact()
 
     def _rows_for(self, root: TensorCollection, index: Tensor) -> tuple[Rows, Leaves] | None:
         block, rows = self.block, self._rows
@@ -277,7 +282,7 @@ class PackedBlock(Builder):
         ``None`` means that an element-wise kernel over these would not equal one per leaf.
         Otherwise the caller writes to the first, and autograd has been told so.
         """
-        mine = None if in_forward_ad() else self._fusable()
+        mine = None if in_forward_ad() or self._is_cut_off() else self._fusable()
         if mine is None or (mine.contents.leaves and type(self) is _Snapshot):
             return None
         runs, layout = [mine.runs], mine.contents.description.layout

@@ -60,6 +60,15 @@ def identity_of(file: str | int) -> Identity | None:
     return status.st_dev, status.st_ino
 
 
+def stamp_of(file: str) -> tuple[int, int, int] | None:
+    """Return what tells one version of a file from any other."""
+    try:
+        found = os.stat(file)
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike, *, sync: bool | None = None) -> Iterator[Path]:
     """Yield an empty file beside ``path``, which takes its place if the block succeeds.

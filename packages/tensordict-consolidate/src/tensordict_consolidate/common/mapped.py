@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import errno
+import functools
 import mmap
 import os
 import stat
@@ -26,7 +27,7 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from tensordict_consolidate.common.dtypes import CPU, aligned
 from tensordict_consolidate.common.errors import FormatError, TruncatedError
-from tensordict_consolidate.common.files import Identity, identity_of
+from tensordict_consolidate.common.files import Identity, identity_of, stamp_of
 from tensordict_core.backend import write_count
 
 # Writes reach the file ("r+"), stay in this process ("r"), or reach it if it is writable (None).
@@ -78,6 +79,8 @@ class MappedStorage(UntypedStorage):
 
     _origin: Origin | None = None
     _address = 0
+    # That of the witness, when the file was last found in its place.
+    _stamp: object = None
     # The tensor that was made over it, whose count of writes its views share.
     first_view: Callable[[], Tensor | None] | None = None
 
@@ -91,6 +94,44 @@ class MappedStorage(UntypedStorage):
         """Whether a write to this storage changes a file."""
         origin = self.origin()
         return isinstance(origin, FileOrigin) and origin.shared
+
+    @functools.cached_property
+    def _witness(self) -> str | None:
+        """The file that every save renews if it replaces this one, where writes reach a file."""
+        origin = self._origin
+        if not (isinstance(origin, FileOrigin) and origin.shared and origin.identity):
+            return None
+        meta = os.path.join(os.path.dirname(origin.path), "meta.json")
+        return meta if origin.path.endswith(".memmap") and os.path.exists(meta) else origin.path
+
+    def was_replaced(self) -> bool:
+        """Tell whether writes go to a file that a save, by any process, has put out of its place.
+
+        One that was only moved or removed does not count: no reader expects those writes.
+        """
+        if self._witness is None:
+            return False
+        path, _, identity = cast(FileOrigin, self._origin)
+        found = identity_of(path)
+        return found != identity and (found is not None or os.path.exists(self._witness))
+
+    @staticmethod
+    def any_replaced(storages: Iterable[UntypedStorage]) -> bool:
+        """Ask ``was_replaced`` of many, with one system call for a folder that has not changed."""
+        stamps: dict[str, object] = {}
+        for storage in storages:
+            if type(storage) is MappedStorage and (witness := storage._witness):
+                stamp = stamps.get(witness) or stamps.setdefault(witness, stamp_of(witness))
+                if stamp is None or stamp != storage._stamp:
+                    if storage.was_replaced():
+                        return True
+                    storage._stamp = stamp
+        return False
+
+    def check_current(self) -> None:
+        """Refuse a write that nobody who opens the path would find."""
+        if self.was_replaced():
+            raise lost_write(cast(FileOrigin, self._origin).path)
 
     def is_shared(self) -> bool:
         """Tell whether another process that receives this storage shares its writes."""
@@ -136,6 +177,14 @@ class MappedStorage(UntypedStorage):
             identity = origin.identity if between_processes else None
             return map_file, (origin.path, self.nbytes(), "r+" if origin.shared else "r", identity)
         return None
+
+
+def lost_write(path: str) -> RuntimeError:
+    """Return the error for a write to a mapping whose file has been replaced."""
+    return RuntimeError(
+        f"{path} was replaced after it was mapped, so this write would be lost. Open it again "
+        "(for a directory, call memmap_refresh_()), or write to a clone()."
+    )
 
 
 def _is_clean(view: Tensor) -> bool:

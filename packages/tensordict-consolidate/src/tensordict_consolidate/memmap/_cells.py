@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 from torch import Size
 
 from tensordict_consolidate.common.errors import FormatError, KeyPath, PickleRefusedError, show_key
+from tensordict_consolidate.common.files import stamp_of
 from tensordict_consolidate.common.strings import decode_row, encode_row, encode_rows
 from tensordict_consolidate.memmap._draft import one_writer
 from tensordict_consolidate.memmap._files import Files
@@ -43,15 +43,6 @@ class Tree(Protocol):
 
     def is_current(self) -> bool:
         """Tell whether the directory still holds the tree that was mapped."""
-
-
-def stamp_of(file: str) -> tuple[int, int, int] | None:
-    """Return what tells one version of a ``meta.json`` from any other."""
-    try:
-        found = os.stat(file)
-    except OSError:
-        return None
-    return found.st_ino, found.st_mtime_ns, found.st_size
 
 
 class FolderCells(StoredCells):

@@ -14,6 +14,7 @@ from tensordict_consolidate.common.errors import (
     KeyPath,
     LimitError,
 )
+from tensordict_consolidate.common.files import stamp_of
 from tensordict_consolidate.common.mapped import (
     FileOrigin,
     Mode,
@@ -21,7 +22,7 @@ from tensordict_consolidate.common.mapped import (
     origin_of,
     spare_mappings,
 )
-from tensordict_consolidate.memmap._cells import FolderCells, stamp_of
+from tensordict_consolidate.memmap._cells import FolderCells
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._names import META, NEXT, below
 from tensordict_consolidate.memmap._objects import (

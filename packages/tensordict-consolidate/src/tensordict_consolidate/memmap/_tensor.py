@@ -26,6 +26,7 @@ from tensordict_consolidate.common.mapped import (
     MappedStorage,
     Mode,
     bytes_of,
+    lost_write,
     map_anonymous,
     map_file,
     mapped_inodes,
@@ -85,7 +86,26 @@ def _keeping_class(name: str) -> Any:
     return run
 
 
-class MemoryMappedTensor(Tensor):
+def _guarded(name: str) -> Any:
+    """Return the in-place method ``name``, which refuses a file that has been replaced."""
+    method = getattr(Tensor, name)
+
+    def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (is_compiling() or in_transform()):
+            getattr(self.untyped_storage(), "check_current", bool)()
+        return method(self, *args, **kwargs)
+
+    run.__name__, run.__doc__ = name, f"Act as ``torch.Tensor.{name}``."
+    return run
+
+
+class _GuardedTensor(Tensor):
+    """A tensor whose in-place methods all check its file first."""
+
+    vars().update({name: _guarded(name) for name in filter(_WRITES.fullmatch, dir(Tensor))})
+
+
+class MemoryMappedTensor(_GuardedTensor):
     """A CPU tensor that lives in a file or, without a file name, in anonymous shared memory.
 
     Only the pages that are used are read, so it can be larger than memory. Its views are
@@ -376,10 +396,7 @@ class ReplacedTensor(MemoryMappedTensor):
         target = args[0] if args and _WRITES.fullmatch(func.__name__) else kwargs.get("out")
         for tensor in target if isinstance(target, (list, tuple)) else (target,):
             if isinstance(tensor, cls):
-                raise RuntimeError(
-                    f"{tensor.filename} was replaced after it was mapped, so this write would be "
-                    "lost. Call memmap_refresh_() on its tensordict, or load it again."
-                )
+                raise lost_write(tensor.filename)
         with no_subclass_dispatch():
             result = func(*args, **kwargs)
             for part in result if isinstance(result, (list, tuple)) else (result,):

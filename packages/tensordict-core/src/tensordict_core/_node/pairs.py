@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from tensordict_core._index import Index
 from tensordict_core._node.overlap import are_apart, are_separate
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._node.writable import take_any_write
+from tensordict_core._node.writable import any_replaced, take_any_write
 from tensordict_core._torch_private import any_requires_grad, foreach, in_transform, is_compiling
 
 NUMBERS = (bool, int, float, complex)
@@ -190,7 +190,7 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
             gap = read.data_ptr() - written.data_ptr()
             if -read.nbytes() < gap < written.nbytes() and not are_separate((target, value)):
                 return False
-        if target.is_inference():
+        if target.is_inference() or any_replaced(written, (target,)):
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False

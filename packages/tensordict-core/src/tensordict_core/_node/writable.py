@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Size, Tensor
 
 from tensordict_core._node.overlap import has_addresses, overlaps_itself
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._torch_private import forbids_recorded_writes
 
 
@@ -13,8 +17,16 @@ class WriteError(RuntimeError, ValueError):
     """A value does not fit the entry that it should be written into."""
 
 
+def any_replaced(first: Any, leaves: Iterable[Tensor]) -> bool:
+    """Tell whether leaves map a file that was replaced, if the ``first`` storage is a mapping."""
+    ask = getattr(first, "any_replaced", None)
+    return ask is not None and ask(map(Tensor.untyped_storage, leaves))
+
+
 def take_any_write(leaves: list[Tensor]) -> bool:
     """Tell quickly whether ordinary tensors pass ``check_writable``, gradients aside."""
+    if leaves and any_replaced(leaves[0].untyped_storage(), leaves):
+        return False
     if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, leaves)):
         return False
     if all(map(Tensor.is_contiguous, leaves)) or all(map(all, map(Tensor.stride, leaves))):
@@ -38,6 +50,8 @@ def check_writable(leaf: Tensor, needs_grad: bool, whole: bool = True) -> None:
             "inference mode, or into a clone()."
         )
     is_dense = leaf.layout is torch.strided and not leaf.is_nested
+    if is_dense and type(leaf) in ORDINARY:
+        getattr(leaf.untyped_storage(), "check_current", bool)()
     if whole and is_dense and not leaf.is_contiguous() and overlaps_itself(leaf):
         raise WriteError(
             "Cannot write into an expanded tensor, where more than one element refers to a single "
