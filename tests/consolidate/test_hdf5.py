@@ -129,6 +129,18 @@ def test_consolidating_over_a_file_that_is_open_for_writing_is_refused(use_buffe
         assert content(stored.exclude("later")) == content(rows()) and stored["later"].all()
 
 
+def test_a_worker_gets_the_version_that_its_reader_has(file):
+    rows().to_h5(file).close()
+    with from_h5(file) as stored:
+        rows(start=1).to_h5(file).close()
+        for part, wanted in (
+            (stored, rows()),
+            (stored["n"], rows()["n"]),
+            (stored[1:], rows()[1:]),
+        ):
+            assert content(pickle.loads(pickle.dumps(part)).to_tensordict()) == content(wanted)
+
+
 def test_a_reader_keeps_its_data_when_the_file_is_consolidated_over(file):
     TensorDict(x=torch.arange(5000)).to_h5(file).close()
     with from_h5(file) as stored:

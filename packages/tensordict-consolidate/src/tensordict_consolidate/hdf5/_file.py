@@ -35,7 +35,7 @@ from tensordict_consolidate.common.errors import (
     show_key,
 )
 from tensordict_consolidate.common.extras import extra
-from tensordict_consolidate.common.files import is_url, local_path, replacing
+from tensordict_consolidate.common.files import identity_of, is_url, local_path, replacing
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.hdf5._dataset import Dataset, encode
 from tensordict_consolidate.hdf5._forks import close_file, watch_writer
@@ -99,7 +99,7 @@ class Hdf5File(ArrayFile):
             raise TypeError(f"backend='h5' takes a group of h5py, not a {type(group).__name__}.")
         self._file, self._pid, self._guard = group.file, os.getpid(), HeapGuard()
         self.root, self.name = group["."], self._file.filename
-        self.is_writable = self._file.mode != "r"
+        self.is_writable, self._identity = self._file.mode != "r", identity_of(self.name)
 
     def create(
         self, location: Any, fill: Callable[[], None], replace: bool, sync: bool | None
@@ -158,6 +158,8 @@ class Hdf5File(ArrayFile):
                     self._file.flush()
 
     def locate(self, group: Any) -> tuple[Any, str] | None:
+        if not self._url and identity_of(self.name) != self._identity:
+            return None  # It was replaced, and a worker would read other data than this process.
         path = self._url or os.path.abspath(group.file.filename)
         return (path, group.name) if group.name and (self._url or os.path.isfile(path)) else None
 
