@@ -145,6 +145,19 @@ def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
     assert plain(tensordict.from_consolidated("source.td")) == plain(sample())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+@pytest.mark.parametrize("suffix", LOADERS)
+@pytest.mark.parametrize(("source", "wanted"), [(0o600, 0o600), (0o640, 0o640), (0o666, 0o644)])
+def test_a_new_target_is_no_more_open_than_its_source(suffix, source, wanted):
+    os.chmod("source.td", source)
+    old = os.umask(0o022)
+    try:
+        assert main(["convert", "source.td", f"target.{suffix}"]) == 0
+    finally:
+        assert os.umask(old) == 0o022
+    assert os.stat(f"target.{suffix}").st_mode & 0o666 == wanted
+
+
 def test_an_empty_target_does_not_mean_the_current_directory(capsys):
     assert main(["convert", "source.td", "", "--to", "memmap"]) == 1
     assert "empty name" in capsys.readouterr().err

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
 import sys
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +83,7 @@ def convert(arguments: Namespace) -> int:
             options["attributes"] = kept
         # Damage must not pass into a file that no longer shows it.
         _verify_checksums(stored, total)
-        with _bar("writing", total) as bar:
+        with _bar("writing", total) as bar, _as_private_as(arguments.path):
             assert row.write is not None
             row.write(stored.opened.td, target, progress=bar.update, **options)
     if lost:
@@ -108,8 +110,6 @@ def diff(arguments: Namespace) -> int:
 
 def _target(arguments: Namespace) -> tuple[str, Format]:
     target = local_path(arguments.target)
-    if not target:  # As from an unset shell variable. It would mean the current directory.
-        raise ValueError("The target is an empty name.")
     source = Path(arguments.path).resolve()
     if os.path.exists(target) and source in Path(target).resolve().parents:
         raise ValueError(f"{target} is a part of {arguments.path}: choose a target outside it.")
@@ -122,6 +122,18 @@ def _target(arguments: Namespace) -> tuple[str, Format]:
     if os.path.lexists(target) and not is_empty_folder and not arguments.force:
         raise FileExistsError(f"{target} exists: give --force to replace it.")
     return target, row
+
+
+@contextlib.contextmanager
+def _as_private_as(source: str) -> Iterator[None]:
+    """Close new files to the group, or to others, if they cannot read the source."""
+    mode = os.stat(source).st_mode if os.path.exists(source) else 0o777
+    old = os.umask(0o077)
+    os.umask(old | (0 if mode & stat.S_IRGRP else 0o070) | (0 if mode & stat.S_IROTH else 0o007))
+    try:
+        yield
+    finally:
+        os.umask(old)
 
 
 def _sort_attributes(stored: Stored, row: Format) -> tuple[Attributes, str]:

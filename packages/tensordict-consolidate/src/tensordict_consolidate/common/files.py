@@ -41,6 +41,8 @@ def is_url(path: PathLike) -> bool:
 def local_path(path: PathLike) -> str:
     """Return a path as text, and refuse a URL, which would otherwise become a local folder."""
     text = os.fsdecode(path)
+    if not text:  # As from an unset variable. It would mean the current directory.
+        raise ValueError("The path is an empty name.")
     if is_url(text):
         scheme = text.partition(":")[0]
         # The rest of a URL may hold a password.
