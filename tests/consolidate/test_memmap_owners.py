@@ -11,7 +11,14 @@ import pytest
 import torch
 
 from support.disk import content, files_in, in_fork, rows
-from tensordict import MemoryMappedTensor, NonTensorData, NonTensorStack, TensorDict, load_memmap
+from tensordict import (
+    MemoryMappedTensor,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    append_memmap,
+    load_memmap,
+)
 from tensordict_consolidate import PickleRefusedError
 
 pytestmark = pytest.mark.usefixtures("unsynced")
@@ -271,6 +278,71 @@ def test_a_handle_whose_path_was_moved_goes_on_writing(tmp_path, make):
     handle.add_(1)
     load = load_memmap if make is TensorDict.memmap else TensorDict.from_consolidated
     assert content(load(tmp_path / "old")) == content(rows(start=1))
+
+
+CHANGES = {
+    "append": lambda path: append_memmap(path, rows()),
+    "new_tensor": lambda path: load_memmap(path).make_memmap(("n", "c"), [4]).fill_(1),
+    "save": lambda path: rows(start=1).save(path),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "make", [TensorDict.memmap, lambda td, p: load_memmap(td.save(p).saved_path)]
+)
+def test_saving_without_a_path_does_not_undo_what_others_have_stored(tmp_path, make, change):
+    stale = make(rows(), tmp_path)
+    twin = pickle.loads(pickle.dumps(stale))
+    assert in_fork(lambda: CHANGES[change](tmp_path)) == 0
+    wanted = content(TensorDict.load(tmp_path))
+    for handle in (stale,) if change == "new_tensor" else (stale, twin):
+        with pytest.raises(RuntimeError, match="has changed since it was mapped"):
+            handle.memmap_(checksum=True)
+    stale.memmap_refresh_().memmap_(checksum=True)
+    assert content(TensorDict.load(tmp_path, verify=True)) == wanted
+
+
+def test_saving_without_a_path_stores_ones_own_deletions(tmp_path):
+    rows().set("empty", torch.zeros(4, 0)).save(tmp_path)
+    handle = load_memmap(tmp_path)
+    handle.make_memmap("late", [4])
+    handle.del_("late").del_("n").memmap_()
+    assert list(load_memmap(tmp_path).keys()) == ["a", "empty"]
+
+
+def test_a_level_and_then_its_parent_are_saved_without_a_path(tmp_path):
+    rows().select("n").set("z", torch.ones(4)).save(tmp_path)
+    handle = load_memmap(tmp_path)
+    handle["n"].set("c", torch.ones(4, 3)).memmap_()
+    handle.memmap_(checksum=True)
+    assert content(TensorDict.load(tmp_path, verify=True)) == content(handle)
+
+
+@pytest.mark.parametrize("write", [TensorDict.save, TensorDict.memmap_like, TensorDict.consolidate])
+def test_an_empty_path_does_not_mean_the_current_directory(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="empty name"):
+        write(rows(), "")
+    assert os.listdir() == []
+
+
+def test_a_directory_is_not_saved_into_a_zarr_store(tmp_path):
+    pytest.importorskip("zarr")
+    rows().to_zarr(tmp_path / "run").close()
+    before = files_in(tmp_path)
+    with pytest.raises(FileExistsError, match="Zarr store"):
+        rows(start=1).save(tmp_path / "run")
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_a_new_level_of_a_shared_directory_is_shared_too(tmp_path):
+    rows().save(tmp_path)
+    tmp_path.chmod(0o770)
+    rows().set(("p", "q", "x"), torch.ones(4)).save(tmp_path).make_memmap(("r", "s", "y"), [4])
+    modes = {(tmp_path / level).stat().st_mode & 0o777 for level in ("p", "p/q", "r", "r/s")}
+    assert modes == {0o770}
 
 
 def test_a_writer_may_save_its_own_rows(tmp_path):

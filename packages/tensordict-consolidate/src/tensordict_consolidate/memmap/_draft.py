@@ -30,6 +30,7 @@ from tensordict_consolidate.memmap._raw import (
     entry_at,
     exists_error,
     is_writable,
+    make_folder,
     refuse_open_writer,
     remove_file,
 )
@@ -108,6 +109,8 @@ class Draft:
         if self.old.foreign:
             cause = "It does not describe a tensordict"
             raise FileExistsError(errno.EEXIST, cause, self.old.foreign[0])
+        if any(entry_at(f"{self._root}/{mark}") for mark in ("zarr.json", ".zgroup")):
+            raise FileExistsError(errno.EEXIST, "It holds a Zarr store", self._root)
         for folder in filter(None, self._folders):
             found = entry_at(where := f"{self._root}/{folder}")
             if found is not None and not stat.S_ISDIR(found.st_mode):
@@ -151,6 +154,8 @@ class Draft:
         for folder in reversed(self._folders):
             if os.path.isdir(old := f"{self._root}/{folder}"):
                 copy_access(old, f"{self.path}/{folder}")
+            elif "" in self.old.folders:  # Whoever could read the old tree can read a new level.
+                copy_access(self._root, f"{self.path}/{folder}")
 
 
 def _folders_of(files: Collection[str]) -> dict[str, None]:
@@ -179,7 +184,7 @@ def _settle(root: str, sync: bool = True) -> None:
     for folder in filter(None, folders):
         if os.path.islink(where := f"{root}/{folder}"):
             raise NotADirectoryError(errno.ENOTDIR, "A link is in the way", where)
-        os.makedirs(where, exist_ok=True)
+        make_folder(where, f"{complete}/{folder}")
     # Whoever finds new metadata finds all that lies below it.
     for name in sorted(files, key=lambda name: (posixpath.basename(name) == META, -len(name))):
         link(f"{complete}/{name}", f"{root}/{name}")

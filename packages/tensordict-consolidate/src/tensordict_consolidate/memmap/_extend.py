@@ -32,9 +32,11 @@ from tensordict_consolidate.memmap._names import (
 from tensordict_consolidate.memmap._plan import Plan, suffixes
 from tensordict_consolidate.memmap._raw import (
     Pieces,
+    changed_error,
     create_like,
     exists_error,
     lives_at,
+    make_folder,
     refuse_second_copy,
     regular_size,
     replace_file,
@@ -136,7 +138,10 @@ def _store(
     origins = [origin_of(leaf) for leaf in node._leaves()]
     is_stale = any(isinstance(origin, FileOrigin) and not origin.is_current() for origin in origins)
     if is_stale or meta.get("shape") != list(node._batch_size):
-        raise RuntimeError(f"{root} has changed since it was mapped. Call memmap_refresh_() first.")
+        raise changed_error(root)
+    for leaf in node._leaves():
+        if origin_of(leaf) is not None:
+            files.counts = getattr(leaf.untyped_storage(), "tree", files.counts)
     namer = Namer({*known, *meta}, type(meta.get("_names")) is list, root)
     for stored, record in known.values():
         ends = (TENSOR_SUFFIX, TABLE_SUFFIX) if record.get("is_nested") else (TENSOR_SUFFIX,)
@@ -163,8 +168,8 @@ def _write_files(plan: Plan, root: str, existsok: bool, shares: bool) -> None:
             raise exists_error(path)
         if shares and file.original is not None and file.original.untyped_storage().is_shared():
             refuse_second_copy(file.original, path)
-    for folder in plan.levels:
-        os.makedirs(f"{root}/{folder}", exist_ok=True)
+    for folder in reversed(plan.levels):
+        make_folder(f"{root}/{folder}", root)
     for file in plan.tensors:
         path = f"{root}/{file.name}"
         if shares and file.original is not None and lives_at(file.original, path):

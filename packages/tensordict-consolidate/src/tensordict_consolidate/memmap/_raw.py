@@ -76,6 +76,13 @@ def create_like(path: str, model: str) -> None:
         copy_access(model, path)
 
 
+def make_folder(path: str, model: str) -> None:
+    """Make a folder with the permissions of another, unless there is one."""
+    if not os.path.isdir(path):
+        os.makedirs(path)
+        copy_access(model, path)
+
+
 def remove_file(path: str) -> None:
     """Remove a file or a link, if there is one."""
     if os.path.islink(path) or os.path.isfile(path):
@@ -122,6 +129,11 @@ def is_writable(path: str) -> bool:
 def exists_error(path: str) -> RuntimeError:
     """Return the error for a file that is in the way."""
     return RuntimeError(f"The file {path} already exists. To replace it, pass existsok=True.")
+
+
+def changed_error(root: str) -> RuntimeError:
+    """Return the error for a tensordict that no longer shows what its directory holds."""
+    return RuntimeError(f"{root} has changed since it was mapped. Call memmap_refresh_() first.")
 
 
 def lives_at(tensor: Tensor, path: str | None) -> bool:

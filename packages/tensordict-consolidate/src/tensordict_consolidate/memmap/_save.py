@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable
@@ -52,7 +53,7 @@ def write_memmap(call: Call, data: TensorCollection, prefix: PathLike | None, **
     if call == "memmap_":
         _check_holds_its_leaves(data)
     if prefix is None and call != "memmap_like":
-        prefix = data._directory
+        prefix, options = data._directory, dataclasses.replace(options, amends=True)
     root = None if prefix is None else absolute(prefix)
     is_archive = options.archive
     if is_archive is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -24,6 +25,7 @@ from tensordict_consolidate.memmap._objects import is_text, json_files
 from tensordict_consolidate.memmap._plan import Plan, TensorFile
 from tensordict_consolidate.memmap._raw import (
     Pieces,
+    changed_error,
     entry_at,
     file_checksum,
     lives_at,
@@ -42,7 +44,11 @@ _JSON_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of ``TensorDict.memmap`` and its relatives, which core documents."""
+    """The arguments of ``TensorDict.memmap`` and its relatives, which core documents.
+
+    Attributes:
+        amends: No path was given, so what others have stored in the directory must not go.
+    """
 
     copy_existing: bool = False
     num_threads: int = 0
@@ -55,6 +61,7 @@ class Options:
     checksum: bool = False
     portable: bool | None = None
     progress: Progress = None
+    amends: bool = False
 
 
 class Writer:
@@ -121,6 +128,8 @@ class Writer:
                 refuse_second_copy(file.original, f"{root}/{file.name}")
         kept = {file.name for file in files if file.reuse and file.original is not None}
         draft.begin(self.names, options.existsok, kept)
+        if options.amends:
+            self._check_up_to_date(root, draft)
         in_place = set() if draft.is_new else self._take_over(root, draft)
         draft.sync &= options.atomic
         if in_place:
@@ -131,6 +140,25 @@ class Writer:
         run_jobs(jobs, options.num_threads)
         self.write_texts(partial(self.put, draft.path, draft.sync))
         draft.commit()
+
+    def _check_up_to_date(self, root: str, draft: Draft) -> None:
+        """Refuse to undo a save, an append or a new tensor that came after this tree was mapped."""
+        own: dict[str, int] = {}
+        trees: dict[int, dict[str, int]] = {}
+        for file in self._plan.tensors:
+            storage: Any = file.original is not None and file.original.untyped_storage()
+            if getattr(storage, "writes_through", False):
+                if storage.was_replaced():
+                    raise changed_error(root)
+                own[storage.origin().path] = storage.nbytes() // file.dtype.itemsize
+                if f"{root}/{file.name}" in getattr(storage, "tree", ()):
+                    trees[id(storage.tree)] = storage.tree
+        for name, record in draft.old.files.items():
+            count = max(known.get(f"{root}/{name}", -1) for known in (own, *trees.values()))
+            stored = 0 if record.get("is_nested") else math.prod(record.get("shape", (0,)))
+            # Tensors that came through a pickle have no tree, and know only their own files.
+            if record and count < stored and (trees or count >= 0):
+                raise changed_error(root)
 
     def _take_over(self, root: str, draft: Draft) -> set[str]:
         """Decide which old files stay, and return the names of those that get new values."""
