@@ -327,6 +327,16 @@ def test_an_empty_path_does_not_mean_the_current_directory(tmp_path, monkeypatch
     assert os.listdir() == []
 
 
+def test_a_level_is_saved_over_only_with_the_batch_size_of_its_parent(tmp_path):
+    rows().save(tmp_path)
+    with pytest.raises(RuntimeError, match=r"is a level of .* batch size \[4\]"):
+        rows(3).save(tmp_path / "n")
+    rows(3).save(tmp_path / "apart")
+    assert content(load_memmap(tmp_path)) == content(rows())
+    rows().save(tmp_path / "n")
+    assert content(load_memmap(tmp_path)["n"]) == content(rows())
+
+
 def test_a_directory_is_not_saved_into_a_zarr_store(tmp_path):
     pytest.importorskip("zarr")
     rows().to_zarr(tmp_path / "run").close()

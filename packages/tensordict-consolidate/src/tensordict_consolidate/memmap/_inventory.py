@@ -40,14 +40,14 @@ class Inventory:
         wanted: The folders of the new tree, parents first. They are searched too.
 
     Attributes:
-        folders: Each folder that has metadata, parents first.
+        folders: The metadata of each folder that has any, parents first.
         files: The record of each data file, which is empty for any but a tensor's.
         foreign: The ``meta.json`` files that some other program wrote.
     """
 
     def __init__(self, root: str, wanted: Iterable[str]) -> None:
         self._root = root
-        self.folders: dict[str, None] = {}
+        self.folders: dict[str, Json] = {}
         self.files: dict[str, Json] = {}
         self.foreign: list[str] = []
         for folder in wanted:
@@ -87,7 +87,7 @@ class Inventory:
         meta = self._meta(folder)
         if meta is None:
             return
-        self.folders[folder] = None
+        self.folders[folder] = meta
         kind = kind_of(meta) if meta else None
         if kind in OBJECT_FOLDERS:
             for name in filter(OBJECT_FILE.fullmatch, os.listdir(where)):

@@ -19,6 +19,7 @@ from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, orig
 from tensordict_consolidate.common.streaming import CHUNK_BYTES, Progress, chunks_of
 from tensordict_consolidate.common.strings import encode_rows
 from tensordict_consolidate.memmap._draft import Draft, link
+from tensordict_consolidate.memmap._inventory import Inventory
 from tensordict_consolidate.memmap._meta import encoded, sealed
 from tensordict_consolidate.memmap._names import META, below
 from tensordict_consolidate.memmap._objects import is_text, json_files
@@ -127,6 +128,7 @@ class Writer:
             elif file.original is not None and not options.copy_existing:
                 refuse_second_copy(file.original, f"{root}/{file.name}")
         kept = {file.name for file in files if file.reuse and file.original is not None}
+        self._check_fits_parent(root)
         draft.begin(self.names, options.existsok, kept)
         if options.amends:
             self._check_up_to_date(root, draft)
@@ -140,6 +142,15 @@ class Writer:
         run_jobs(jobs, options.num_threads)
         self.write_texts(partial(self.put, draft.path, draft.sync))
         draft.commit()
+
+    def _check_fits_parent(self, root: str) -> None:
+        """Refuse to give a level of a stored tree a batch size with which that would not load."""
+        above, name = os.path.split(root)
+        shape = self._plan.levels.get("", ({},))[0].get("shape")
+        levels = Inventory(above, ("",)).folders if os.access(f"{above}/{META}", os.R_OK) else {}
+        size = levels[""].get("shape") if name in levels else None
+        if size and shape is not None and shape[: len(size)] != size:
+            raise RuntimeError(f"{root} is a level of {above}, and needs its batch size {size}.")
 
     def _check_up_to_date(self, root: str, draft: Draft) -> None:
         """Refuse to undo a save, an append or a new tensor that came after this tree was mapped."""
