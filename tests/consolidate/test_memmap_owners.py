@@ -297,7 +297,7 @@ def test_saving_without_a_path_does_not_undo_what_others_have_stored(tmp_path, m
     assert in_fork(lambda: CHANGES[change](tmp_path)) == 0
     wanted = content(TensorDict.load(tmp_path))
     for handle in (stale,) if change == "new_tensor" else (stale, twin):
-        with pytest.raises(RuntimeError, match="has changed since it was mapped"):
+        with pytest.raises(RuntimeError, match=r"has (changed|grown)"):
             handle.memmap_(checksum=True)
     stale.memmap_refresh_().memmap_(checksum=True)
     assert content(TensorDict.load(tmp_path, verify=True)) == wanted

@@ -53,7 +53,7 @@ class Directory(Files):
         home: Where the tree lies once an unfinished write has moved it.
         witness: One tensor file. Once that is replaced, the directory holds another tree.
         has_read_only: Whether a file that should take writes could only be mapped privately.
-        counts: The elements of each file that was mapped. Its storages hold it as ``tree``.
+        paths: The files that were mapped. Its storages hold it as ``tree``.
     """
 
     def __init__(self, root: str, mode: Mode, allow_pickle: bool = False) -> None:
@@ -61,7 +61,7 @@ class Directory(Files):
         self.home, self.mode = root.removesuffix(f"/{NEXT}"), mode
         self.witness: FileOrigin | None = None
         self.has_read_only = False
-        self.counts: dict[str, int] = {}
+        self.paths: set[str] = set()
         self._hold: OpenForWriting | None = None
         self._last_read: tuple[str | None, object] = None, None
         self._mapped, self._most = 0, FEW_FILES
@@ -93,7 +93,8 @@ class Directory(Files):
     def _note(self, tensor: Tensor, name: str) -> Tensor:
         """Take a tensor that maps one of the files as part of this tree."""
         origin, notes = origin_of(tensor), vars(tensor.untyped_storage())
-        self.counts[f"{self.home}/{name}"], notes["tree"] = tensor.numel(), self.counts
+        self.paths.add(f"{self.home}/{name}")
+        notes["tree"] = self.paths
         if isinstance(origin, FileOrigin) and origin.identity is not None:
             self.has_read_only |= self.mode is None and not origin.shared
             self.witness = self.witness or origin

@@ -141,7 +141,7 @@ def _store(
         raise changed_error(root)
     for leaf in node._leaves():
         if origin_of(leaf) is not None:
-            files.counts = getattr(leaf.untyped_storage(), "tree", files.counts)
+            files.paths = getattr(leaf.untyped_storage(), "tree", files.paths)
     namer = Namer({*known, *meta}, type(meta.get("_names")) is list, root)
     for stored, record in known.values():
         ends = (TENSOR_SUFFIX, TABLE_SUFFIX) if record.get("is_nested") else (TENSOR_SUFFIX,)

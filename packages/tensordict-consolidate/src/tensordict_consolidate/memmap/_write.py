@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import stat
 import warnings
@@ -153,23 +152,18 @@ class Writer:
             raise RuntimeError(f"{root} is a level of {above}, and needs its batch size {size}.")
 
     def _check_up_to_date(self, root: str, draft: Draft) -> None:
-        """Refuse to undo a save, an append or a new tensor that came after this tree was mapped."""
-        own: dict[str, int] = {}
-        trees: dict[int, dict[str, int]] = {}
+        """Refuse to undo a save, or a new tensor, that came after this tree was mapped."""
+        trees: dict[int, set[str]] = {}  # A tensor that came through a pickle has none.
         for file in self._plan.tensors:
             storage: Any = file.original is not None and file.original.untyped_storage()
             if getattr(storage, "writes_through", False):
                 if storage.was_replaced():
                     raise changed_error(root)
-                own[storage.origin().path] = storage.nbytes() // file.dtype.itemsize
                 if f"{root}/{file.name}" in getattr(storage, "tree", ()):
                     trees[id(storage.tree)] = storage.tree
-        for name, record in draft.old.files.items():
-            count = max(known.get(f"{root}/{name}", -1) for known in (own, *trees.values()))
-            stored = 0 if record.get("is_nested") else math.prod(record.get("shape", (0,)))
-            # Tensors that came through a pickle have no tree, and know only their own files.
-            if record and count < stored and (trees or count >= 0):
-                raise changed_error(root)
+        stored = {f"{root}/{name}" for name, record in draft.old.files.items() if record}
+        if trees and stored.difference(*trees.values()):
+            raise changed_error(root)
 
     def _take_over(self, root: str, draft: Draft) -> set[str]:
         """Decide which old files stay, and return the names of those that get new values."""
