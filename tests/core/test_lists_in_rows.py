@@ -86,3 +86,16 @@ def test_an_episode_without_steps_joins_the_others(lengths):
     assert torch.cat(episodes)["say"] == ["a", "b"]
     assert pad_sequence(episodes)["say"] == padded
     assert lazy_stack(episodes).to_padded_tensor()["say"] == padded
+
+
+@pytest.mark.parametrize("other", [[["e"], ["f"]], [["e"], ["f", "g", "h"]]], ids=str)
+def test_where_takes_each_list_whole(other):
+    td = TensorDict(tools=[["a", "b"], ["c", "d"]], batch_size=[2])
+    chosen = td.where(torch.tensor([True, False]), TensorDict(tools=other, batch_size=[2]))
+    assert chosen["tools"] == [["a", "b"], other[1]]
+
+
+def test_a_dictionary_is_read_by_the_member_that_takes_it():
+    stack = lazy_stack([TensorDict(answer=0.0), TensorDict(answer="unknown")])
+    stack[1] = {"answer": [4, 2]}
+    assert stack[1]["answer"] == [4, 2]

@@ -13,6 +13,7 @@ import torch
 from tensordict import (
     NonTensorData,
     NonTensorStack,
+    TensorClass,
     TensorDict,
     TensorDictParams,
     UnbatchedTensor,
@@ -270,3 +271,27 @@ def test_params_that_are_on_the_device_already_share_their_objects():
     params = TensorDictParams(TensorDict(x=torch.zeros(2), name=["a", "b"], batch_size=[2]))
     params.to("cpu")[1] = {"x": 1.0, "name": "c"}
     assert (params["x"].tolist(), params["name"]) == ([0, 1], ["a", "c"])
+
+
+class Turn(TensorClass):
+    x: torch.Tensor
+    error: str | None = None
+
+
+def turns(*errors):
+    return [Turn(torch.zeros(()), error) for error in errors]
+
+
+@pytest.mark.parametrize("errors", [(None, "late"), ("late", None)])
+def test_an_optional_string_is_joined_with_none(errors):
+    assert torch.stack(turns(*errors)).error == list(errors)
+    assert torch.cat([turn.unsqueeze(0) for turn in turns(*errors)]).error == list(errors)
+
+
+@pytest.mark.parametrize("join", [torch.stack, lazy_stack])
+@pytest.mark.parametrize("rows", [0, slice(1), [0]], ids=str)
+@pytest.mark.parametrize(("old", "new"), [("late", None), (None, "late")])
+def test_a_written_row_has_its_own_optional_string(old, new, rows, join):
+    batch = join(turns(old, old))
+    batch[rows] = Turn(torch.ones(()), new)
+    assert [(turn.x.item(), turn.error) for turn in batch] == [(1, new), (0, old)]

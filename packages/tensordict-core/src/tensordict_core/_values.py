@@ -57,7 +57,7 @@ def is_empty_list(entry: Any) -> bool:
     return is_plain and entry.dtype is torch.get_default_dtype() and 0 in entry.shape
 
 
-def empty_lists(entry: Tensor) -> Any:
+def empty_lists(entry: Any) -> Any:
     """Return the column of objects with the shape of a tensor that has no elements."""
     return containers.object_column._of([], entry.shape)
 

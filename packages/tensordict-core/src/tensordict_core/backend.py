@@ -26,7 +26,7 @@ from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._convert.attributes import describe_tensor
 from tensordict_core._convert.build import register_dataclass_converter
 from tensordict_core._dtensor import is_dtensor, local_part, spread_like
-from tensordict_core._errors import MixedKindsError
+from tensordict_core._errors import ExclusiveKeysError, MixedKindsError
 from tensordict_core._index import Index, parse_index, whole
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._jagged import leaf_shape, nested_over
@@ -75,6 +75,7 @@ __all__ = [
     "PRIVATE_MEMBERS",
     "DeviceLike",
     "Entry",
+    "ExclusiveKeysError",
     "FieldsForTorch",
     "FixedCells",
     "Index",

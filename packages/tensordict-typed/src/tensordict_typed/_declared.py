@@ -16,7 +16,14 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core import TensorCollection, TensorDict
-from tensordict_core.backend import MixedKindsError, Wrapper, allocate, is_branch, register_pytree
+from tensordict_core.backend import (
+    ExclusiveKeysError,
+    MixedKindsError,
+    Wrapper,
+    allocate,
+    is_branch,
+    register_pytree,
+)
 from tensordict_keys import is_key
 from tensordict_typed._schema import Schema
 from tensordict_typed._validation import validate
@@ -292,7 +299,11 @@ class Declared(Wrapper):
                 if type(item) is cls and item._tensordict._batch_size == size:
                     sources.append(item._tensordict)
             if type(first) is TensorDict and len(sources) == len(items):
-                return items[0]._wrap(first._joined(sources, func, 0, Size((len(items), *size))))
+                size = Size((len(items), *size))
+                try:
+                    return items[0]._wrap(first._joined(sources, func, 0, size))
+                except ExclusiveKeysError:
+                    pass  # A field may be ``None`` in some, which the general way takes.
         return super().__torch_function__(func, types, args, kwargs)
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.

@@ -490,6 +490,13 @@ class LazyStackedTensorDict(StackBuilders):
         members = self._stacked_members
         return lazy_entries.plainly_stacked(members, self._stack_dim, self._stack_dim_name)
 
+    def _rows_from(self, value: Any, rows: Index) -> Any:
+        item, rest = lazy_rows.split_index(rows, self._stack_dim)
+        if type(value) is dict and type(item) is int and not rest:
+            # Looking at the entries of all members would cost more with each.
+            return self._stacked_members[item]._as_source(value, rows.size)
+        return super()._rows_from(value, rows)
+
     def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
         return lazy_writes.write_members(self, index, value, non_blocking)
 

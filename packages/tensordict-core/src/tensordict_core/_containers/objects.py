@@ -255,7 +255,7 @@ class ObjectColumn(TensorCollection):
     def _equal_rows(self, other: Any) -> Tensor:
         """Return whether each row holds what ``other`` holds there."""
         column = other if isinstance(other, ObjectColumn) else containers.shared_object(other)
-        short, long = sorted([self, column], key=lambda entry: len(entry._batch_size))
+        short, long = sorted([column, self], key=lambda entry: len(entry._batch_size))
         size = long._batch_size
         if column is other and short.ndim < long.ndim and list in map(type, short._flat()):
             size = short._batch_size  # One holds as lists what the other has as dimensions.
@@ -365,10 +365,11 @@ class ObjectColumn(TensorCollection):
             and same_object(self.data, other.data, True)
         ):
             return self._copy()
-        size = self._batch_size
-        both = containers.object_column._of(
-            self._flat() + other._broadcast_rows(size)._flat(), Size((2, *size))
-        )
+        # Rows may hold lists of unequal lengths, as in a join.
+        size = _leading_common([self._batch_size, other._batch_size], 0)
+        size = size if len(size) >= rows.ndim else self._batch_size
+        cells = self._broadcast_rows(size)._flat() + other._broadcast_rows(size)._flat()
+        both = containers.object_column._of(cells, Size((2, *size)))
         mine, theirs = both._positions()
         return both._gathered(
             torch.where(with_ndim(rows.cpu(), len(size), rows.ndim), mine, theirs)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Size
 
 from tensordict_core._base import TensorCollection
+from tensordict_core._errors import ExclusiveKeysError
 from tensordict_core._index import Index
+from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._move import Move, Names
 from tensordict_core._node.protocol import Entry, Parts, Stub
 from tensordict_core._ops.writes import Plan
+from tensordict_core._registry import containers
 from tensordict_core._transfer import Transfer
 
 T = TypeVar("T")
@@ -174,16 +177,28 @@ class Wrapper(TensorCollection):
         self._source._resize(source)
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
-        sources = _sources(items)
-        model = self._model_of(items)
-        joined = sources[0]._stack(sources, dim, lazily_if_needed)
-        return model._wrap(joined) if isinstance(model, Wrapper) else joined
+        return self._join(items, lambda parts: parts[0]._stack(parts, dim, lazily_if_needed))
 
     def _cat(self, items: list[Any], dim: int) -> Any:
-        sources = _sources(items)
+        return self._join(items, lambda parts: parts[0]._cat(parts, dim))
+
+    def _join(self, items: list[Any], join: Callable[[list[Any]], Any]) -> Any:
         model = self._model_of(items)
-        joined = sources[0]._cat(sources, dim)
+        try:
+            joined = join(_sources(items))
+        except ExclusiveKeysError:
+            if not self._is_tensorclass:
+                raise
+            objects = {key for item in items for key in _object_keys(item, item._keys())}
+            joined = join([_with_nones(item, objects) for item in items])
         return model._wrap(joined) if isinstance(model, Wrapper) else joined
+
+    def _write(self, index: Index, value: Any, may_add: bool, non_blocking: bool = False) -> None:
+        # Or the rows would keep their old strings, where the new ones have ``None``.
+        if may_add and index.items and type(value) is type(self) and value._unset_fields():
+            rows = self if self._stack_dim is None else self._read(index)
+            value = _with_nones(value, _object_keys(rows, value._unset_fields()))
+        super()._write(index, value, may_add, non_blocking)
 
     def _stack_lazily(
         self, items: list[Any], dim: int, name: str | None = None, strict_shape: bool = False
@@ -195,6 +210,18 @@ class Wrapper(TensorCollection):
 
     def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
         return self._wrap(self._source._restack(members, dim, name))
+
+
+def _object_keys(node: Any, keys: Iterable[str]) -> set[str]:
+    return {key for key in keys if is_non_tensor(class_of(node._describe(key)))}
+
+
+def _with_nones(node: Any, keys: set[str]) -> Any:
+    """Return the level of a tensorclass, with an entry for each such field that is ``None``."""
+    level = node._unwrapped()
+    for key in keys.intersection(node._unset_fields()):
+        level = level._copy().set(key, containers.shared_object(None))
+    return level
 
 
 def _sources(items: list[Any]) -> list[Any]:

@@ -167,7 +167,7 @@ def _mask_key(sample: Node, return_mask: bool | NestedKey) -> KeyPath | None:
 
 
 def _fills(sample: Node, value: float | Mapping[Any, float]) -> dict[KeyPath, float]:
-    paths = list(keyed_tensors(sample, "pad_sequence"))
+    paths = keyed_tensors(sample, "pad_sequence")
     if not isinstance(value, Mapping):
         return dict.fromkeys(paths, value)
     given = {key_path(key): fill for key, fill in value.items()}

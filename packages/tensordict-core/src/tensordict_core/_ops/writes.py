@@ -197,6 +197,9 @@ class Writes(Admission):
         elif self._remote and type(value) is Tensor and not is_nested:
             shape = Size((*index.source, *value.shape[ndim:]))
             self._put_zeros(key, shape, value.dtype, self._device or value.device)
+        elif self._is_tensorclass and index.items and is_non_tensor(value):
+            # The field was ``None``, and stays so in the other rows.
+            self._put(key, self._admit(key, containers.shared_object(None), BLOCKING))
         else:
             self._put(key, self._admit(key, blank_entry(value, ndim, index.source), BLOCKING))
         plan.added.append((self, key, None))
