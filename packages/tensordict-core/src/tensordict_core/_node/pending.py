@@ -80,7 +80,7 @@ class PendingEntries(MutableMapping[str, Entry]):
     def __getitem__(self, key: str) -> Entry:
         if (entry := self.get(key)) is None:
             raise KeyError(key)
-        return entry  # type: ignore[no-any-return]
+        return entry
 
     def get(self, key: str, default: Any = None) -> Any:
         if is_dynamo_compiling() or self.complete is not None:

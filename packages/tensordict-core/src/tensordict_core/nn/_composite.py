@@ -51,6 +51,9 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
         ['brake_log_prob', 'steer_log_prob']
     """
 
+    log_prob_key: NestedKey = SUMMED_LOG_PROB
+    entropy_key: NestedKey = "entropy"
+
     def __init__(
         self,
         params: TensorCollection,
@@ -105,8 +108,8 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Any]):
         entropy_key: NestedKey | None,
     ) -> None:
         self.dists = dict(zip(sample_keys(components, name_map), components.values(), strict=True))
-        self.log_prob_key = log_prob_key or SUMMED_LOG_PROB
-        self.entropy_key = entropy_key or "entropy"
+        self.log_prob_key = log_prob_key or self.log_prob_key
+        self.entropy_key = entropy_key or self.entropy_key
         super().__init__(batch_shape, validate_args=False)
 
     @property
