@@ -78,4 +78,9 @@ def test_one_row(cls, source, row):
 @given(classes, shapes.flatmap(lambda size: st.lists(sources(size), min_size=1, max_size=3)))
 def test_stack(cls, rows):
     typed = [cls._from_tensordict(row) for row in rows]
+    if cls is Derived:  # Beside objects, a field that is unset is the object None.
+        nones = {key: None for row in rows for key, _ in row.non_tensor_items()}
+        rows = [
+            row.copy().update({key: None for key in nones if key not in row.keys()}) for row in rows
+        ]
     assert outcome(lambda: torch.stack(typed)) == outcome(lambda: torch.stack(rows))
