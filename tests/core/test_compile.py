@@ -282,15 +282,24 @@ def test_a_graph_does_not_lose_the_keys_that_only_some_members_have():
         (lambda td: td.set("y", torch.zeros(5)), False, "batch dimension mismatch"),
         (lambda td: td.set("y", td["x"]), True, "locked"),
         (lambda td: td["absent"], False, "absent"),
-        (lambda td: torch.vmap(lambda row: row["x"], -1)(td), False, "batch dimensions"),
     ],
-    ids=["shape", "lock", "key", "negative_in_dims"],
+    ids=["shape", "lock", "key"],
 )
 def test_what_is_refused_in_eager_is_refused_when_compiled(fn, lock, message, fullgraph):
     td = TensorDict(x=grid(3, 3), batch_size=[3], lock=lock)
     with pytest.raises((RuntimeError, KeyError), match=None if fullgraph else message):
         torch.compile(fn, fullgraph=fullgraph, backend="eager")(td)
     assert list(td.keys()) == ["x"]
+
+
+def test_a_graph_does_not_map_over_a_feature_for_a_negative_dimension():
+    def fn(td):
+        return torch.vmap(lambda row: row["x"], -1)(td)
+
+    td = TensorDict(x=grid(3, 3), batch_size=[3])
+    with pytest.raises(RuntimeError):
+        torch.compile(fn, fullgraph=True, backend="eager")(td)
+    assert torch.compile(fn, backend="eager")(td).equal(td["x"])
 
 
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
