@@ -202,3 +202,18 @@ def test_a_pool_takes_no_option_for_making_one():
         for name, value in {"num_workers": 2, "generator": torch.Generator()}.items():
             with pytest.raises(ValueError, match=name):
                 rows(2).map(TensorDict.clone, pool=pool, **{name: value})
+
+
+def test_workers_do_not_run_the_parent_s_handler_when_they_are_ended(tmp_path):
+    def clean_up(*_):
+        (tmp_path / "cleaned").touch()
+        os._exit(0)
+
+    previous = signal.signal(signal.SIGTERM, clean_up)
+    try:
+        for _ in range(5):
+            grid().map(doubled, num_chunks=1, num_workers=4, mp_start_method="fork")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert not (tmp_path / "cleaned").exists()
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -90,7 +91,12 @@ def _pool_for(fn: _worker.Function, options: Options) -> Iterator[Pool]:
     device = "cpu" if options.generator is None else options.generator.device
     seed = int(torch.randint(2**62, (), generator=options.generator, device=device))
     arguments = (fn, seed, context.Value("q", 0), options.worker_threads)
-    pool = context.Pool(options.size(), _worker.start, arguments, options.max_tasks_per_child)
+    with ExitStack() as afterwards:
+        if context.get_start_method() == "fork":
+            # Until a worker has dropped the parent's handler, the signal that ends it has to wait.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        pool = context.Pool(options.size(), _worker.start, arguments, options.max_tasks_per_child)
     try:
         yield pool
     finally:

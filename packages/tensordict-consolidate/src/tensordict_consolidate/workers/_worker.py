@@ -6,6 +6,7 @@ import contextlib
 import operator
 import pickle
 import random
+import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
@@ -28,6 +29,10 @@ _installed: list[Function] = []
 
 def start(fn: Function, base_seed: int, started: Synchronized[int], threads: int) -> None:
     """Prepare a new worker. One that replaces another gets a new number, and so a new seed."""
+    # A handler of the parent would keep the pool from ending, or clean up the parent's files.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     with started.get_lock():
         number = started.value
         started.value += 1
