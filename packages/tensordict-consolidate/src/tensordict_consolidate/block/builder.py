@@ -41,7 +41,7 @@ class Builder:
 
     Args:
         description: Its cells become those of the tensordict.
-        block: The bytes, as a flat ``uint8`` tensor.
+        block: The bytes, as a flat tensor. Leaves of its dtype are the quickest to make.
         file: The file that the block was written to or read from.
         download: What fills the block, if it comes from a URL.
 
@@ -59,7 +59,7 @@ class Builder:
         download: Download | None = None,
     ) -> None:
         self.layout, self.frames, self.objects = description
-        self.block, self.file, self.download, self.views = block, file, download, Views(block)
+        self.file, self.download, self.views = file, download, Views(block)
         self._offsets: list[Tensor] = []
         for frame in self.frames:
             if frame[2] is not None or frame[4] is not None:
@@ -67,6 +67,14 @@ class Builder:
                 break
         if file is not None and file.writes_through:
             self.objects = [FixedCells(cells, _OBJECTS_ARE_FIXED) for cells in self.objects]
+
+    @property
+    def block(self) -> Tensor:
+        """The bytes, as a flat ``uint8`` tensor."""
+        views = self.views
+        if torch.uint8 not in views:
+            outside_modes(views.base, views.__getitem__, torch.uint8)
+        return views[torch.uint8]
 
     def _placed(self, frame: Frame) -> Frame:
         size, names, device, locked, cls = frame
@@ -88,7 +96,8 @@ class Builder:
 
     def leaves(self) -> list[Tensor]:
         """Return all tensors, which is quicker than one by one."""
-        self.whole_block()
+        if self.download is not None:
+            self.whole_block()
         return self.views.leaves(self.layout)
 
     def check_offsets(self, source: object) -> None:
@@ -97,20 +106,20 @@ class Builder:
             if kind == Kind.JAGGED:
                 values, *bounds = parts.values()
                 total = self.layout.place(values)[0].shape[dim - 1]
-                bounds = [outside_modes(self.block, self.leaf, number) for number in bounds]
+                bounds = [outside_modes(self.views.base, self.leaf, number) for number in bounds]
                 check_jagged_rows(total, bounds, source, path)
 
     def make(self, pending: PendingEntries, key: str) -> Any:
         """Return one entry of a level. Those below it stay pending."""
         part = pending.parts[key]
         if type(part) is int:
-            return outside_modes(self.block, self.leaf, part)
+            return outside_modes(self.views.base, self.leaf, part)
         level = pending.level()
         held = level is not None and level._locked
         if part[0] == LEVEL:
             child = self.pending_level(part, held)
         else:
-            child = outside_modes(self.block, self.entry, part, None, held)
+            child = outside_modes(self.views.base, self.entry, part, None, held)
         if held and isinstance(child, TensorCollection):
             child._lock(pending.level)
         return child
@@ -119,7 +128,7 @@ class Builder:
         """Return the entries of a level, with all below them."""
         level = pending.level()
         held = level is not None and level._locked
-        children: list[Any] = outside_modes(self.block, self._children, pending.parts, held)
+        children: list[Any] = outside_modes(self.views.base, self._children, pending.parts, held)
         for child in children if held else ():
             if type(child) is not Tensor and isinstance(child, TensorCollection):
                 child._lock(pending.level)

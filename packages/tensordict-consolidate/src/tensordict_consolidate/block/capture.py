@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import operator
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ ONLY_TENSORS = frozenset({Tensor})
 _STORABLE = frozenset(DTYPES.values())
 _STRIDED = frozenset({(torch.strided, False)})
 _layout_and_meta = operator.attrgetter("layout", "is_meta")
+_frame_of = functools.partial(tuple.__new__, Frame)
 
 
 def capture(
@@ -49,9 +50,9 @@ def capture(
         slabs, nbytes = plan(key[1], list(map(len, walker.slabs)))
         layout = Layout(key[0], slabs, nbytes, len(walker.frames), "the tensordict")
         remember(key, layout, layout.footprint * 3 // 2)
-    frames = tuple([tuple.__new__(Frame, frame) for frame in walker.frames])
-    leaves = list(itertools.chain.from_iterable(walker.slabs))
-    return Description(layout, frames, walker.objects), leaves
+    frames = tuple(map(_frame_of, walker.frames))
+    leaves: Leaves = functools.reduce(operator.iadd, walker.slabs, [])
+    return tuple.__new__(Description, (layout, frames, walker.objects)), leaves
 
 
 def check_sources(layout: Layout, leaves: Leaves, *, allow_meta: bool = False) -> None:
@@ -129,8 +130,9 @@ class _Walker:
         for value in parts.values():
             if type(value) is Tensor and not value.is_nested:
                 # ``dense`` written out: every leaf passes here.
-                slab = forms.setdefault((value.dtype, value.shape), len(slabs))
-                if slab == len(slabs):
+                slab = forms.get(form := (value.dtype, value.shape))
+                if slab is None:
+                    slab = forms[form] = len(slabs)
                     slabs.append([value])
                 else:
                     slabs[slab].append(value)

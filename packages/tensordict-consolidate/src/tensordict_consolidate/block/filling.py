@@ -111,7 +111,7 @@ def wait_for(devices: set[torch.device]) -> None:
 
 
 def _copies(views: Views, layout: Layout, leaves: Leaves, threads: int) -> Iterator[Copy]:
-    share, is_cpu = max(layout.nbytes // threads, _GATHER_BYTES), views.block.is_cpu
+    share, is_cpu = max(layout.nbytes // threads, _GATHER_BYTES), views.base.is_cpu
     for slab in itertools.chain.from_iterable(map(pieces_of, layout.slabs)):
         if slab.rows > 1:
             yield gather, views.stacked(slab), leaves[slab.first : slab.first + slab.rows]

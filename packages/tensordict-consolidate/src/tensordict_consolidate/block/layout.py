@@ -14,6 +14,7 @@ import itertools
 import math
 import operator
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -149,6 +150,13 @@ class Layout:
     def checksums(self, block: memoryview) -> list[int]:
         """Return the checksum of each tensor of a block."""
         return list(map(crc32, map(block.__getitem__, self.spans)))
+
+    @cached_property
+    def main_dtype(self) -> torch.dtype:
+        """The dtype of most slabs, if the block holds whole elements of it."""
+        counts = Counter([slab.dtype for slab in self.slabs])
+        dtype = max(counts, key=counts.__getitem__, default=torch.uint8)
+        return torch.uint8 if self.nbytes % dtype.itemsize else dtype
 
     @cached_property
     def checksums_text(self) -> bytes:

@@ -60,15 +60,15 @@ def allocate(
     return block.share_memory_() if shared else block
 
 
-def block_over(data: memoryview) -> Tensor:
+def block_over(data: memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
     """Return the bytes of a buffer as a block: a view if it is writable and aligned, or a copy."""
-    if len(data) and (len(data) < _HUGE_BYTES or not data.readonly):
-        block = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
+    if data and (len(data) < _HUGE_BYTES or not data.readonly):
+        block = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=dtype)
         if block.data_ptr() % _WIDEST_DTYPE == 0:
             return block
     block = allocate(len(data))
     block.numpy().data[:] = data
-    return block
+    return block.view(dtype) if len(data) else block
 
 
 class Download:

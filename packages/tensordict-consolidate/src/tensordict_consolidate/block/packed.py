@@ -83,8 +83,11 @@ class PackedBlock(Builder):
         if leaf is None and entry[0] == LEVEL:
             root = self.pending_level(entry)
         else:
-            root = outside_modes(self.block, self.entry, entry, leaf)
-        self.hand_over(root)
+            root = outside_modes(self.views.base, self.entry, entry, leaf)
+        if type(root) is TensorDict:
+            self._root, root._packed = weakref.ref(root), self
+        else:
+            self.hand_over(root)
         return root
 
     def hand_over(self, root: TensorCollection) -> None:

@@ -25,16 +25,22 @@ def _strides(shape: Size) -> tuple[int, ...]:
 
 
 class Views(dict[torch.dtype, Tensor]):
-    """A block in each dtype that is asked for, as far as it holds whole elements of that."""
+    """A block in each dtype that is asked for, as far as it holds whole elements of that.
 
-    __slots__ = ("block", "offset")
+    Args:
+        base: The block, as a flat tensor of any dtype.
+    """
 
-    def __init__(self, block: Tensor) -> None:
-        self.block, self.offset = block, block.storage_offset()
+    __slots__ = ("base", "offset")
+
+    def __init__(self, base: Tensor) -> None:
+        dtype = base.dtype
+        self.base = self[dtype] = base
+        self.offset = base.storage_offset() * dtype.itemsize
 
     def __missing__(self, dtype: torch.dtype) -> Tensor:
-        block = self.block
-        size = block.numel()
+        block = self.base if dtype is torch.uint8 else self[torch.uint8]
+        size = block.nbytes
         if spare := size % dtype.itemsize:
             block = block[: (size := size - spare)]
         flat = self[dtype] = block.view(dtype) if size else block.new_empty(0, dtype=dtype)
@@ -44,7 +50,7 @@ class Views(dict[torch.dtype, Tensor]):
         """Return the tensor of a slab that is at byte ``start``."""
         dtype, shape = slab[0], slab[1]
         at = (self.offset + start) // dtype.itemsize
-        return self[dtype].as_strided(shape, _strides(shape), at).data
+        return self[dtype].data.as_strided_(shape, _strides(shape), at)
 
     def stacked(self, slab: Slab) -> Tensor:
         """Return a slab as one tensor, with a row for each of its own."""
@@ -56,15 +62,15 @@ class Views(dict[torch.dtype, Tensor]):
     def leaves(self, layout: Layout) -> list[Tensor]:
         """Return all tensors, by number."""
         leaves: list[Tensor] = []
-        for dtype, shape, strides, start, lengths, every in recall((Views, layout)) or _cuts(
-            layout
-        ):
-            view = self[dtype].as_strided(shape, strides, (self.offset + start) // dtype.itemsize)
+        cuts = recall((Views, layout)) or _cuts(layout)
+        for dtype, shape, strides, start, lengths, every in cuts:
+            at = (self.offset + start) // dtype.itemsize
+            view = self[dtype].data.as_strided_(shape, strides, at)
             if lengths:
                 # This split gives each part its own count of writes, and is quicker than unbind.
                 leaves += view.unsafe_split_with_sizes(lengths)[::every]
             else:
-                leaves.append(view.data)
+                leaves.append(view)
         return leaves
 
 

@@ -204,8 +204,9 @@ def from_bytes(data: Any, *, verify: bool | None = None, source: object = _BUFFE
     description = (verify is not False and recall_message(view)) or _read_message(
         view, type(data) is bytes, verify, source
     )
-    packed = PackedBlock(description, block_over(view[: description[0].nbytes]))
-    if description[0].ragged:
+    layout = description[0]
+    packed = PackedBlock(description, block_over(view[: layout.nbytes], layout.main_dtype))
+    if layout.ragged:
         packed.check_offsets(source)
     return packed.root()
 

@@ -100,23 +100,16 @@ class Trailer:
             self.records[at] = record | {"checksums": [text_sum, offsets_sum]}
             self.end = column_spans(record)[1].stop
 
-    def finish(self, sums: list[int] | None, size: int = 0, crc: Any = None) -> tuple[int, bytes]:
+    def finish(self, sums: list[int] | None, size: int = 0) -> tuple[int, bytes]:
         """Return where the rest starts, and its bytes.
 
         Args:
             sums: The checksum of each tensor.
             size: The least size of the file.
-            crc: The checksum of the whole block, which spares a reader all the others.
         """
         records = document.as_json(self.records) if self.records else b"[]"
         checksums = b"null" if sums is None else self.description[0].checksums_text % tuple(sums)
-        whole = b"" if crc is None else b',"crc":%d' % crc
-        text = b'%b,"objects":%b,"checksums":%b%b,"offset":' % (
-            self.head,
-            records,
-            checksums,
-            whole,
-        )
+        text = b'%b,"objects":%b,"checksums":%b,"offset":' % (self.head, records, checksums)
         offset, last = self.end, b"%d}" % self.end
         spare = size - (
             offset + len(text) + len(last) + _FOOTER.size + len(self.index) + LENGTH.size
@@ -132,6 +125,22 @@ class Trailer:
             )
         footer = _FOOTER.pack(crc32(self.index, crc32(text)), self.version, len(text), MAGIC)
         return offset, b"".join((text, footer, self.index, LENGTH.pack(len(self.index))))
+
+
+def small_message(description: Description, block: bytes) -> bytes:
+    """Return a message of tensors alone, with one more checksum that spares a reader the others."""
+    layout, frames, _ = description
+    known = recall(key := (Trailer, layout, frames))
+    if known is None:
+        trailer = Trailer(description, None)
+        trailer.finish([2**32] * layout.count)  # Refuses metadata that is too long.
+        head = trailer.head.replace(b"%", b"%%") + document.OBJECTS + b'[],"checksums":'
+        known = head + layout.checksums_text + _LAST, trailer.index, LENGTH.pack(len(trailer.index))
+        remember(key, known, sum(map(len, known)) + layout.footprint)
+    template, index, length = known
+    text = template % (*layout.checksums(memoryview(block)), crc32(block), layout.nbytes)
+    footer = _FOOTER.pack(crc32(index, crc32(text)), 1, len(text), MAGIC)
+    return b"".join((block, text, footer, index, length))
 
 
 def column_spans(record: dict[str, Any]) -> tuple[slice, slice]:
@@ -220,20 +229,23 @@ def remember_message(view: memoryview, stored: Stored) -> None:
     head = view[layout.nbytes : start].tobytes().partition(document.OBJECTS)[0]
     if stored.version == 1 and not layout.objects and recall(head) is stored.head:
         size = len(view) - layout.nbytes + layout.footprint + document.FRAME_BYTES * len(frames)
-        known = Description(layout, frames, []), head + document.OBJECTS
-        remember((MAGIC, view[start : -LENGTH.size].tobytes()), known, size)
+        index = view[start : -LENGTH.size].tobytes()
+        known = Description(layout, frames, []), head + document.OBJECTS, index
+        remember((MAGIC, crc32(index)), known, size)
 
 
 def recall_message(view: memoryview) -> Description | None:
     """Return the description of an intact message that is laid out as one seen before."""
     start = len(view) - 8 - int.from_bytes(view[-8:], "little")
-    if start <= 0 or (known := recall((MAGIC, index := view[start:-8].tobytes()))) is None:
+    # The checksum is only the key, being quicker than a hash. The bytes are compared below.
+    if start <= 0 or (known := recall((MAGIC, crc32(index := view[start:-8].tobytes())))) is None:
         return None
-    description, head = known
+    description, head, known_index = known
     nbytes, footer = description[0].nbytes, start - _FOOTER.size
     text = view[nbytes:footer].tobytes()
     is_intact = (
         footer > nbytes
+        and index == known_index
         and text.startswith(head)
         and text.endswith(_LAST % (crc32(view[:nbytes]), nbytes))
         and _FOOTER.unpack_from(view, footer) == (crc32(index, crc32(text)), 1, len(text), MAGIC)

@@ -31,7 +31,14 @@ from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.sources import open_source
 from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
 from tensordict_consolidate.formats.targets import must_replace
-from tensordict_consolidate.formats.trailer import DETOUR, LENGTH, MAGIC, Trailer, read_trailer
+from tensordict_consolidate.formats.trailer import (
+    DETOUR,
+    LENGTH,
+    MAGIC,
+    Trailer,
+    read_trailer,
+    small_message,
+)
 from tensordict_core import TensorCollection
 
 _BUFFER_BYTES = 64 << 10
@@ -88,27 +95,31 @@ def _data(layout: Layout, data: Any, checksum: bool) -> tuple[Iterable[Any], lis
 def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> bytes:
     """Do the work of :meth:`tensordict.TensorDictBase.to_bytes`."""
     description, data = capture(td) if td._packed is None else taken_apart(td)
-    layout, found = description.layout, None
-    if type(data) is list and layout.nbytes <= _SMALL_MESSAGE_BYTES:
-        found = _small(layout, data, checksum)
-    if found is None and type(data) is list:
+    layout = description[0]
+    block = _small_block(layout, data) if type(data) is list else None
+    if block is not None and checksum and not layout.objects:
+        return small_message(description, block)
+    if block is None and type(data) is list:
         check_sources(layout, data)
     trailer = Trailer(description, portable)
-    chunks, sums = found or _data(layout, data, checksum)
+    if block is None:
+        chunks, sums = _data(layout, data, checksum)
+    else:
+        chunks, sums = [block], layout.checksums(memoryview(block)) if checksum else None
     columns = trailer.columns() if trailer.version == 2 else ()
-    crc = crc32(found[0][0]) if found and checksum else None
-    return b"".join([*chunks, *columns, trailer.finish(sums, 0, crc)[1]])
+    return b"".join([*chunks, *columns, trailer.finish(sums)[1]])
 
 
-def _small(layout: Layout, leaves: list[Tensor], checksum: bool) -> Any:
-    """Act as ``_data`` with no Python call for each leaf, if NumPy shows them as they lie."""
+def _small_block(layout: Layout, leaves: list[Tensor]) -> bytes | None:
+    """Return the block with no Python call for each leaf, if NumPy shows them as they lie."""
+    if layout.nbytes > _SMALL_MESSAGE_BYTES:
+        return None
     parts = layout.padded.copy()
     try:
         parts[::2] = map(Tensor.numpy, map(leaves.__getitem__, parts[::2]))
-        block = b"".join(parts)
+        return b"".join(parts)
     except (RuntimeError, TypeError):
         return None
-    return [block], layout.checksums(memoryview(block)) if checksum else None
 
 
 def write_consolidated(

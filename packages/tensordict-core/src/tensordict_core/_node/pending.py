@@ -78,20 +78,16 @@ class PendingEntries(MutableMapping[str, Entry]):
         return list(self.made.values())
 
     def __getitem__(self, key: str) -> Entry:
-        if (entry := self.get(key)) is None:
-            raise KeyError(key)
+        if is_dynamo_compiling() or self.complete is not None:
+            return self._all()[key]
+        entry = self.made.get(key)
+        if entry is None:
+            entry = self.made.setdefault(key, self.source.make(self, key))
+            self.source.last_read = object()
         return entry
 
     def get(self, key: str, default: Any = None) -> Any:
-        if is_dynamo_compiling() or self.complete is not None:
-            return self._all().get(key, default)
-        if key in self.made:
-            return self.made[key]
-        if key not in self.parts:
-            return default
-        entry = self.made.setdefault(key, self.source.make(self, key))
-        self.source.last_read = object()
-        return entry
+        return self[key] if key in self._keys() else default
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys()

@@ -199,12 +199,13 @@ class Consolidation(Admission):
         Raises:
             FormatError: If the data is damaged or of another kind.
         """
-        return cls._adopt_block(consolidate_package().from_bytes(data, verify=verify))
+        loaded = consolidate_package().from_bytes(data, verify=verify)
+        return loaded if type(loaded) is cls else cls._adopt_block(loaded)
 
     @classmethod
     def _adopt_block(cls, loaded: Any) -> Self:
         """Give a loaded root this class. It stays consolidated if it keeps its tensors."""
-        adopted: Self = loaded if type(loaded) is cls else cls._adopt(loaded)
+        adopted: Self = cls._adopt(loaded)
         if adopted._packed is None and loaded._packed is not None:
             loaded._packed.hand_over(adopted)
         return adopted
