@@ -119,10 +119,7 @@ class Trailer:
             last = (b"%d}" % offset).rjust(len(last) + min(spare, _DIGITS))
         text += last
         if len(text) > checks.MAX_METADATA_BYTES:
-            raise UnstorableError(
-                f"Cannot store keys and non-tensor values of {len(text)} bytes: readers "
-                f"accept {checks.MAX_METADATA_BYTES}. With portable=False, columns do not count."
-            )
+            raise _too_long(text)
         footer = _FOOTER.pack(crc32(self.index, crc32(text)), self.version, len(text), MAGIC)
         return offset, b"".join((text, footer, self.index, LENGTH.pack(len(self.index))))
 
@@ -133,14 +130,22 @@ def small_message(description: Description, block: bytes) -> bytes:
     known = recall(key := (Trailer, layout, frames))
     if known is None:
         trailer = Trailer(description, None)
-        trailer.finish([2**32] * layout.count)  # Refuses metadata that is too long.
         head = trailer.head.replace(b"%", b"%%") + document.OBJECTS + b'[],"checksums":'
         known = head + layout.checksums_text + _LAST, trailer.index, LENGTH.pack(len(trailer.index))
         remember(key, known, sum(map(len, known)) + layout.footprint)
     template, index, length = known
     text = template % (*layout.checksums(memoryview(block)), crc32(block), layout.nbytes)
+    if len(text) > checks.MAX_METADATA_BYTES:
+        raise _too_long(text)
     footer = _FOOTER.pack(crc32(index, crc32(text)), 1, len(text), MAGIC)
     return b"".join((block, text, footer, index, length))
+
+
+def _too_long(text: bytes) -> UnstorableError:
+    return UnstorableError(
+        f"Cannot store keys and non-tensor values of {len(text)} bytes: readers accept "
+        f"{checks.MAX_METADATA_BYTES}. With portable=False, columns do not count."
+    )
 
 
 def column_spans(record: dict[str, Any]) -> tuple[slice, slice]:
