@@ -132,7 +132,7 @@ class Index(Move):
                 if target.dtype in _SAME_BITS:
                     put_rows(target, items, value)
                 else:
-                    target.index_copy_(0, rows, value)
+                    Tensor.index_copy_(target, 0, rows, value)
             return
         for target, value in zip(targets, values):
             put_rows(target, items, value)

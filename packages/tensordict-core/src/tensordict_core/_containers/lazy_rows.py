@@ -66,6 +66,18 @@ def _for_member(move: Move, dim: int, place: int, own: Size) -> Move:
         # A dimension that varies has changed, and only the move knows what becomes of it.
         size = list(fn(torch.zeros(own).unsqueeze(dim)).shape)
         del size[place]
+    added = [at for at, old in enumerate(dims) if old is None]
+    only_adds = [old for old in dims if old is not None] == list(range(move.ndim - 1))
+    if (
+        type(move) is Move
+        and only_adds
+        and [size[at] for at in added] == [1]
+        and not (changed or move.mixes)
+    ):
+        new = added[0]
+        return Move(
+            lambda leaf: leaf.unsqueeze(new), len(dims) - 1, Size(size), dims, spreads=move.spreads
+        )
     return (Copying if type(move) is Copying else Move)(
         lambda leaf: fn(leaf.unsqueeze(dim)).squeeze(place),
         move.ndim - 1,

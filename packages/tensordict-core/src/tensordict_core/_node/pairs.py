@@ -22,8 +22,8 @@ from tensordict_core._torch_private import any_requires_grad, foreach, in_transf
 
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
-# Not a subclass's own, which only dresses the view up.
-_view = Tensor.__getitem__
+# Not a subclass's own, which only dress the view up, or repeat the checks made here.
+_view, _copy = Tensor.__getitem__, Tensor.copy_
 _same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
 
 
@@ -197,7 +197,7 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
         rows = target if index is ... else _view(target, index)
         if not _same_size(rows, value):
             return False
-        rows.copy_(value, True) if non_blocking else rows.copy_(value)
+        _copy(rows, value, True) if non_blocking else _copy(rows, value)
     except (IndexError, RuntimeError):  # Inside a transform, a tensor has no storage.
         return False
     return True

@@ -37,10 +37,10 @@ class Pickling(Locking):
         originals = self._parts()
         parts = {}
         for key, value in originals.items():
-            if id(value) not in memo:
+            if (made := memo.get(mark := id(value))) is None:
                 is_bare = type(value) is Tensor and not (value.requires_grad or value.__dict__)
-                memo[id(value)] = value.clone() if is_bare else _copied(value, memo)
-            parts[key] = memo[id(value)]
+                made = memo[mark] = value.clone() if is_bare else _copied(value, memo)
+            parts[key] = made
         # The memo must keep the originals alive, or other objects could get their ids.
         memo.setdefault(id(memo), []).append(list(originals.values()))
         twin = memo[id(self)] = self._rebuild(parts, self._device)
