@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from support.pypi_release import install
 
 # The jobs of these groups have too little in common for a mean.
-ASIDES = ("rivals/",)
+ASIDES = ("fusing/", "rivals/")
 
 VARIANTS = {
     "plain": "ten leaves of 32 rows, or 1,000 small leaves, or 128 MiB",

@@ -396,6 +396,20 @@ def moving_average_block():
     )
 
 
+@job("fusing")
+def moving_average_read_leaves():
+    td, other = (both(weights(), ())[0].consolidate() for _ in range(2))
+    for block in (td, other):
+        list(block.values(True, True))
+    return lambda: td.lerp_(other, 0.01), None
+
+
+@job("fusing")
+def moving_average_large_leaves():
+    td, other = (both(blobs(), ())[0].consolidate() for _ in range(2))
+    return lambda: td.lerp_(other, 0.01), None
+
+
 @job("fused")
 def update_block():
     (td, tree), (other, other_tree) = both(weights(), ()), both(weights(), ())

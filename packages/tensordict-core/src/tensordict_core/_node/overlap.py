@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -40,15 +40,20 @@ def are_separate(tensors: Sequence[Tensor]) -> bool:
     """
     storages = set(map(_storage, tensors))
     if len(storages) == len(tensors):
-        starts = list(map(_address, storages))
         # A storage that can be resized owns its memory. One that is lent can lie anywhere.
         if all(map(_is_resizable, storages)):
-            return all(starts)
-        sizes = list(map(UntypedStorage.nbytes, storages))
-    elif all(map(Tensor.is_contiguous, tensors)):
-        starts, sizes = list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]
-    else:
+            return all(map(_address, storages))
+        return _lie_apart(storages)
+    if not all(map(Tensor.is_contiguous, tensors)):
         return False
+    return _follow_each_other(list(map(Tensor.data_ptr, tensors)), [t.nbytes for t in tensors])
+
+
+def _lie_apart(storages: set[UntypedStorage]) -> bool:
+    return _follow_each_other(list(map(_address, storages)), map(UntypedStorage.nbytes, storages))
+
+
+def _follow_each_other(starts: list[int], sizes: Iterable[int]) -> bool:
     stops = sorted(map(operator.add, starts, sizes))
     return all(starts) and all(map(operator.le, stops, sorted(starts)[1:]))
 
@@ -56,8 +61,12 @@ def are_separate(tensors: Sequence[Tensor]) -> bool:
 def are_apart(targets: list[Tensor], values: list[Tensor]) -> bool:
     """Tell whether ordinary values have data, of which no write into the targets changes any."""
     read = set(map(_storage, values))
-    owned = all(map(_is_resizable, read)) and all(map(_address, read))
-    if (owned and read.isdisjoint(map(_storage, targets))) or are_separate(targets + values):
+    if all(map(_is_resizable, read)):
+        if all(map(_address, read)) and read.isdisjoint(map(_storage, targets)):
+            return True
+    elif read.isdisjoint(written := set(map(_storage, targets))) and _lie_apart(read | written):
+        return True
+    if are_separate(targets + values):
         return True
     return not any(value.is_meta for value in values) and not overlapping(targets, values)
 

@@ -7,6 +7,7 @@ entry by entry, which handles every container and names what is wrong.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -146,12 +147,16 @@ def copy_each(targets: list[Any], values: Sequence[Any], non_blocking: bool) -> 
 
 
 def _can_copy(targets: list[Tensor], values: list[Tensor], are_scalars: bool) -> bool:
+    read = values
+    if any(map(operator.is_, targets, values)):
+        # A buffer often gets some of its own leaves back, and those need no copy beforehand.
+        read = list(itertools.compress(values, map(operator.is_not, targets, values)))
     return (
         not in_transform()
         # The list kernel has no derivative, for what it reads or for what it overwrites.
         and not (_is_grad_enabled() and any_requires_grad(*targets, *values))
         and take_any_write(targets)
-        and (are_scalars or (all(map(_same_size, targets, values)) and are_apart(targets, values)))
+        and (are_scalars or (all(map(_same_size, targets, values)) and are_apart(targets, read)))
     )
 
 
