@@ -135,8 +135,10 @@ class LazyStackedTensorDict(StackBuilders):
         dim = self._stack_dim
         if members:
             inner: Sequence[int] = members[0]._batch_size
-            if [member._batch_size for member in members].count(inner) != len(members):
-                inner = common_shape([member._batch_size for member in members])
+            for member in members:
+                if member._batch_size != inner:
+                    inner = common_shape([member._batch_size for member in members])
+                    break
             self._device = members[0]._device
         else:
             inner = self._member_size()

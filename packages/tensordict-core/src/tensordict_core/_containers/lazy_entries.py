@@ -25,7 +25,7 @@ def stack_of(stack: Any, key: str, values: list[Any]) -> Entry | None:
     """Return the entry that the members' ``values`` make, or ``None`` if one has none."""
     if values and type(values[0]) is Tensor:
         try:
-            return torch.stack(values, stack._stack_dim)
+            return torch.stack(values, dim) if (dim := stack._stack_dim) else torch.stack(values)
         except (RuntimeError, TypeError):
             pass  # They differ, and the long way says how.
     return _joined(stack, key, values)
