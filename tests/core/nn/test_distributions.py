@@ -21,6 +21,7 @@ from tensordict.nn import (
     set_composite_lp_aggregate,
 )
 from tensordict.nn.distributions import Delta
+from tensordict.nn.distributions.truncated_normal import TruncatedStandardNormal
 
 
 @pytest.fixture(autouse=True)
@@ -200,3 +201,9 @@ def test_composite_quantiles_invert_the_cdf(joint):
     assert_close(joint.icdf(sample.copy())["w_icdf"], sample["w"], atol=1e-4, rtol=0)
     levels = joint.cdf(sample.copy()).exclude("w", ("n", "v"))
     assert_close(joint.icdf(levels)["n", "v_icdf"], sample["n", "v"], atol=1e-4, rtol=0)
+
+
+def test_the_truncated_standard_normal():
+    cut = TruncatedStandardNormal(torch.tensor(-1.0), torch.tensor(2.0))
+    found = torch.stack([cut.mean, cut.variance, cut.auc, cut.log_prob(torch.tensor(0.3))])
+    assert found.tolist() == pytest.approx([0.2296, 0.5198, 0.8186, -0.7638], abs=1e-4)

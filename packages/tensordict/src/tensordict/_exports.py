@@ -113,7 +113,7 @@ EXPORTS: Final = {
         AddStateIndependentNormalScale Delta NormalParamExtractor
     """,
     "tensordict.nn.distributions.discrete": "OneHotCategorical rand_one_hot",
-    "tensordict.nn.distributions.truncated_normal": "TruncatedNormal",
+    "tensordict.nn.distributions.truncated_normal": "TruncatedNormal TruncatedStandardNormal",
     "tensordict.nn.ensemble": "EnsembleModule functional_vmap",
     "tensordict.nn.functional_modules": "_exclude_td_from_pytree",
     "tensordict.nn.params": "TensorDictParams",

@@ -277,3 +277,18 @@ class TruncatedNormal(Distribution):
         shape, eps = (*sample_shape, *self.batch_shape), torch.finfo(self.a.dtype).eps
         uniform = torch.rand(shape, dtype=self.a.dtype, device=self.a.device)
         return self.icdf(uniform.clamp(eps, 1 - eps))
+
+
+class TruncatedStandardNormal(TruncatedNormal):
+    """A :class:`TruncatedNormal` with a mean of 0 and a deviation of 1 before the cut."""
+
+    def __init__(
+        self, a: Tensor | float, b: Tensor | float, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(0.0, 1.0, a, b, validate_args)
+
+    @property
+    def auc(self) -> Tensor:
+        """The probability that the uncut distribution has between the bounds."""
+        mass: Tensor = self._log_mass.exp()
+        return mass

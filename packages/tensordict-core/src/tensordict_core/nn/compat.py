@@ -1,7 +1,8 @@
-"""The private names under which TorchRL imports parts of this package. Nothing here uses them."""
+"""Names that TorchRL and other programs import from inner modules. Nothing here uses them."""
 
 from functools import partial
 
+from tensordict_core.nn._distributions import TruncatedStandardNormal
 from tensordict_core.nn._generators import use_generator
 from tensordict_core.nn._keys import with_suffix
 from tensordict_core.nn._modes import set_dispatch
@@ -13,6 +14,7 @@ _set_skip_existing_None = partial(set_skip_existing, None)
 _use_generator = use_generator
 
 __all__ = [
+    "TruncatedStandardNormal",
     "_add_suffix",
     "_set_dispatch_td_nn_modules",
     "_set_skip_existing_None",
