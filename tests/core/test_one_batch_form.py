@@ -127,7 +127,7 @@ def test_assert_close_names_the_keys_that_differ_at_every_depth():
 @pytest.mark.parametrize("lengths", [(1, 2), (2, 2)])
 def test_a_fill_value_that_its_key_cannot_hold_is_refused(lengths, dtype, fill):
     rows = [{"labels": torch.ones(n, dtype=dtype)} for n in lengths]
-    with pytest.raises(ValueError, match="'labels' does not fit"):
+    with pytest.raises(ValueError, match="(?s)(?=.*'labels').*does not fit"):
         collate(rows, pad_keys={"labels": fill})
 
 
@@ -141,3 +141,22 @@ def test_a_batch_without_rows_is_padded_and_masked():
     batch = collate(none, pad_keys={"ids": 0}, mask_key="valid")
     assert (batch["ids"].shape, batch["ids"].dtype, batch["text"]) == ((0, 0), torch.long, [])
     assert batch["valid", "ids"].shape == (0, 0)
+
+
+@pytest.mark.parametrize("width", [1, 100_000])
+@pytest.mark.parametrize(
+    "padded",
+    [
+        lambda rows: pad_sequence(rows, padding_value=-100),
+        lambda rows: rows[0].pad([0, len(rows[1]) - len(rows[0])], -100),
+        lambda rows: lazy_stack(rows).to_padded_tensor(-100),
+        lambda rows: lazy_stack(rows).get("pixels", as_padded_tensor=True, padding_value=-100),
+    ],
+)
+def test_a_negative_fill_value_is_not_wrapped(padded, width):
+    def rows(*lengths):
+        return [TensorDict(pixels=torch.ones(n, width).byte(), batch_size=[n]) for n in lengths]
+
+    with pytest.raises(RuntimeError, match="-100 does not fit"):
+        padded(rows(1, 2))
+    assert (padded(rows(2, 2)) == 1).all()

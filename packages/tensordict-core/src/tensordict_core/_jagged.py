@@ -23,6 +23,10 @@ from tensordict_core._torch_private import (
 _offsets_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
+class FillError(RuntimeError, ValueError):
+    """A fill value does not fit the dtype of the entry that it should pad."""
+
+
 def jagged_parts(jagged: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Return the values, offsets, lengths (if it has holes) and ragged dimension."""
     offsets, lengths = jagged.offsets(), jagged.lengths()  # type: ignore[attr-defined]
@@ -254,6 +258,12 @@ def _take(leaf: Tensor, rows: Tensor) -> Tensor:
     return with_new_offsets(values.index_select(dim - 1, picks), packed, dim)
 
 
+def check_fill(fill: float, leaf: Tensor, places: int) -> None:
+    """Refuse to put into some places what torch would wrap, as it makes 156 of -100 in uint8."""
+    if not leaf.dtype.is_signed and leaf.dtype is not torch.bool and fill < 0 < places:
+        raise FillError(f"The fill value {fill} does not fit {leaf.dtype}. Cast the entry.")
+
+
 def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = False) -> Tensor:
     """Stack tensors that may differ in any dimension, filled up to the largest."""
     rows = like_the_others(rows)
@@ -263,5 +273,6 @@ def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = Fal
         widths: list[int] = []
         for have, want in zip(reversed(row.shape), reversed(largest), strict=True):
             widths += (want - have, 0) if left else (0, want - have)
+        check_fill(fill, row, sum(widths))
         padded.append(torch.constant_pad_nd(row, widths, fill))
     return torch.stack(padded, dim)

@@ -13,7 +13,14 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._errors import blame, blame_path
-from tensordict_core._jagged import jagged_parts, leaf_shape, move_nested, nest, with_new_offsets
+from tensordict_core._jagged import (
+    check_fill,
+    jagged_parts,
+    leaf_shape,
+    move_nested,
+    nest,
+    with_new_offsets,
+)
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry
@@ -132,6 +139,7 @@ def _padded_column(column: Any, widths: Widths) -> Entry:
 
 def _padded_tensor(leaf: Tensor, widths: Widths, value: float) -> Tensor:
     last_first = [0, 0] * (leaf.ndim - len(widths)) + [n for pair in widths[::-1] for n in pair]
+    check_fill(value, leaf, max(last_first, default=0))
     # ``functional.pad`` takes its value as a float, which would round a large integer.
     return torch.constant_pad_nd(leaf, last_first, value)
 
@@ -188,7 +196,10 @@ def _with_blanks(members: list[Any], widths: Widths, value: float) -> list[Any]:
 
 def _blank(member: Node, value: float) -> Any:
     def filled(leaf: Tensor) -> Tensor:
-        return leaf if isinstance(leaf, UnbatchedTensor) else torch.full_like(leaf, value)
+        if isinstance(leaf, UnbatchedTensor):
+            return leaf
+        check_fill(value, leaf, 1)
+        return torch.full_like(leaf, value)
 
     def nones(column: Any) -> Any:
         return containers.shared_object(None, batch_size=column._batch_size)

@@ -8,7 +8,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._errors import blame
-from tensordict_core._jagged import cat_nested, jagged_parts, stack_padded
+from tensordict_core._jagged import cat_nested, check_fill, jagged_parts, stack_padded
 from tensordict_core._node.kernels import Node, is_branch
 
 
@@ -30,6 +30,7 @@ class Placement:
             # The count is known, so the device is not waited for and the compiler sees no new size.
             self._places = torch.argsort(~self.mask.flatten(), stable=True)[: values.shape[dim]]
         rows = values.movedim(dim, 0) if dim else values
+        check_fill(fill, rows, self.mask.numel() - rows.shape[0])
         stack = rows.new_full((self.mask.numel(), *rows.shape[1:]), fill)
         stack = stack.index_put_((self._places,), rows).view(*self.mask.shape, *rows.shape[1:])
         return stack.movedim(1, dim + 1).contiguous() if dim else stack
@@ -42,6 +43,7 @@ def copy_rows(rows: list[Tensor], dim: int, fill: float, side: str) -> Tensor:
     stacked = rows[0].new_empty((len(rows), *shape))
     for slot, row in zip(stacked, rows, strict=True):
         length = row.shape[dim]
+        check_fill(fill, row, longest - length)
         slot.narrow(dim, 0 if side == "right" else longest - length, length).copy_(row)
         slot.narrow(dim, length if side == "right" else 0, longest - length).fill_(fill)
     return stacked
