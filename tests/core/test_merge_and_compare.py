@@ -6,7 +6,7 @@ import torch
 import tensordict
 from support.containers import assert_holds, grid, sample
 from tensordict import NonTensorStack, TensorDict, assert_close, lazy_stack, merge_tensordicts
-from tensordict_core import isin, remove_duplicates
+from tensordict_core import group_by, isin, remove_duplicates
 
 
 def test_the_first_value_wins(make_open):
@@ -83,6 +83,20 @@ def test_rows_as_a_set(make):
     unique, groups = remove_duplicates(td, ("n", "key"), return_indices=True)
     assert (unique.get("row").tolist(), groups.tolist()) == ([3, 1, 0], [2, 1, 2, 0])
     assert isin(td, td[:1], ("n", "key")).tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize("features", [(), (1,), (2,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_equals_nothing_and_leaves_the_other_rows_alone(features, dtype):
+    ids = torch.tensor([1, torch.nan, 1, torch.nan, 0, 1, 0], dtype=dtype)
+    ids = ids.view(7, *[1] * len(features)).expand(7, *features)
+    td = TensorDict(id=ids, row=torch.arange(7), batch_size=[7])
+    assert remove_duplicates(td, "id")["row"].tolist() == [4, 0, 1, 3]
+    assert isin(td[:5], td[3:6], "id").tolist() == [True, False, True, False, True]
+    values, groups = group_by(td, "id")
+    assert [group["row"].tolist() for group in groups] == [[4, 6], [0, 2, 5], [1], [3]]
+    torch.testing.assert_close(values, ids[[4, 0, 1, 3]], equal_nan=True)
+    assert len(remove_duplicates(td[:0], "id")) == len(group_by(td[:0], "id")[0]) == 0
 
 
 def test_duplicates_along_another_dimension_take_their_objects_with_them():

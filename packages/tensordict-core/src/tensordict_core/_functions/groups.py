@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict_core._base import TensorCollection
+from tensordict_core._functions.sets import unique_slices
 from tensordict_core._node.kernels import check_container, is_branch
 from tensordict_keys import NestedKey, key_path
 
@@ -44,7 +45,7 @@ def group_by(tensordict: T, key: NestedKey) -> tuple[Tensor | list[Any], tuple[T
     if is_branch(entry) or (isinstance(entry, Tensor) and entry.shape[:1] != tensordict.shape[:1]):
         raise TypeError(f"Cannot group by {key!r}, which is no leaf with a value for each row.")
     if isinstance(entry, Tensor):
-        values, groups = entry.unique(return_inverse=True, dim=0 if entry.ndim > 1 else None)
+        values, groups = unique_slices(entry, 0)
     else:
         values, groups = _distinct_objects(entry.tolist(), entry.ndim, key)
     if not len(groups):

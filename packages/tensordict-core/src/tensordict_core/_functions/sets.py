@@ -42,7 +42,7 @@ def isin(
             f"same, got {input.ndim} and {reference.ndim}."
         )
     dim = batch_dim(dim, input.ndim, f"The specified dimension '{dim}' is invalid")
-    groups = _groups(torch.cat([wanted, known], dim), dim)[1]
+    groups = unique_slices(torch.cat([wanted, known], dim), dim)[1]
     return torch.isin(groups[: wanted.shape[dim]], groups[wanted.shape[dim] :])
 
 
@@ -71,9 +71,10 @@ def remove_duplicates(
     """
     identity = _identity(input, key)
     dim = batch_dim(dim, input.ndim, f"The specified dimension '{dim}' is invalid")
-    count, groups = _groups(identity, dim)
+    distinct, groups = unique_slices(identity, dim)
     rows = torch.arange(groups.numel(), device=groups.device)
-    firsts = rows.new_zeros(count).scatter_reduce_(0, groups, rows, "amin", include_self=False)
+    firsts = rows.new_zeros(distinct.shape[dim])
+    firsts.scatter_reduce_(0, groups, rows, "amin", include_self=False)
     unique = input[(*[slice(None)] * dim, firsts)]._snapshot()
     return (unique, groups) if return_indices else unique
 
@@ -86,7 +87,12 @@ def _identity(td: TensorCollection, key: NestedKey) -> Tensor:
     return leaf.detach()
 
 
-def _groups(leaf: Tensor, dim: int) -> tuple[int, Tensor]:
-    """Return how many distinct slices there are, and the rank of each slice among them."""
-    distinct, groups = torch.unique(leaf, dim=dim, return_inverse=True)
-    return distinct.shape[dim], groups
+def unique_slices(leaf: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return the sorted distinct slices, and the rank of each slice. NaN equals nothing."""
+    if leaf.ndim > 1 and leaf.is_floating_point():
+        # Along a dimension, one NaN upsets torch's order of all slices. So ranks are sorted.
+        numbers, ranks = leaf.unique(return_inverse=True)
+        distinct, groups = unique_slices(ranks, dim)
+        return numbers[distinct], groups
+    distinct, groups = leaf.unique(return_inverse=True, dim=dim if leaf.ndim > 1 else None)
+    return distinct, groups
