@@ -423,6 +423,22 @@ def test_a_frame_becomes_a_copy_with_one_value_for_each_row():
         from_pandas(frame, nulls="raise")
 
 
+@pytest.mark.parametrize(
+    ("column", "filled"),
+    [
+        (pd.Categorical(["b", None, "a"]), [1, 0, 0]),
+        (pd.Series(["b", float("nan"), "a"], dtype=object), ["b", None, "a"]),
+        (pd.Series(["b", pd.NA, 1], dtype=object), ["b", None, 1]),
+    ],
+)
+def test_what_pandas_calls_missing_is_a_null(column, filled):
+    frame = pd.DataFrame({"x": column})
+    with pytest.raises(ValueError, match="'x'.*1 null"):
+        from_pandas(frame, nulls="raise")
+    td = from_pandas(frame, nulls="mask")
+    assert (td.get("x").tolist(), td["_mask", "x"].tolist()) == (filled, [True, False, True])
+
+
 def test_to_pandas():
     hand = Hand(angle=torch.ones(2).bfloat16(), batch_size=[2])
     td = TensorDict(x=torch.arange(2), big=objects(BIG, None), s="a", hand=hand, batch_size=[2])

@@ -70,8 +70,11 @@ def read_frame(frame: Any, how: dict[str, Any], source: str = "the frame") -> An
 def _column(series: Any, reader: Reader) -> Any:
     if isinstance(series.dtype, pd.CategoricalDtype):
         series = series.cat.codes
+        if reader.nulls != "keep":
+            return pa.array(series, mask=series.to_numpy() < 0)
     if series.dtype == object:
-        return series.tolist()
+        # NaN, NaT and NA are missing to pandas, as None is.
+        return (series if reader.nulls == "keep" else series.where(series.notna(), None)).tolist()
     kind = series.dtype.kind if isinstance(series.dtype, np.dtype) else "O"
     # NaN is how pandas says that a float is missing.
     if kind in "biuc" or (kind == "f" and reader.nulls == "keep" and reader.dtype is None):
