@@ -9,23 +9,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, Final, TypeAlias
 
 from tensordict_keys._joining import check_separator, join_keys, unflatten_collision
-from tensordict_keys._key import KEY_SEPARATOR, key_path, shortest_key
+from tensordict_keys._key import KEY_SEPARATOR, KeyPath, NestedKey, key_path, shortest_key
 from tensordict_keys._missing import missing_key_error, suggest_spelling
-from tensordict_keys._patterns import expand_patterns
-from tensordict_keys._renaming import plan_renames
-from tensordict_keys._tree import key_tree
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from tensordict_keys._key import KeyPath, NestedKey
-    from tensordict_keys._patterns import KeyPattern
-    from tensordict_keys._renaming import Source
-    from tensordict_keys._tree import KeyTree
+from tensordict_keys._patterns import KeyPattern, expand_patterns
+from tensordict_keys._renaming import Source, plan_renames
+from tensordict_keys._tree import KeyTree, key_tree
 
 Level: TypeAlias = Mapping[str, Any]
 

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-from tensordict_keys._key import KEY_SEPARATOR, shortest_key
+from tensordict_keys._key import KEY_SEPARATOR, KeyPath, shortest_key
 from tensordict_keys._tree import find_overlap
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from tensordict_keys._key import KeyPath
 
 
 def join_keys(paths: Iterable[KeyPath], separator: str = KEY_SEPARATOR) -> list[str]:

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
-from tensordict_keys._key import KEY_SEPARATOR, shortest_key
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from tensordict_keys._key import KeyPath
+from tensordict_keys._key import KEY_SEPARATOR, KeyPath, shortest_key
 
 # Callers catch this error in loops, so its cost must not follow the size of the container.
 _MOST_KEYS = 1000

@@ -7,15 +7,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from tensordict_keys._joining import check_separator
-from tensordict_keys._key import KEY_SEPARATOR, key_path, shortest_key
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
-
-    from tensordict_keys._key import KeyPath, NestedKey
+from tensordict_keys._key import KEY_SEPARATOR, KeyPath, NestedKey, key_path, shortest_key
 
 Parts: TypeAlias = tuple[str, ...]
 _ONE, _ANY = "*", "**"

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
-from tensordict_keys._key import NestedKey, key_path, shortest_key
+from tensordict_keys._key import KeyPath, NestedKey, key_path, shortest_key
 from tensordict_keys._missing import suggest_spelling
 from tensordict_keys._patterns import KeyPattern, Outline, pattern_moves
 from tensordict_keys._tree import find_overlap
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
-
-    from tensordict_keys._key import KeyPath
 
 # A Mapping is invariant in its keys: without this, a dict[str, str] would not be accepted.
 Source = TypeVar("Source", bound=NestedKey | KeyPattern)

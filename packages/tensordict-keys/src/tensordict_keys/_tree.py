@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
-from tensordict_keys._key import key_path
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from tensordict_keys._key import KeyPath, NestedKey
+from tensordict_keys._key import KeyPath, NestedKey, key_path
 
 KeyTree: TypeAlias = dict[str, "KeyTree | None"]
 
