@@ -121,11 +121,7 @@ class Session:
 
     def write(self, change: Callable[[Transaction], object]) -> None:
         """Make a change, as part of the open transaction if there is one."""
-        transaction = self._thread.transaction
-        if transaction is None:
-            self.atomically(lambda: self.write(change))
-        else:
-            change(transaction)
+        self.atomically(lambda: change(self.transaction))
 
     def atomically(self, action: Callable[[], T]) -> T:
         """Run ``action``, and send all that it writes at once. If it raises, nothing is sent."""

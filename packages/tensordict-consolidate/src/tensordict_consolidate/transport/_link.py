@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.transport._group import Group, blank, tensor_text, text_tensor
-from tensordict_consolidate.transport._parcels import Header
+from tensordict_consolidate.transport._parcels import Header, check_sent
 from tensordict_consolidate.transport._work import wait_for
 
 # A tag with this bit carries the answer to the transfer that has the tag without it.
@@ -76,8 +76,11 @@ class Link:
         return self.post(header.tensor(self.group), text_tensor(text, self.group.control))
 
     def receive_opening(self, kind: int) -> tuple[Header, bytes]:
+        """Return what ``post_opening`` sends, or raise if the sender has failed."""
         header = Header.read(self.receive(Header.blank(self.group)), kind, self.name)
-        return header, tensor_text(self.receive(blank(header.text_bytes, self.group.control)))
+        text = tensor_text(self.receive(blank(header.text_bytes, self.group.control)))
+        check_sent(header, text, self.name)
+        return header, text
 
     def answer(self, complaint: bytes) -> None:
         if self.answers:

@@ -37,7 +37,6 @@ from tensordict_consolidate.transport._parcels import (
     WHOLE,
     Header,
     Parcel,
-    check_sent,
     opened,
     reason,
 )
@@ -107,7 +106,6 @@ def from_remote_init(src: int, group: Any, device: DeviceLike | None, use_broadc
     link = Link("src", group, src)
     _await_turn(link)
     header, metadata = link.receive_opening(WHOLE)
-    check_sent(header, metadata, link.name)
     block = link.receive(blank(header.data_bytes, link.group.device(bool(header.accelerated))))
     return opened(metadata, block, link.name, device)
 
@@ -184,10 +182,8 @@ def _object_writes(outline: Outline, objects: list[Any], source: str) -> list[Ca
     for path, kind, encoded in objects:
         target, cells = outline.objects[tuple(path)], decode_values(encoded, source, path)
         kind = kind if kind == Kind.COLUMN else Kind.OBJECT
-        rows, new = (
-            whole(target.batch_size),
-            build(Level(kind, target.batch_size), {"cells": cells}),
-        )
+        rows = whole(target.batch_size)
+        new = build(Level(kind, target.batch_size), {"cells": cells})
         try:
             target._check_write(rows, new)
         except RuntimeError as error:
@@ -213,7 +209,6 @@ def _block_of(td: TensorCollection, tensors: list[Tensor]) -> tuple[Tensor, list
 
 def _receive(td: TensorCollection, link: Link, consolidated: bool) -> None:
     header, text = link.receive_opening(IN_PLACE)
-    check_sent(header, text, link.name)
     source = f"the message from {link.name}"
     tag, rows, listed, objects = parse_json(text, source)
     signature, messages = from_rows(rows), [Message(*message) for message in listed]

@@ -72,28 +72,23 @@ class Background:
         if accelerator is not None:
             stream = torch.Stream(accelerator)
             stream.wait_stream(torch.accelerator.current_stream(accelerator))
-        arguments = (job, stream, after, torch.is_inference_mode_enabled())
-        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
-        self._thread.start()
+        inference = torch.is_inference_mode_enabled()
 
-    def _run(
-        self,
-        job: Callable[[], object],
-        stream: torch.Stream | None,
-        after: Background | None,
-        inference: bool,
-    ) -> None:
-        try:
-            if after is not None:
-                after.join()
-            if stream is not None:
-                torch.accelerator.set_stream(stream)
-            with torch.inference_mode(inference), torch.no_grad():
-                job()
-            if stream is not None:
-                stream.synchronize()
-        except BaseException as error:
-            self._error = error
+        def run() -> None:
+            try:
+                if after is not None:
+                    after.join()
+                if stream is not None:
+                    torch.accelerator.set_stream(stream)
+                with torch.inference_mode(inference), torch.no_grad():
+                    job()
+                if stream is not None:
+                    stream.synchronize()
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
 
     def join(self) -> None:
         """Wait for the end, whatever it is."""

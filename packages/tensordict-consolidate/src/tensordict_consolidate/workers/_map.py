@@ -29,18 +29,17 @@ Rows = tuple[Any, ...]
 
 
 def map_chunks(
-    td: TensorCollection, fn: Function, dim: int, out: TensorCollection | None, **given: Any
+    self: TensorCollection, fn: Function, dim: int, out: TensorCollection | None, **given: Any
 ) -> Any:
     """Do the work of ``map``, which documents the arguments."""
-    options, dim = Options(**given), _checked_dim(td, dim)
-    chunks = _chunks(td.batch_size[dim], dim, options)
-    if out is not None and out.batch_size[dim : dim + 1] != td.batch_size[dim : dim + 1]:
+    options, dim = Options(**given), _checked_dim(self, dim)
+    chunks = _chunks(self.batch_size[dim], dim, options)
+    if out is not None and out.batch_size[dim : dim + 1] != self.batch_size[dim : dim + 1]:
         raise ValueError(
-            f"out must have {td.batch_size[dim]} rows along dimension {dim}, "
+            f"out must have {self.batch_size[dim]} rows along dimension {dim}, "
             f"but its batch size is {list(out.batch_size)}."
         )
-    if out is not None and _writes_other_rows(td, out):
-        td = td.clone()
+    td = self.clone() if out is not None and _writes_other_rows(self, out) else self
     shared_out = out if out is not None and _workers_can_write(out) else None
     with closing(_outputs(td, fn, chunks, shared_out, options)) as outputs:
         if out is None:
@@ -51,10 +50,10 @@ def map_chunks(
     return out
 
 
-def iterate_chunks(td: TensorCollection, fn: Function, dim: int, **given: Any) -> Iterator[Any]:
+def iterate_chunks(self: TensorCollection, fn: Function, dim: int, **given: Any) -> Iterator[Any]:
     """Do the work of ``map_iter``, which documents the arguments."""
-    options, dim = Options(**given), _checked_dim(td, dim)
-    return _outputs(td, fn, _chunks(td.batch_size[dim], dim, options), None, options)
+    options, dim = Options(**given), _checked_dim(self, dim)
+    return _outputs(self, fn, _chunks(self.batch_size[dim], dim, options), None, options)
 
 
 def _outputs(
@@ -160,9 +159,7 @@ def _is_shared(leaf: Tensor) -> bool:
 
 def _workers_can_write(out: Node) -> bool:
     """Tell whether a write in another process is seen in this one. Python objects are not."""
-    if out._remote:
-        return False
-    return all(
+    return not out._remote and all(
         _workers_can_write(part) if is_branch(part) else _is_common_memory(part)
         for part in out._parts().values()
     )

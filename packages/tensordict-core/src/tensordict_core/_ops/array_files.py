@@ -115,17 +115,7 @@ class ArrayFiles(Admission):
             FormatError: If the file is damaged, or a dataset does not start with ``batch_size``.
             TypeError: If ``batch_size`` is both given and to be inferred.
         """
-        stored = consolidate_package().open_arrays(
-            "h5",
-            filename,
-            mode=mode,
-            auto_batch_size=auto_batch_size,
-            batch_dims=batch_dims,
-            batch_size=batch_size,
-            non_tensor_as_stack=non_tensor_as_stack,
-            verify=verify,
-        )
-        return cls._adopt(stored)
+        return _opened("h5", **locals())
 
     @classmethod
     def from_zarr(
@@ -156,15 +146,8 @@ class ArrayFiles(Admission):
             FormatError: If the store is damaged, or an array does not start with ``batch_size``.
             TypeError: If ``batch_size`` is both given and to be inferred.
         """
-        stored = consolidate_package().open_arrays(
-            "zarr",
-            filename,
-            mode=mode,
-            auto_batch_size=auto_batch_size,
-            batch_dims=batch_dims,
-            batch_size=batch_size,
-            non_tensor_as_stack=non_tensor_as_stack,
-            allow_pickle=allow_pickle,
-            verify=verify,
-        )
-        return cls._adopt(stored)
+        return _opened("zarr", **locals())
+
+
+def _opened(backend: str, cls: Any, **options: Any) -> Any:
+    return cls._adopt(consolidate_package().open_arrays(backend, **options))

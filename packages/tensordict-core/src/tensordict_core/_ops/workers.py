@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 
@@ -75,22 +75,7 @@ class Workers(Node):
             >>> td.map(TensorDict.sqrt, num_workers=2)["x"]
             tensor([1., 2., 3.])
         """
-        return consolidate_package().map_chunks(
-            self,
-            fn,
-            dim,
-            out,
-            chunksize=chunksize,
-            num_chunks=num_chunks,
-            index_with_generator=index_with_generator,
-            pbar=pbar,
-            pool=pool,
-            num_workers=num_workers,
-            generator=generator,
-            max_tasks_per_child=max_tasks_per_child,
-            worker_threads=worker_threads,
-            mp_start_method=mp_start_method,
-        )
+        return consolidate_package().map_chunks(**locals())
 
     def map_iter(
         self,
@@ -123,20 +108,4 @@ class Workers(Node):
             >>> [chunk["x"] for chunk in td.map_iter(TensorDict.sqrt, num_workers=1, chunksize=2)]
             [tensor([1., 2.]), tensor([3.])]
         """
-        results: Iterator[T] = consolidate_package().iterate_chunks(
-            self,
-            fn,
-            dim,
-            shuffle=shuffle,
-            chunksize=chunksize,
-            num_chunks=num_chunks,
-            index_with_generator=index_with_generator,
-            pbar=pbar,
-            pool=pool,
-            num_workers=num_workers,
-            generator=generator,
-            max_tasks_per_child=max_tasks_per_child,
-            worker_threads=worker_threads,
-            mp_start_method=mp_start_method,
-        )
-        return results
+        return cast(Iterator[T], consolidate_package().iterate_chunks(**locals()))
