@@ -131,19 +131,12 @@ class Schema:
         self.arguments = {name: declared[name] for name in taken}
         self.positional = tuple(name for name in taken if not declared[name].keyword_only)
         self.names = tuple(self.fields)
-        self.required = tuple(name for name, field in self.fields.items() if field.required)
-        self.factories = tuple(name for name, field in self.fields.items() if field.factory)
-        self.none_by_default = tuple(
-            name
-            for name, field in self.fields.items()
-            if field.has_default and field.default is None
-        )
-        self.mutable_defaults = tuple(
-            name for name, field in self.fields.items() if isinstance(field.default, (Tensor, Node))
-        )
-        self.may_nest = any(
-            field.pending or hasattr(field.container, "_schema") for field in self.fields.values()
-        )
+        fields = self.fields.values()
+        self.required = tuple(f.name for f in fields if f.required)
+        self.factories = tuple(f.name for f in fields if f.factory)
+        self.none_by_default = tuple(f.name for f in fields if f.has_default and f.default is None)
+        self.mutable_defaults = [f.name for f in fields if isinstance(f.default, (Tensor, Node))]
+        self.may_nest = any(f.pending or hasattr(f.container, "_schema") for f in fields)
         self.is_plain = tuple(self.arguments) == self.names
 
     def missing(self, keys: Collection[str]) -> list[str]:

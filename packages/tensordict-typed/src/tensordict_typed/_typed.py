@@ -236,10 +236,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
         if type(self) is TypedTensorDict:
             raise TypeError("TypedTensorDict has no fields: derive a class that declares some.")
         schema = self._schema
-        keywords = {}
-        for name in _KEYWORDS:
-            if name in given and name not in schema.fields:
-                keywords[name] = given.pop(name)
+        keywords = {k: given.pop(k) for k in _KEYWORDS if k in given and k not in schema.fields}
         if schema.options.frozen:
             keywords["lock"] = True
         if source is not None or tuple(given) != schema.names or schema.none_by_default:

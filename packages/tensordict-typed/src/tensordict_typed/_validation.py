@@ -42,11 +42,8 @@ class ValidationError(TypeError, ValueError):
 
 def validate(root: Any) -> None:
     """Raise ``ValidationError`` if a field of ``root``, or of a typed class in it, is invalid."""
-    problems = _problems_in(root)
-    if problems:
-        by_key: dict[NestedKey, str] = {
-            shortest_key(path): problem for path, problem in problems.items()
-        }
+    if problems := _problems_in(root):
+        by_key: dict[NestedKey, str] = {shortest_key(path): p for path, p in problems.items()}
         raise ValidationError(type(root).__name__, by_key)
 
 

@@ -111,9 +111,7 @@ def numbered(values: Sequence[Any]) -> dict[str, Any]:
 
 def named_fields(value: Any) -> dict[str, Any]:
     """Return the fields of a named tuple, or of a result of ``torch.max`` and its like."""
-    names = getattr(value, "_fields", None)
-    if names is None:
-        names = getattr(value, "__match_args__", None)
+    names = getattr(value, "_fields", getattr(value, "__match_args__", None))
     if names is None or not isinstance(value, tuple):
         raise TypeError(f"Expected a named tuple, got {type(value).__name__}.")
     return dict(zip(names, value, strict=False))

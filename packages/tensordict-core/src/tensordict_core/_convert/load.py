@@ -14,8 +14,10 @@ from tensordict_core._arguments import as_size
 from tensordict_core._convert.state import PER_ROW, SHARED
 from tensordict_core._errors import ExclusiveKeysError, batch_error, blame_path, locked_error
 from tensordict_core._jagged import leaf_shape
+from tensordict_core._kinds import class_of
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Stub
+from tensordict_core._node.walks import walk
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import shortest_key
@@ -130,7 +132,8 @@ def _same_keys(node: Node, saved: Saved) -> bool:
 
 def _check_keys(node: Node, saved: Saved) -> None:
     theirs = dict(_saved_paths(saved, ()))
-    mine = dict(_held_paths(node, ()))
+    held = walk(node, lambda level: level._outline())
+    mine = {path: not is_branch(entry) for path, entry in held if path}
     unexpected = [path for path, is_leaf in theirs.items() if is_leaf and not mine.get(path)]
     # The PyPI release saves per-row objects as an empty level: they stay as they are.
     missing = [
@@ -160,13 +163,6 @@ def _saved_paths(saved: Saved, above: Path) -> Iterator[tuple[Path, bool]]:
         yield (*above, key), not isinstance(value, Saved)
         if isinstance(value, Saved):
             yield from _saved_paths(value, (*above, key))
-
-
-def _held_paths(node: Node, above: Path) -> Iterator[tuple[Path, bool]]:
-    for key, value in node._outline().items():
-        yield (*above, key), not is_branch(value)
-        if is_branch(value):
-            yield from _held_paths(value, (*above, key))
 
 
 def _is_tensor(entry: object) -> bool:
@@ -206,8 +202,7 @@ def _same_shape(first: Tensor, second: Tensor) -> bool:
 
 
 def _check_batch(path: Path, size: Size, leaf: Any) -> None:
-    kind = leaf.kind if isinstance(leaf, Stub) else type(leaf)
-    if not issubclass(kind, UnbatchedTensor) and _shape(leaf)[: len(size)] != size:
+    if not issubclass(class_of(leaf), UnbatchedTensor) and _shape(leaf)[: len(size)] != size:
         raise batch_error(shortest_key(path), size, _shape(leaf))
 
 
@@ -248,16 +243,15 @@ def _write(node: Any, saved: Saved, assign: bool, above: Path) -> None:
 
 
 def _write_leaf(node: Any, path: Path, value: Any, assign: bool) -> None:
+    copies = isinstance(value, Tensor) and not assign
     try:
-        if isinstance(value, Tensor) and not assign:
+        if copies:
             entry = node._describe(path[-1])
             if type(entry) in (Tensor, Parameter):
                 entry.copy_(value)
                 return
             value = value.clone() if entry is None else value
-        node.set(
-            path[-1], value, inplace=node.is_locked or (isinstance(value, Tensor) and not assign)
-        )
+        node.set(path[-1], value, inplace=node.is_locked or copies)
     except Exception as error:
         blame_path(error, path, value)
         raise

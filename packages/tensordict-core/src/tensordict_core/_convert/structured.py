@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Size, Tensor
 
-from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries
+from tensordict_core._node.walks import map_entries
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -33,14 +33,8 @@ def struct_fields(array: Array) -> dict[str, Any]:
 
 def to_struct_array(node: Node) -> Array:
     """Return a copy of the tree as an array whose shape is the batch size."""
-    size, fields = tuple(node._batch_size), {}
-    entries = all_entries(node, "to_struct_array")
-    for key, value in entries.items():
-        try:
-            fields[key] = _field(value, size)
-        except Exception as error:
-            blame(error, key, value)
-            raise
+    size = tuple(node._batch_size)
+    fields = map_entries(lambda _, entry: _field(entry, size), all_entries(node, "to_struct_array"))
     layout = [(key, field.dtype, field.shape[len(size) :]) for key, field in fields.items()]
     array = np.empty(size, dtype=layout)
     for key, field in fields.items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tensordict_core._display.outline import Leaf, Level, Options, clipped, remainder
-from tensordict_core._node.protocol import Stub
+from tensordict_core._kinds import class_of
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 
@@ -82,7 +82,7 @@ def _object_label(leaf: Leaf) -> str:
         entry = holder._describe(leaf.key)
     if type(entry) is containers.shared_object:
         return type(entry.data).__name__
-    return (entry.kind if isinstance(entry, Stub) else type(entry)).__name__
+    return class_of(entry).__name__
 
 
 def short_name(dtype: torch.dtype) -> str:
@@ -100,12 +100,12 @@ def _items(level: Level, options: Options) -> list[_Item]:
         else _Item(f"{clipped(key)}: {leaf_label(entry, options)}")
         for key, entry in level.entries.items()
     ]
-    return [*items, _Item(remainder(level.omitted))] if level.omitted else items
+    return [*items, *map(_Item, remainder(level.omitted))]
 
 
 def _exclusive_items(level: Level, options: Options) -> list[_Item]:
     items = [_Item(f"{at}: ", _items(member, options)) for at, member in level.exclusive.items()]
-    return [*items, _Item(remainder(level.omitted_members))] if level.omitted_members else items
+    return [*items, *map(_Item, remainder(level.omitted_members))]
 
 
 def _on_one_line(item: _Item) -> str:

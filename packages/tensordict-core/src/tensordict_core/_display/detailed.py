@@ -61,7 +61,7 @@ def _braces(name: str, lines: list[str]) -> str:
 
 def _lines(level: Level, joint: str, options: Options) -> list[str]:
     lines = [clipped(key) + joint + _text(entry, options) for key, entry in level.entries.items()]
-    return [*lines, remainder(level.omitted)] if level.omitted else lines
+    return lines + remainder(level.omitted)
 
 
 def _exclusive_lines(level: Level, options: Options) -> list[str]:
@@ -69,7 +69,7 @@ def _exclusive_lines(level: Level, options: Options) -> list[str]:
         f"{position} ->\n{_block(_lines(member, ': ', options))}"
         for position, member in level.exclusive.items()
     ]
-    return [*lines, remainder(level.omitted_members)] if level.omitted_members else lines
+    return lines + remainder(level.omitted_members)
 
 
 def _text(entry: Level | Leaf | None, options: Options) -> str:

@@ -55,14 +55,11 @@ def _rows(level: Level, options: Options) -> list[str]:
         else f"{_tag('span', f'{key}:')} {_faint(leaf_label(entry, options) + _preview(entry))}"
         for key, entry in level.entries.items()
     ]
-    if level.omitted:
-        rows.append(_faint(remainder(level.omitted)))
+    rows += map(_faint, remainder(level.omitted))
     for position, member in level.exclusive.items():
         title = _tag("i", f"only in member {position}")
         rows.append(_fold(title, _rows(member, options), is_open=False))
-    if level.omitted_members:
-        rows.append(_faint(remainder(level.omitted_members)))
-    return rows
+    return [*rows, *map(_faint, remainder(level.omitted_members))]
 
 
 def _branch(key: str, level: Level, parent: Level, options: Options) -> str:

@@ -24,13 +24,8 @@ _current: dict[str, Any] = {
     "max_entries": 500,
 }
 
-_VERBOSE = (
-    "show_device",
-    "show_is_shared",
-    "show_field_device",
-    "show_dtype",
-    "show_field_is_shared",
-)
+# What ``verbose=False`` hides.
+_VERBOSE = [name for name in _current if name.endswith(("_device", "_dtype", "_is_shared"))]
 _IN_BOTH_FORMS = {"show_batch_size", "show_device", "show_dtype", "sort_keys", "max_entries"}
 _DETAILED_ONLY = _current.keys() - _IN_BOTH_FORMS - {"compact", "html"}
 

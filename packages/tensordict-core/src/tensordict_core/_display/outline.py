@@ -80,9 +80,9 @@ def clipped(text: str, limit: int = _MAX_TEXT) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def remainder(count: int) -> str:
-    """Return the line that stands for entries that are not listed."""
-    return f"... ({count} more)"
+def remainder(count: int) -> list[str]:
+    """Return the line that stands for entries that are not listed, if there are any."""
+    return [f"... ({count} more)"] if count else []
 
 
 def _open(level: Level, room: float, order: Any) -> None:

@@ -13,6 +13,7 @@ from tensordict_core._errors import blame, blame_path
 from tensordict_core._functions.sequences import pad_sequence
 from tensordict_core._jagged import nest
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.walks import levels
 from tensordict_core._ragged import check_side
 from tensordict_core._registry import containers
 from tensordict_keys import KeyPath, NestedKey, key_path, shortest_key
@@ -137,7 +138,7 @@ def _containers(samples: list[Any], ragged: _Ragged) -> Any:
     _check(samples, named, ragged.mask)
     ragged.served.append(samples[0])
     batch = containers.dense.maybe_dense_stack([sample.exclude(*named) for sample in samples], 0)
-    if ragged.nested and _has_lazy_level(batch):
+    if ragged.nested and any(level._stack_dim is not None for level in levels(batch)):
         raise ValueError(
             "With nested_keys the other entries must stack densely. Name each entry that varies "
             "in pad_keys or nested_keys."
@@ -175,9 +176,3 @@ def _check(samples: list[Any], named: list[KeyPath], mask: KeyPath | None) -> No
         for path in named:
             if not isinstance(sample._lookup(path), Tensor):
                 raise KeyError(f"Sample {position} has no tensor {shortest_key(path)!r}.")
-
-
-def _has_lazy_level(node: Any) -> bool:
-    if node._stack_dim is not None:
-        return True
-    return any(is_branch(entry) and _has_lazy_level(entry) for entry in node._parts().values())

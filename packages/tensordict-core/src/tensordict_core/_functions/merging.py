@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from tensordict_core._base import TensorCollection
-from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries
+from tensordict_core._node.walks import map_entries
 from tensordict_keys import KeyPath, key_path
 
 T = TypeVar("T", bound=TensorCollection)
@@ -64,13 +64,11 @@ def _merged(
     for level in levels:
         for key, value in all_entries(level, "merge_tensordicts").items():
             pools.setdefault(key, []).append(value)
+    entries = map_entries(
+        lambda key, values: _merged_entry(values, len(levels), (*above, key), combiner), pools
+    )
     result = first._like({}, first._batch_size, first._device, first._names)
-    for key, values in pools.items():
-        try:
-            value = _merged_entry(values, len(levels), (*above, key), combiner)
-        except Exception as error:
-            blame(error, key)
-            raise
+    for key, value in entries.items():
         result.set(key, value)
     return result
 

@@ -9,10 +9,10 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._base import TensorCollection
-from tensordict_core._errors import blame
 from tensordict_core._jagged import like_the_others
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
+from tensordict_core._node.walks import map_entries
 from tensordict_core._ops.join import one_unbatched
 from tensordict_core._pad.batch import padded_leaf
 from tensordict_core._pad.ragged import Placement, copy_rows
@@ -197,14 +197,10 @@ def _stacked(levels: list[Any], above: KeyPath, job: _Job) -> Any:
             raise RuntimeError(
                 f"pad_sequence failed: of samples 0 and {position}, one lacks {keys}."
             )
-    entries = {}
-    for key in rows[0]:
-        values = [row[key] for row in rows]
-        try:
-            entries[key] = _stacked_entry(values, (*above, key), job, dim, size)
-        except Exception as error:
-            blame(error, key)
-            raise
+    entries = map_entries(
+        lambda key, values: _stacked_entry(values, (*above, key), job, dim, size),
+        {key: [row[key] for row in rows] for key in rows[0]},
+    )
     names = None if first._names is None else (None, *first._names)
     return first._model_of(levels)._like(entries, size, first._device, names)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_core._base import TensorCollection
-from tensordict_core._errors import blame
 from tensordict_core._functions.sequences import MASKS, has_rows, leaf_dim, padded_batch_dim
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries, keyed_tensors
+from tensordict_core._node.walks import map_entries
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import for_batch
 from tensordict_keys import KeyPath, shortest_key
@@ -59,12 +59,11 @@ def unpad_sequence(
     for path, leaf in (keyed_tensors(samples[0], "unpad_sequence") if samples else {}).items():
         if has_rows(leaf):
             spans[path] = _spans(_mask_of(mask, path, leaf, pad_dim, batch._batch_size), path)
-    return containers.dense.lazy_stack(
-        [
-            _cut(sample, {path: rows[row] for path, rows in spans.items()}, pad_dim, None)
-            for row, sample in enumerate(samples)
-        ]
-    )
+    pieces = [
+        _cut(sample, {path: rows[row] for path, rows in spans.items()}, pad_dim, None)
+        for row, sample in enumerate(samples)
+    ]
+    return containers.dense.lazy_stack(pieces)
 
 
 def _mask_of(masks: Any, path: KeyPath, leaf: Tensor, pad_dim: int, size: Size) -> Tensor:
@@ -105,19 +104,16 @@ def _cut(level: Node, spans: dict[KeyPath, Span], pad_dim: int, outer: Span | No
         if any(other != span for other in spans.values()):
             raise ValueError("The masks differ between entries, but pad_dim is a batch dimension.")
         size = Size([*size[:dim], span[1], *size[dim + 1 :]])
-    entries = {}
-    for key, value in all_entries(level, "unpad_sequence").items():
-        try:
-            if is_branch(value):
-                below = {path[1:]: found for path, found in spans.items() if path[0] == key}
-                entries[key] = _cut(value, below, pad_dim, span)
-            elif has_rows(value):
-                entries[key] = value.narrow(pad_dim, *spans[(key,)])
-            elif isinstance(value, Tensor):
-                entries[key] = for_batch(value, size)
-            else:
-                entries[key] = value if dim is None or span is None else value.narrow(dim, *span)
-        except Exception as error:
-            blame(error, key, value)
-            raise
+
+    def cut_entry(key: str, value: Any) -> Any:
+        if is_branch(value):
+            below = {path[1:]: found for path, found in spans.items() if path[0] == key}
+            return _cut(value, below, pad_dim, span)
+        if has_rows(value):
+            return value.narrow(pad_dim, *spans[(key,)])
+        if isinstance(value, Tensor):
+            return for_batch(value, size)
+        return value if dim is None or span is None else value.narrow(dim, *span)
+
+    entries = map_entries(cut_entry, all_entries(level, "unpad_sequence"))
     return level._like(entries, size, level._device, level._names)

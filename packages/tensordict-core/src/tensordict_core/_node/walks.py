@@ -36,6 +36,18 @@ def levels(node: Node, parts_of: Callable[[Any], Parts] = stored_parts) -> Itera
     return (entry for path, entry in walk(node, parts_of) if not path or is_branch(entry))
 
 
+def map_entries(fn: Callable[[str, Any], Any], entries: dict[str, Any]) -> dict[str, Any]:
+    """Return ``fn(key, entry)`` for each key of one level. An error gets a note of that key."""
+    results = {}
+    for key, entry in entries.items():
+        try:
+            results[key] = fn(key, entry)
+        except Exception as error:
+            blame(error, key, entry)
+            raise
+    return results
+
+
 def counterparts(node: Node, other: Any) -> Parts:
     """Return the parts of ``other`` that go with ``node._parts()``, under the same keys."""
     if node._stack_dim is None:

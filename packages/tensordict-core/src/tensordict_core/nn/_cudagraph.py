@@ -70,11 +70,10 @@ class CudaGraphModule:
         self._recorded_types: list[InteractionType] | None = None
 
     def _graph_device(self, device: DeviceLike | None) -> torch.device | None:
-        found = (
-            as_device("cuda" if device is None else device) if torch.cuda.is_available() else None
-        )
-        if found is not None and found.type == "cuda":
-            return found
+        if torch.cuda.is_available():
+            found = as_device("cuda" if device is None else device)
+            if found is not None and found.type == "cuda":
+                return found
         warnings.warn(
             "CudaGraphModule has no CUDA device to record on, so it calls the module directly.",
             stacklevel=3,

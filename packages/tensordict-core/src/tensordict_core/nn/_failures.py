@@ -19,7 +19,7 @@ def explain(error: Exception, module: Any, callee: object, tensordict: TensorCol
     who = describe(module, callee)
     missing = absent_keys(tensordict, module.in_keys)
     if missing and (isinstance(error, (TypeError, AttributeError)) or "None" in str(error)):
-        raise missing_inputs_error(who, missing, tensordict) from error
+        raise _missing_inputs_error(who, missing, tensordict) from error
     error.add_note(f"In {who}." + (f" The input has no entry at {missing}." if missing else ""))
 
 
@@ -32,8 +32,13 @@ def describe(module: Any, callee: object) -> str:
     )
 
 
-def missing_inputs_error(who: str, missing: list[Any], tensordict: TensorCollection) -> KeyError:
-    """Return the error for inputs that a module cannot do without."""
+def require(module: Any, callee: object, tensordict: TensorCollection, keys: list[Any]) -> None:
+    """Raise ``KeyError`` if one of the entries that a module cannot do without is missing."""
+    if missing := absent_keys(tensordict, keys):
+        raise _missing_inputs_error(describe(module, callee), missing, tensordict)
+
+
+def _missing_inputs_error(who: str, missing: list[Any], tensordict: TensorCollection) -> KeyError:
     return KeyError(
         f"Some tensors that are necessary for the module call are missing: {missing}, wanted by "
         f"{who}. The tensordict has the keys {sorted(tensordict.keys(True, True), key=str)!r:.500}."

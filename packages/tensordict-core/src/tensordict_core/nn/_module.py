@@ -17,8 +17,8 @@ from tensordict_core._node.kernels import is_branch
 from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._dispatch import dispatch
-from tensordict_core.nn._failures import describe, explain, missing_inputs_error
-from tensordict_core.nn._keys import DISCARD, Keys, absent_keys, as_argument, key_list
+from tensordict_core.nn._failures import describe, explain, require
+from tensordict_core.nn._keys import DISCARD, Keys, as_argument, key_list
 from tensordict_core.nn._skipping import is_skipped, skipping
 from tensordict_keys import NestedKey
 
@@ -148,23 +148,19 @@ class TensorDictModule(TensorDictModuleBase):
     ) -> Any:
         if is_skipped(self, tensordict):
             return tensordict
-        if args or self.strict:
-            self._check_inputs(tensordict, args)
+        if args:
+            raise ValueError(
+                f"{describe(self, self.module)} got {len(args)} positional argument(s) too many. "
+                "Pass tensordict_out and the arguments of the module by name."
+            )
+        if self.strict:
+            require(self, self.module, tensordict, self.in_keys)
         try:
             results = self._as_results(self._call_on(tensordict, kwargs))
             return self._write_to_tensordict(tensordict, results, tensordict_out)
         except Exception as error:
             explain(error, self, self.module, tensordict)
             raise
-
-    def _check_inputs(self, tensordict: TensorCollection, surplus: tuple[Any, ...]) -> None:
-        if surplus:
-            raise ValueError(
-                f"{describe(self, self.module)} got {len(surplus)} positional argument(s) too "
-                "many. Pass tensordict_out and the arguments of the module by name."
-            )
-        if missing := absent_keys(tensordict, self.in_keys):
-            raise missing_inputs_error(describe(self, self.module), missing, tensordict)
 
     def _call_on(self, tensordict: TensorCollection, kwargs: dict[str, Any]) -> Any:
         options = self._get_kwargs or {}

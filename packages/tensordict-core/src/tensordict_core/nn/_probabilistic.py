@@ -13,17 +13,9 @@ from tensordict_core.nn._base import TensorDictModuleBase
 from tensordict_core.nn._composite import SUMMED_LOG_PROB, CompositeDistribution, sample_keys
 from tensordict_core.nn._dispatch import dispatch
 from tensordict_core.nn._distributions import Delta
-from tensordict_core.nn._failures import describe, explain, missing_inputs_error
+from tensordict_core.nn._failures import explain, require
 from tensordict_core.nn._generators import Reseed, as_generator, resolve_generator, use_generator
-from tensordict_core.nn._keys import (
-    DISCARD,
-    Keys,
-    absent_keys,
-    as_argument,
-    contains_key,
-    key_list,
-    with_suffix,
-)
+from tensordict_core.nn._keys import DISCARD, Keys, as_argument, contains_key, key_list, with_suffix
 from tensordict_core.nn._modes import (
     InteractionType,
     as_interaction_type,
@@ -219,17 +211,13 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             return self.distribution_class(**arguments, **dict(self.distribution_kwargs.items()))
         except Exception as error:
             if isinstance(error, ValueError):
-                self._require(tensordict, self.in_keys)
+                require(self, self.distribution_class, tensordict, self.in_keys)
             explain(error, self, self.distribution_class, tensordict)
             raise
 
     def build_dist_from_params(self, tensordict: TensorCollection) -> Any:
         """Act as ``get_dist(tensordict)``."""
         return self.get_dist(tensordict)
-
-    def _require(self, tensordict: TensorCollection, keys: list[NestedKey]) -> None:
-        if missing := absent_keys(tensordict, keys):
-            raise missing_inputs_error(describe(self, self.distribution_class), missing, tensordict)
 
     def log_prob(self, tensordict: TensorCollection, *, dist: Any = None) -> Any:
         """Score the value that ``tensordict`` holds at the output keys.
@@ -247,7 +235,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             KeyError: If the value is missing.
         """
         dist = self.get_dist(tensordict) if dist is None else dist
-        scores = self._scores(dist, self._stored_sample(dist, tensordict))
+        scores = self._stored_scores(dist, tensordict)
         if not isinstance(scores, TensorCollection):
             return scores
         if not composite_lp_aggregate():
@@ -255,12 +243,12 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         tensordict.update(scores)
         return summed([scores], scores.ndim)
 
-    def _stored_sample(self, dist: Any, tensordict: TensorCollection) -> Any:
+    def _stored_scores(self, dist: Any, tensordict: TensorCollection) -> Any:
         if isinstance(dist, CompositeDistribution):
-            return tensordict
-        self._require(tensordict, self._out_keys)
+            return self._scores(dist, tensordict)
+        require(self, self.distribution_class, tensordict, self._out_keys)
         values = tuple([tensordict.get(key) for key in self._out_keys])
-        return values[0] if len(values) == 1 else values
+        return self._scores(dist, values[0] if len(values) == 1 else values)
 
     def _scores(self, dist: Any, sample: Any) -> Any:
         with self._by_component(dist):
@@ -309,9 +297,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         result = tensordict if tensordict_out is None else tensordict_out
         if not _requires_sample:
             if self.return_log_prob:
-                self._write_scores(
-                    result, self._scores(dist, self._stored_sample(dist, tensordict))
-                )
+                self._write_scores(result, self._stored_scores(dist, tensordict))
             return result
         generator, reseed = self._resolve_generator(tensordict)
         with use_generator(generator):

@@ -89,13 +89,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
 
     def _random_modules(self) -> list[ProbabilisticTensorDictModule]:
         """Return the probabilistic modules, nested ones too, from the last to the first."""
-        found: list[ProbabilisticTensorDictModule] = []
-        for module in self._in_order():
-            if isinstance(module, ProbabilisticTensorDictSequential):
-                found = [*module._random_modules(), *found]
-            elif isinstance(module, ProbabilisticTensorDictModule):
-                found = [module, *found]
-        return found
+        return [m for m in _flattened(self)[::-1] if isinstance(m, ProbabilisticTensorDictModule)]
 
     def _last_random_module(self) -> ProbabilisticTensorDictModule:
         modules = self._random_modules()
