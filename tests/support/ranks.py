@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -54,7 +55,8 @@ def _serve(function, rank, size, folder):
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=30)
         )
         function(rank)
-        dist.barrier()
+        # gloo's barrier can raise the error of an earlier collective that was meant to fail.
+        dist.all_reduce(torch.zeros(1))
         dist.destroy_process_group()
     except BaseException:
         (folder / f"{rank}.txt").write_text(f"Rank {rank}: {traceback.format_exc()}")
