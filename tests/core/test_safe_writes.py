@@ -91,6 +91,72 @@ def test_assigning_data_or_gradients_checks_first(attribute):
     assert (td["a"].tolist(), td["a"].grad) == ([0, 0], None)
 
 
+WHOLE_WRITES = {
+    "update_": lambda td, new: td.update_(new),
+    "update": lambda td, new: td.update(new, inplace=True),
+    "all rows": lambda td, new: td.__setitem__(slice(None), new),
+    "apply_": lambda td, new: td.apply_(lambda _, leaf: leaf, new),
+    "load_state_dict": lambda td, new: td.load_state_dict(new.to_dict()),
+    "data": lambda td, new: setattr(td, "data", new),
+}
+
+
+@pytest.mark.parametrize("text", [{}, {"note": "kept"}])
+@pytest.mark.parametrize("write", WHOLE_WRITES)
+def test_two_leaves_can_take_each_others_values(write, text):
+    td = TensorDict(a=torch.zeros(2), n={"b": torch.ones(2)}, **text, batch_size=[2])
+    WHOLE_WRITES[write](td, TensorDict(a=td["n", "b"], n={"b": td["a"]}, **text, batch_size=[2]))
+    assert (td["a"].tolist(), td["n", "b"].tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("fault", ["expanded", "inference", "meta"])
+def test_a_state_dict_is_loaded_whole_or_not_at_all(fault, stacked):
+    last = UNWRITABLE.get(fault, lambda: torch.zeros(2, 3))()
+    td = TensorDict(first=torch.zeros(2, 3), note="old", last=last, batch_size=[2])
+    td = lazy_stack(td.unbind(0)) if stacked else td
+    state = td.apply(lambda leaf: torch.ones(leaf.shape)).set("note", "new").state_dict()
+    state["last"] = state["last"].to("meta" if fault == "meta" else "cpu")
+    with pytest.raises(RuntimeError) as caught:
+        td.load_state_dict(state)
+    assert "last" in caught.value.__notes__[-1]
+    assert (td["first"].sum(), td[0]["note"]) == (0, "old")
+
+
+@pytest.mark.parametrize("write", [name for name in WHOLE_WRITES if name != "data"])
+def test_no_write_is_lost_in_a_file_that_was_replaced(write, tmp_path):
+    old = TensorDict(a=torch.zeros(2), batch_size=[2]).consolidate(tmp_path / "file")
+    TensorDict(a=torch.zeros(2), batch_size=[2]).consolidate(tmp_path / "file")
+    with pytest.raises(RuntimeError, match="was replaced"):
+        WHOLE_WRITES[write](old, TensorDict(a=torch.ones(2), batch_size=[2]))
+
+
+def test_a_real_leaf_after_a_complex_one_stops_a_complex_operand():
+    td = TensorDict(first=torch.zeros(2, dtype=torch.complex64), last=torch.zeros(2))
+    for target in (td, td.consolidate()):
+        with pytest.raises(RuntimeError):
+            target.add_(1j)
+        assert target["first"].tolist() == [0, 0]
+
+
+def test_members_cannot_be_stored_inside_each_other():
+    first, second = TensorDict(), TensorDict()
+    for value in (lazy_stack([second, first]), [second, first]):
+        with pytest.raises(ValueError, match="inside itself"):
+            lazy_stack([first, second]).set("partner", value)
+    assert first.is_empty()
+
+
+def test_an_inference_tensor_stops_all_of_a_copy_into_a_module():
+    layer = torch.nn.Linear(3, 2)
+    layer.register_buffer("cache", inference_tensor())
+    weights = TensorDict.from_module(layer).apply(torch.ones_like).set("cache", torch.ones(2, 3))
+    before = layer.bias.clone()
+    with pytest.raises(RuntimeError, match="'cache'"):
+        weights.to_module(layer, inplace=True)
+    assert torch.equal(layer.bias, before)
+
+
 def test_leaves_that_overlap_change_each_element_once():
     frames = torch.arange(4.0)
     steps = TensorDict(obs=frames[:-1], next={"obs": frames[1:]}, batch_size=[3])

@@ -261,7 +261,7 @@ def _first_dim_only(item: Any, source: Size) -> Index | None:
     if type(item) is slice:
         item = _slice(item)
         if item is EVERYTHING:
-            return None
+            return Index((item,), source, source, range(ndim), (), False)
         return Index(
             (item,), source, Size((slice_length(item, length), *rest)), range(ndim), (0,), False
         )

@@ -16,7 +16,7 @@ from tensordict_core._torch_private import is_compiling
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 _NUMERIC_KINDS = "biufc"
-_PLAIN = (str, bytes, type(None))
+_PLAIN = {str, bytes, type(None), bool, int, float, list, tuple, np.ndarray}
 _DOUBLES = (torch.float64, torch.complex128)
 
 

@@ -96,7 +96,7 @@ class TensorDict(DenseTree):
             self._lock()
 
     def _plain_entries(self, source: dict[Any, Any], rows: int) -> dict[str, Any] | None:
-        """Return the entries for nested dictionaries of tensors that all fit as they are.
+        """Return the entries for nested dictionaries of tensors and levels that fit as they are.
 
         ``rows`` is the length of the only batch dimension, or else 0.
         """
@@ -120,7 +120,12 @@ class TensorDict(DenseTree):
                 level._device = device
                 level._names = self._names
                 level._locked = False
-            else:
+            elif not (
+                type(value) is TensorDict
+                and value._batch_size == size
+                and value._names == self._names
+                and (device is None or value._device == device)
+            ):
                 return None
         return entries
 

@@ -99,10 +99,12 @@ class DenseKeys(DenseRows):
                     pass
             elif self._set_tensor(key, item):
                 return self
-        if inplace and type(key) is str and key in self._data:
-            self._set_in_place(key, item, non_blocking, True)
-        else:
-            self._set_path(key_path(key), item, inplace, non_blocking)
+        if inplace:
+            parent, name = (self, key) if type(key) is str else self._parent_of(key)
+            if parent is not None and name in (parent._data or ()):
+                parent._set_in_place(name, item, non_blocking, True)
+                return self
+        self._set_path(key_path(key), item, inplace, non_blocking)
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -36,8 +36,10 @@ class DenseMerge(DenseKeys):
         ndim, plain = len(size), True
         rows = size[0] if ndim else None
         for key, value in source.items():
-            if type(key) is tuple and _is_plain_pair(key, value, source):
-                key, value = key[0], {key[1]: value}
+            if type(key) is tuple and _is_plain_path(key, value, source):
+                for part in key[:0:-1]:
+                    value = {part: value}
+                key = key[0]
             if type(key) is str and type(value) is Tensor:
                 try:
                     if (
@@ -117,11 +119,14 @@ def _holds_only_tensors(source: dict[Any, Any], depth: int) -> bool:
     return True
 
 
-def _is_plain_pair(key: tuple[Any, ...], value: Any, source: Mapping[Any, Any]) -> bool:
-    """Tell whether this is a tensor one level down, where ``source`` has nothing in its way."""
-    if len(key) != 2 or type(value) is not Tensor:
+def _is_plain_path(key: tuple[Any, ...], value: Any, source: Mapping[Any, Any]) -> bool:
+    """Tell whether this is a tensor under a flat key, where ``source`` has nothing in its way."""
+    if type(value) is not Tensor or not key or type(key[0]) is not str or key[0] in source:
         return False
-    return type(key[0]) is type(key[1]) is str and key[0] not in source
+    for end in range(1, len(key)):
+        if type(key[end]) is not str or (end > 1 and key[:end] in source):
+            return False
+    return True
 
 
 def _from_level(error: RuntimeError, key: str) -> Exception:

@@ -31,6 +31,7 @@ from tensordict_core._move import Move, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.pairs import copy_each
 from tensordict_core._node.protocol import Entry, Parts, Stub
+from tensordict_core._node.walks import levels
 from tensordict_core._ops.admission import starts_with
 from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
@@ -439,6 +440,8 @@ class LazyStackedTensorDict(StackBuilders):
         inner = self._member_size()
         # The rows of a tensor that fits the stack fit the members that are as it took them.
         plain = containers.dense if type(value) is Tensor else None
+        if plain is None:
+            _refuse_cycles(key, members, rows)
         entries = []
         for member, row in zip(members, rows, strict=True):
             if member._locked:
@@ -448,7 +451,6 @@ class LazyStackedTensorDict(StackBuilders):
                 or member._batch_size != inner
                 or member._device != self._device
             ):
-                member._refuse_cycle(key, value)
                 row = member._admit(key, row, BLOCKING)
             entries.append(row)
         for member, entry in zip(members, entries, strict=True):
@@ -532,6 +534,15 @@ class LazyStackedTensorDict(StackBuilders):
         pairs = zip(members, rows, strict=False)
         grows = len(rows) > len(members) and all(a._batch_size == b._batch_size for a, b in pairs)
         self._hold([*members, *rows[len(members) :]] if grows else rows)
+
+
+def _refuse_cycles(key: str, members: list[Any], rows: Sequence[Entry]) -> None:
+    """Raise if any of the rows holds any of the members. Each row is walked once."""
+    held = {member._unwrapped() for member in members}
+    for row in rows:
+        for level in levels(row) if is_branch(row) else ():
+            if level._unwrapped() in held:
+                level._refuse_cycle(key, row)
 
 
 def _check_members(members: list[Any], strict_shape: bool) -> None:

@@ -592,7 +592,12 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         """Index a whole column, at a cost that follows the rows chosen and not those that exist."""
         if index.advanced:
             return self._picking(self._cells, index.positions())
-        if index.size.numel() == 1 and not index.size:
+        if len(index.size) <= 1 and all([type(item) is int for item in index.items]):
+            start = 0
+            for item, length in zip((*index.items, 0), self._batch_size):
+                start = start * length + item % max(length, 1)
+            return self._view(range(start, start + length)) if index.size else self._cell(start)
+        if not index.size:
             return self._cell(int(index.positions()))
         # Later moves tell a view from a copy by the strides, so the numbers keep theirs.
         layout = index.fn(torch.empty(self._batch_size, dtype=torch.long, device="meta"))

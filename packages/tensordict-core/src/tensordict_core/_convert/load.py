@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Size, Tensor
-from torch.nn import Parameter
 
 from tensordict_core._arguments import as_size
 from tensordict_core._convert.state import PER_ROW, SHARED
 from tensordict_core._errors import ExclusiveKeysError, batch_error, blame_path, locked_error
+from tensordict_core._index import whole
 from tensordict_core._jagged import leaf_shape
 from tensordict_core._kinds import class_of
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.protocol import Stub
+from tensordict_core._node.pairs import copy_each
+from tensordict_core._node.protocol import ORDINARY, Stub
 from tensordict_core._node.walks import walk
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import shortest_key
 
 Path = tuple[str, ...]
+# A level, the path of one of its tensors, that tensor or its stub, and the new values.
+_Copy = tuple[Any, Path, Any, Tensor]
 _OBJECT_CLASSES = ("NonTensorData", "MetaData")
 _LEGACY_KEYS = ("__batch_size", "__device")
 
@@ -37,7 +41,7 @@ class Saved:
 
 
 def load_state(
-    node: Node, state: Mapping[str, Any], strict: bool, assign: bool, is_flat: bool | None
+    node: Any, state: Mapping[str, Any], strict: bool, assign: bool, is_flat: bool | None
 ) -> None:
     """Write ``state`` into ``node``, or raise before anything has changed."""
     if not isinstance(state, Mapping):
@@ -45,9 +49,22 @@ def load_state(
     saved = _read(state, node, is_flat)
     if strict and not _same_keys(node, saved):
         _check_keys(node, saved)
-    _check_writes(node, saved, assign, ())
+    copies: list[_Copy] = []
+    _check_writes(node, saved, assign, (), copies)
+    others = partial(_write, node, saved, assign, ())
+
+    def fill(plan: Any) -> None:
+        for level, path, entry, value in copies:
+            try:
+                level._plan_entry(path[-1], whole(level._batch_size), value, plan, True)
+            except Exception as error:
+                blame_path(error, path, entry)
+                raise
+        others()
+
     with torch.no_grad():
-        _write(node, saved, assign, ())
+        if not copy_each([one[2] for one in copies], [one[3] for one in copies], False, others):
+            node._run_plan(fill, False, False)
 
 
 def _read(state: Mapping[str, Any], node: Any, is_flat: bool | None) -> Any:
@@ -173,31 +190,36 @@ def _shape(entry: Any) -> Size:
     return leaf_shape(entry) if isinstance(entry, Tensor) else Size(entry.shape)
 
 
-def _check_writes(node: Any, saved: Saved, assign: bool, above: Path) -> None:
+def _check_writes(node: Any, saved: Saved, assign: bool, above: Path, copies: list[_Copy]) -> None:
+    """Raise what writing would. A tensor for an entry that exists moves to ``copies``."""
     size = node._batch_size if saved.batch_size is None else saved.batch_size
     held, fits_as_before = node._outline(), size == node._batch_size and not assign
     for key, entry in held.items():
         if key not in saved.entries and _is_tensor(entry):
             _check_batch((*above, key), size, entry)
-    for key, value in saved.entries.items():
+    for key, value in list(saved.entries.items()):
         path, entry = (*above, key), held.get(key)
-        if fits_as_before and type(entry) is type(value) is Tensor and _same_shape(entry, value):
+        if fits_as_before and _same_shape(entry, value):
+            copies.append((node, path, entry, saved.entries.pop(key)))
             continue
         if entry is not None and is_branch(entry) != isinstance(value, Saved):
             if isinstance(value, Saved) and not value.entries and not _is_tensor(entry):
                 continue
             raise RuntimeError(f"{shortest_key(path)!r} is a leaf on one side only.")
         if is_branch(entry):
-            _check_writes(entry, value, assign, path)
+            _check_writes(entry, value, assign, path, copies)
         elif node.is_locked and (entry is None or (assign and _is_tensor(entry))):
             raise locked_error()
         elif isinstance(value, Tensor):
             _check_batch(path, size, value)
             if _is_tensor(entry) and not assign:
                 _check_fit(path, entry, value)
+                copies.append((node, path, entry, saved.entries.pop(key)))
 
 
-def _same_shape(first: Tensor, second: Tensor) -> bool:
+def _same_shape(first: Any, second: Any) -> bool:
+    if type(first) not in ORDINARY or type(second) not in ORDINARY:
+        return False
     return not (first.is_nested or second.is_nested) and first.shape == second.shape
 
 
@@ -245,13 +267,7 @@ def _write(node: Any, saved: Saved, assign: bool, above: Path) -> None:
 def _write_leaf(node: Any, path: Path, value: Any, assign: bool) -> None:
     copies = isinstance(value, Tensor) and not assign
     try:
-        if copies:
-            entry = node._describe(path[-1])
-            if type(entry) in (Tensor, Parameter):
-                entry.copy_(value)
-                return
-            value = value.clone() if entry is None else value
-        node.set(path[-1], value, inplace=node.is_locked or copies)
+        node.set(path[-1], value.clone() if copies else value, inplace=node.is_locked or copies)
     except Exception as error:
         blame_path(error, path, value)
         raise

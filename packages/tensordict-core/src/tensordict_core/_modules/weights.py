@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tensordict_core._dtensor import is_dtensor, local_part
-from tensordict_core._node.overlap import overlaps_itself
+from tensordict_core._node.overlap import has_addresses, overlaps_itself
 from tensordict_core._torch_private import UninitializedTensorMixin, in_transform
 
 
@@ -83,6 +83,8 @@ def obstacle_to_copy(old: object, new: Tensor) -> str | None:
         return f"the layout {old.layout}"
     if _is_dense(old) and overlaps_itself(old):
         return "an expanded tensor"
+    if has_addresses() and old.is_inference() and not torch.is_inference_mode_enabled():
+        return "an inference tensor"
     return None
 
 

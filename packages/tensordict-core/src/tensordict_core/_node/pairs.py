@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._index import Index
+from tensordict_core._index import EVERYTHING, Index
 from tensordict_core._node.overlap import are_apart, are_separate
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import any_replaced, take_any_write
@@ -24,7 +24,7 @@ from tensordict_core._torch_private import any_requires_grad, foreach, in_transf
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
 # Not a subclass's own, which only dress the view up, or repeat the checks made here.
-_view, _copy = Tensor.__getitem__, Tensor.copy_
+_view, _copy, _fill = Tensor.__getitem__, Tensor.copy_, Tensor.fill_
 _same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
 
 
@@ -112,7 +112,7 @@ def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) 
             if rows.advanced:
                 if len(writes) > 1 or not _can_scatter(targets, values, rows, is_number):
                     return False
-            elif rows.items:
+            elif rows.items and (len(rows.items) > 1 or rows.items[0] is not EVERYTHING):
                 item = rows.items[0] if len(rows.items) == 1 else rows.items
                 targets[start:] = map(_view, targets[start:], itertools.repeat(item))
         if not targets or not (rows.advanced or _can_copy(targets, values, is_number)):
@@ -133,15 +133,44 @@ def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) 
     return True
 
 
-def copy_each(targets: list[Any], values: Sequence[Any], non_blocking: bool) -> bool:
-    """Act as ``write_plainly`` on leaves that are paired already."""
+def copy_each(
+    targets: list[Any],
+    values: Sequence[Any],
+    non_blocking: bool,
+    first: Callable[[], object] = bool,
+) -> bool:
+    """Act as ``write_plainly`` on leaves that are paired already.
+
+    ``first`` runs between the checks and the copy.
+    """
     if is_dynamo_compiling() or not ORDINARY.issuperset(map(type, [*targets, *values])):
         return False
     try:
         if not _can_copy(targets, list(values), False):
             return False
-        _copy_each(targets, values, non_blocking)
     except RuntimeError:
+        return False
+    first()
+    try:
+        _copy_each(targets, values, non_blocking)
+    except RuntimeError:  # It refuses a nested tensor, or no tensor at all, at the start.
+        return False
+    return True
+
+
+def fill_each(targets: list[Any], number: Any) -> bool:
+    """Act as ``copy_each`` with one number, for leaves of one dtype."""
+    if type(number) not in NUMBERS or is_dynamo_compiling():
+        return False
+    try:
+        for leaf in targets:
+            if type(leaf) not in ORDINARY or leaf.dtype is not targets[0].dtype:
+                return False
+        if any_requires_grad(targets) or not take_any_write(targets):
+            return False
+        for leaf in targets:
+            _fill(leaf, number)  # If the number does not fit, the first leaf refuses it.
+    except (OverflowError, RuntimeError):
         return False
     return True
 

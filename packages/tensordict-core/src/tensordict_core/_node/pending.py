@@ -87,7 +87,12 @@ class PendingEntries(MutableMapping[str, Entry]):
         return entry
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._keys() else default
+        if is_dynamo_compiling() or self.complete is not None:
+            return self._all().get(key, default)
+        entry = self.made.get(key)
+        if entry is None:
+            return self[key] if key in self.parts else default
+        return entry
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys()

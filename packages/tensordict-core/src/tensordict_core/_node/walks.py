@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, PartPath, is_branch
 from tensordict_core._node.protocol import Entry, Parts
@@ -25,7 +27,7 @@ def walk(
     """Yield ``node`` and every entry below it, with its path. A level precedes its entries."""
     yield path, node
     for key, value in parts_of(node).items():
-        if is_branch(value):
+        if type(value) is not Tensor and is_branch(value):
             yield from walk(value, parts_of, (*path, key))
         else:
             yield (*path, key), value

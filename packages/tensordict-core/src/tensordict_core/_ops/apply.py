@@ -182,7 +182,8 @@ class Apply(Update):
         mine = self._parts() if self._stack_dim is None else self._dense_entries()
         fn, wrote = job.fn, False
         # A result that is shaped like its leaf, or has its rows, can be stored as it is.
-        is_checked = not (job.inplace or job.batch_size is not None or is_dynamo_compiling())
+        is_checked = job.batch_size is None and not is_dynamo_compiling()
+        in_place = job.inplace
         rows = size[0] if len(size) == 1 else 0
         is_direct = len(others) == 0 and not job.named and job.is_leaf is None
         calls = (
@@ -198,6 +199,7 @@ class Apply(Update):
                         and type(new) is Tensor
                         and (row_count(new) == rows if rows else _same_size(new, value))
                         and (device is None or new.device == device)
+                        and not (in_place and new is value)
                     ):
                         entries[key], wrote = new, True
                         continue
@@ -208,11 +210,12 @@ class Apply(Update):
                 if new is None:
                     continue
                 wrote = True
-                if job.inplace:
-                    if new is not value or (self._remote and not is_non_tensor(value)):
-                        entries[key] = self._as_source({key: new}, size)._get(key)
-                elif _is_level_like(new, result):
+                if in_place and new is value and (not self._remote or is_non_tensor(value)):
+                    continue
+                if _is_level_like(new, result):
                     entries[key] = new
+                elif in_place:
+                    entries[key] = self._as_source({key: new}, size)._get(key)
                 else:
                     entries[key] = result._admit(key, new, BLOCKING)
         except Exception as error:

@@ -20,7 +20,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._convert.attributes import targets_of
 from tensordict_core._index import whole
-from tensordict_core._node.walks import levels, walk
+from tensordict_core._node.walks import levels
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.indexing import Indexing
 from tensordict_core._ops.write_back import WriteBack
@@ -82,8 +82,13 @@ class Device(Indexing, WriteBack):
 
     def _leaf_outlines(self) -> list[Any]:
         """Return the tensors, with stubs for those that are remote."""
-        leaves = [entry for _, entry in walk(self) if not isinstance(entry, Device)]
-        return [leaf for leaf in leaves if leaf.dtype is not None]
+        found = []
+        for value in self._layout().values():
+            if type(value) is not Tensor and isinstance(value, Device):
+                found += value._leaf_outlines()
+            elif value.dtype is not None:
+                found.append(value)
+        return found
 
     def to(
         self,

@@ -6,6 +6,7 @@ blocks, one ``foreach`` kernel over the list of leaves, and a call per leaf.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
 from tensordict_core._node.overlap import (
     any_overlap,
+    are_apart,
     are_separate,
     has_addresses,
     independent,
@@ -116,33 +118,51 @@ def _compute_in_place(
     copies: list[tuple[Any, Any]] = []
     node._collect(leaves, copies)
     columns = [_column(node, operand, leaves) for operand in operands]
-    _run_checked(node, op, leaves, columns, options)
+    if _suits_foreach(leaves, columns, False) and _is_plain_write(op, leaves, columns, options):
+        _run(node, op, leaves, columns, options, None, True, True)
+    else:
+        _run_checked(node, op, leaves, columns, options)
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
 
 def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], options: Any) -> bool:
     """Tell quickly whether ordinary leaves are all taken or all refused, and share no memory."""
-    values = columns[0] if columns and type(columns[0]) is list else []
+    lists = [column for column in columns if type(column) is list]
+    values = lists[0] if len(lists) == 1 else [value for column in lists for value in column]
     tensors = leaves + values
     try:
-        if not needs_no_graph(tensors) or not all(map(Tensor.is_same_size, leaves, values)):
+        if not needs_no_graph(tensors) or not take_any_write(leaves):
             return False
-        if not are_separate(tensors) and (any_overlap(leaves) or overlapping(leaves, values)):
+        for column in lists:
+            if not all(map(Tensor.is_same_size, leaves, column)):
+                for shapes in {(value.shape, leaf.shape) for value, leaf in zip(column, leaves)}:
+                    check_broadcasts(*shapes)
+        if not are_separate(leaves) and any_overlap(leaves):
             return False
-        if not take_any_write(leaves):
+        if values and not are_apart(leaves, values):
             return False
-    except RuntimeError:  # There is a sparse or a nested tensor.
+    except RuntimeError:  # There is a sparse or a nested tensor, or one that does not fit.
         return False
     if not all([tensor.is_cpu for tensor in tensors]) and len({t.device for t in tensors}) > 1:
         return False
-    dtypes = [leaf.dtype for leaf in leaves]
-    if values and dtypes != [value.dtype for value in values]:
-        return False
-    # With one dtype, the first leaf is refused if any is.
-    if len(set(dtypes)) == 1:
+    return _accepts_dtypes(op, leaves, columns, options)
+
+
+def _accepts_dtypes(op: Kernel, leaves: list[Tensor], columns: list[Any], options: Any) -> bool:
+    """Tell whether no leaf will be refused for its dtypes after the first one has changed."""
+    dtypes = [[t.dtype for t in column] for column in (leaves, *columns) if type(column) is list]
+    if all([len(set(column)) <= 1 for column in dtypes]):
         return True
-    return _accepts_dtypes(op, list(dict(zip(dtypes, leaves)).values()), columns, options)
+    is_real = complex not in map(type, [*columns, *options.values()])
+    try:
+        for kinds, at in list(dict(zip(zip(*dtypes), itertools.count())).items())[1:]:
+            # With real numbers, what takes any dtype takes these.
+            if not (is_real and set(kinds) in _FULL_PRECISION):
+                op.one(*map(_sample, [leaves[at], *_row(columns, at)]), **options)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _run_checked(
@@ -420,16 +440,4 @@ def _run_fused(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str
             if at:
                 raise
             return False  # Nothing has changed, and the general way names the leaf.
-    return True
-
-
-def _accepts_dtypes(op: Kernel, runs: list[Tensor], columns: list[Any], options: Any) -> bool:
-    """Tell whether no run will be refused after an earlier one has changed."""
-    try:
-        for run in runs:
-            if run.dtype not in (torch.float32, torch.float64):
-                trial = run.new_ones(1)
-                op.one(trial, *[trial if type(c) is list else c for c in columns], **options)
-    except RuntimeError:
-        return False
     return True

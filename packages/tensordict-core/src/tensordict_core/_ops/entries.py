@@ -312,7 +312,7 @@ class Entries(Writes):
         source = containers.dense._of({}, size, None, None)
         for key, value in values.items():
             path = key_path(key)
-            if not isinstance(value, (Tensor, Node)):
+            if type(value) is not Tensor and not isinstance(value, (Tensor, Node)):
                 target = self._look_at(path)
                 if is_branch(target) and isinstance(value, Mapping):
                     value = target._as_source(value, size)
@@ -320,7 +320,10 @@ class Entries(Writes):
                     value = as_objects(value, size)
                 else:
                     value = without_rounding(value, target)
-            source._merge_path(path, value)
+            if len(path) == 1 and path[0] not in source._data:
+                source._set_path(path, value, False, False)
+            else:
+                source._merge_path(path, value)
         return source
 
 

@@ -249,7 +249,7 @@ class Indexing(Listing):
             spreads=spreads and extra > 0,
         )
         if not grown:
-            move.quick = lambda leaf: leaf.expand(*lengths[:extra], *leaf.shape)
+            move.quick = lambda leaf: leaf.expand(*lengths[:extra], *(-1,) * leaf.ndim)
         return self._rebatch(move)
 
     def _along(self, dim: int, item: Any) -> Self:

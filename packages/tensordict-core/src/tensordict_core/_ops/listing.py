@@ -13,7 +13,6 @@ from tensordict_core._convert.checkpointed import mapping_error
 from tensordict_core._errors import StackError
 from tensordict_core._kinds import class_of, default_is_leaf, is_non_tensor, is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.walks import walk
 from tensordict_core._ops.entries import Entries
 from tensordict_core._torch_private import distributed_checkpoint_asks
 from tensordict_keys import KEY_SEPARATOR, KeyPath, unravel_key_to_tuple
@@ -110,8 +109,9 @@ class Listing(Entries):
     @property
     def depth(self) -> int:
         """How many levels lie above the deepest leaf, not counting this one."""
-        keys = [key for key, _ in self._list(True, True, None, False, read=False)]
-        return max([len(key) - 1 for key in keys if type(key) is tuple], default=0)
+        paths: list[KeyPath] = []
+        _leaf_keys(self, (), paths)
+        return max(map(len, paths), default=1) - 1
 
     def is_empty(self) -> bool:
         """Tell whether there is no leaf at any level."""
@@ -135,7 +135,7 @@ class Listing(Entries):
     def _list(
         self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool, read: bool
     ) -> list[tuple[Any, Any]]:
-        """Return keys with their entries, or with stubs for costly leaves unless ``read``."""
+        """Return keys with their entries, or with stand-ins for costly leaves unless ``read``."""
         found: list[tuple[Any, Any]] = []
         if is_leaf is default_is_leaf:
             # TorchRL names this test to get tensors alone, which is what it means on PyPI.
@@ -145,7 +145,8 @@ class Listing(Entries):
             is_leaf = None
         _walk(self, (), nested, leaves_only, is_leaf, read, found)
         if sort:
-            found.sort(key=lambda item: KEY_SEPARATOR.join(unravel_key_to_tuple(item[0])))
+            join = KEY_SEPARATOR.join
+            found.sort(key=lambda item: join(item[0]) if type(item[0]) is tuple else item[0])
         return found
 
 
@@ -165,16 +166,15 @@ def _walk(
 ) -> None:
     if read and node._stack_dim is not None and getattr(is_leaf, "opens_stacks", False):
         entries = {str(at): member for at, member in node._parts().items()}
+    elif read:
+        entries = node._entries()
     else:
-        entries = node._entries() if read else node._outline()
+        entries = node._skeleton() if is_leaf is None else node._outline()
     for key, value in entries.items():
-        if is_leaf is not None:
-            leaf = is_leaf(class_of(value))
-        else:
-            leaf = type(value) is Tensor or not is_branch(value)
-        if nested and type(value) is not Tensor and is_branch(value):
+        is_level = type(value) is not Tensor and isinstance(value, Node) and not value._is_objects
+        if nested and is_level:
             _walk(value, (*prefix, key), nested, leaves_only, is_leaf, read, found)
-        if leaf or not leaves_only:
+        if not leaves_only or (not is_level if is_leaf is None else is_leaf(class_of(value))):
             found.append((prefix + (key,) if prefix else key, value))  # noqa: RUF005 (quicker)
 
 
@@ -200,12 +200,12 @@ def _leaf_keys(node: Node, prefix: KeyPath, found: list[Any]) -> None:
             _leaf_keys(value, prefix + (key,), found)  # noqa: RUF005
 
 
-def _leaf_count(node: Node) -> int:
+def _count(node: Node, leaves_only: bool) -> int:
     outline = node._data or node._skeleton()
     count = len(outline)
     for value in outline.values():
         if type(value) is not Tensor and (type(value) is type(node) or is_branch(value)):
-            count += _leaf_count(value) - 1
+            count += _count(value, leaves_only) - leaves_only
     return count
 
 
@@ -236,9 +236,10 @@ class Keys(KeysView[Any]):
         return iter(self._listed())
 
     def __len__(self) -> int:
-        if self._nested and not self._leaves_only and self._is_leaf is None:
-            return sum(1 for _ in walk(self._node, lambda level: level._skeleton())) - 1
-        return len(self._listed())
+        # list(keys) asks for this as well as for the keys.
+        if self._nested and self._is_leaf is None:
+            return _count(self._node, self._leaves_only)
+        return len(self._node._list(self._nested, self._leaves_only, self._is_leaf, False, False))
 
     def __contains__(self, key: object) -> bool:
         node = self._node
@@ -286,10 +287,6 @@ class LeafKeys(Keys):
             else:
                 found.append(key)
         return iter(found)
-
-    def __len__(self) -> int:
-        # list(keys) asks for this as well as for the keys.
-        return _leaf_count(self._node)
 
 
 def _found_with_warning(node: Listing, path: KeyPath) -> bool:

@@ -58,7 +58,9 @@ class Locking(Node):
             False
         """
         self._undo = None if self._locked else _unlock_again
-        self._lock()
+        # A dense level that is locked holds its children already.
+        if not (self._locked and self._data is not None and self._unwrapped() is self):
+            self._lock()
         return self
 
     def unlock_(self) -> Self:

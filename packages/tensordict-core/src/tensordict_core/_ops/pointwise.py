@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.pairs import fill_each
 from tensordict_core._ops.elementwise import Kernel, compute, compute_in_place, kernel
 from tensordict_core._ops.listing import Listing
 from tensordict_core._ops.pointwise_factories import (
@@ -34,8 +35,9 @@ def _tensor_for(leaf: Tensor, other: Any) -> Tensor:
 
 
 def _clamp(leaf: Tensor, low: Any, high: Any) -> Tensor:
-    leaf = leaf if low is None else leaf.clamp_min(low)
-    return leaf if high is None else leaf.clamp_max(high)
+    if isinstance(low, Tensor) == isinstance(high, Tensor):
+        return leaf.clamp(low, high)
+    return leaf.clamp_min(low).clamp_max(high)
 
 
 def _mul_each_(leaves: list[Tensor], other: Any) -> None:
@@ -216,7 +218,11 @@ class Pointwise(Listing):
         """
         if min is None and max is None:
             raise RuntimeError("clamp needs at least one of min and max.")
-        return self._computed(Kernel(_clamp), min, max)._into(out)
+        if min is None or max is None:
+            result = self.clamp_max(max) if min is None else self.clamp_min(min)
+        else:
+            result = self._computed(Kernel(_clamp), min, max)
+        return result._into(out)
 
     def fill_(self, key: NestedKey, value: Any) -> Self:
         """Fill a tensor, or every tensor of a nested level, and return this container.
@@ -229,15 +235,20 @@ class Pointwise(Listing):
             KeyError: If the key is missing.
         """
         path = key_path(key)
+        if self._data and len(path) == 1 and fill_each([self._get(path[0])], value):
+            return self
         entry = self._require_outline(path)
         if is_branch(entry):
             compute_in_place(entry, _FILL_, (value,), {})
             return self
-        holders = [h for h in self._holders_of(path) if not h.is_non_tensor(path[-1])]
+        holders = self._holders_of(path)
+        if fill_each([holder._data and holder._data[path[-1]] for holder in holders], value):
+            return self
 
         def fill(plan: Plan) -> None:
             for holder in holders:
-                holder._plan_entry(path[-1], whole(holder._batch_size), value, plan, False)
+                if not holder.is_non_tensor(path[-1]):
+                    holder._plan_entry(path[-1], whole(holder._batch_size), value, plan, False)
 
         self._run_plan(fill, False, False)
         return self

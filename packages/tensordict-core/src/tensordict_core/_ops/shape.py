@@ -32,10 +32,12 @@ class Shape(Indexing, WriteBack):
 
     def _reshaped(self, size: Size, copy_if_needed: bool = True) -> Self:
         ndim, lengths = len(self._batch_size), tuple(size)
-        method = torch.reshape if copy_if_needed else Tensor.view
+        method = Tensor.reshape if copy_if_needed else Tensor.view
 
         def reshape(leaf: Tensor) -> Tensor:
-            return method(leaf, lengths + tuple(leaf.shape)[ndim:])
+            shape = lengths + tuple(leaf.shape)[ndim:]
+            # torch reads sizes sooner one by one than as a tuple.
+            return method(leaf, *shape) if shape else method(leaf, shape)
 
         move = Move(reshape, ndim, size, [None] * len(size))
         if ndim == 1 and len(lengths) > 0:
@@ -174,6 +176,8 @@ class Shape(Indexing, WriteBack):
             [*range(at), None, *range(at, ndim)],
             spreads=True,
         )
+        if not at:
+            move.quick = lambda leaf: leaf[None]  # It parses no argument.
         return self._viewed(move, lambda td: td.squeeze(at))
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:

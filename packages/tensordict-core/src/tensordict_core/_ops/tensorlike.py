@@ -51,11 +51,14 @@ class TensorLike(Device, Apply):
         """Set ``requires_grad`` on every tensor. An integer one raises ``RuntimeError``."""
         if requires_grad:
             self._check_holds_tensors("requires_grad_()")
-        # Tried on an alias first, so that a refusal changes no leaf.
-        self._map(
-            lambda leaf: (leaf.detach() if leaf.is_leaf else leaf).requires_grad_(requires_grad)
-        )
-        self._map(lambda leaf: leaf.requires_grad_(requires_grad))
+        leaves = [leaf for leaf in self._leaves() if leaf.requires_grad != requires_grad]
+        if not all([t.is_leaf and t.is_floating_point() and not t.is_inference() for t in leaves]):
+            # Tried on an alias first, so that a refusal changes no leaf.
+            self._map(
+                lambda leaf: (leaf.detach() if leaf.is_leaf else leaf).requires_grad_(requires_grad)
+            )
+        for leaf in leaves:
+            leaf.requires_grad_(requires_grad)
         return self
 
     @property
@@ -89,7 +92,8 @@ class TensorLike(Device, Apply):
         def rehearse(leaf: Tensor, new: Tensor | None = None) -> None:
             if new is not None:
                 setattr(leaf.detach().requires_grad_(leaf.requires_grad), attribute, new)
-            pairs.append((leaf, new))
+            # The source may be another of these leaves, whose data is about to change.
+            pairs.append((leaf, new.data if attribute == "data" and new is not None else new))
 
         self.apply(rehearse, *values, **options)
         for leaf, new in pairs:
@@ -184,6 +188,8 @@ class TensorLike(Device, Apply):
 
 
 def _elements(leaf: Any) -> int:
+    if type(leaf) is Tensor:
+        return leaf.numel()
     if not isinstance(leaf, Tensor):
         return Size(leaf.shape).numel()
     return jagged_parts(leaf)[0].numel() if leaf.layout is torch.jagged else leaf.numel()

@@ -175,8 +175,8 @@ def _aligned(child: Any, before: Size | None, change: Change) -> Any:
 
 
 def _first_tensor(child: Any) -> Tensor | None:
-    if type(child) is Tensor:
-        return child
+    if type(child) in ORDINARY:
+        return child  # type: ignore[no-any-return]
     if not isinstance(child, Node):
         return child if isinstance(child, Tensor) and shape_of(child) is not None else None
     for value in child._parts().values():

@@ -42,7 +42,7 @@ def over_elements(node: Any, fn: LeafFunction, levels: Sequence[Node] | None = N
     for key, values in _pooled(levels or [node]).items():
         try:
             first = values[0]
-            if type(first) is Tensor and len(values) == 1 and not first.is_nested:
+            if type(first) in ORDINARY and len(values) == 1 and not first.is_nested:
                 entries[key] = fn(first)
             elif (entry := _reduced_pool(values, fn)) is not None:
                 entries[key] = entry
