@@ -131,6 +131,50 @@ def test_no_write_is_lost_in_a_file_that_was_replaced(write, tmp_path):
         WHOLE_WRITES[write](old, TensorDict(a=torch.ones(2), batch_size=[2]))
 
 
+SHIFTS = {
+    "rows": lambda td, again: td.__setitem__(slice(1, None), again[:-1]),
+    "update_": lambda td, again: td[1:].update_(again[:-1]),
+    "set_": lambda td, again: td[1:].set_("a", again["a"][:-1]),
+    "set_at_": lambda td, again: td.set_at_("a", again["a"][:-1], slice(1, None)),
+    "picks": lambda td, again: td.__setitem__(torch.arange(1, len(td)), again[:-1]),
+    "lerp_": lambda td, again: td[1:].lerp_(again[:-1], 1.0),
+}
+
+
+@pytest.mark.parametrize("write", SHIFTS)
+@pytest.mark.parametrize(
+    ("store", "load"),
+    [("memmap", "load_memmap"), ("memmap", "load"), ("consolidate", "from_consolidated")],
+)
+def test_a_second_mapping_of_the_file_is_read_as_it_was(store, load, write, tmp_path):
+    ramp = torch.arange(5000.0)
+    td = getattr(TensorDict(a=ramp, batch_size=[5000]), store)(tmp_path / "data")
+    again = getattr(TensorDict, load)(tmp_path / "data")
+    SHIFTS[write](td, again)
+    assert torch.equal(td["a"][1:], ramp[:-1])
+
+
+def test_a_block_writes_back_into_a_locked_source_whole_or_not_at_all():
+    td = TensorDict(first=torch.zeros(2), last=torch.zeros(1).expand(2), batch_size=[2], lock=True)
+    with pytest.raises(RuntimeError, match="expanded"), td.to(torch.float64) as wide:
+        wide.add_(1)
+    assert td["first"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_large_items_are_stacked_straight_into_out(dim):
+    def item(n):
+        return TensorDict(x=torch.full((2, 5000), n), note=str(n), batch_size=[2])
+
+    out = torch.stack([item(0), item(1)], dim)
+    torch.stack(out.unbind(dim)[::-1], dim, out=out)
+    assert (out == torch.stack([item(1), item(0)], dim)).all()
+    torch.stack([item(2), item(3)], dim, out=out)
+    with pytest.raises(RuntimeError, match="exclusive"):
+        torch.stack([item(4), item(5).exclude("note")], dim, out=out)
+    assert (out == torch.stack([item(2), item(3)], dim)).all()
+
+
 def test_a_real_leaf_after_a_complex_one_stops_a_complex_operand():
     td = TensorDict(first=torch.zeros(2, dtype=torch.complex64), last=torch.zeros(2))
     for target in (td, td.consolidate()):

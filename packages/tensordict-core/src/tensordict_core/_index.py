@@ -95,6 +95,18 @@ class Index(Move):
             stride *= length
         return total
 
+    def run_of_rows(self) -> range | None:
+        """Act as ``positions`` without a tensor, if all the items are integers."""
+        start = 0
+        for item, length in zip(self.items, self.source):
+            if type(item) is not int:
+                return None
+            start = start * length + item % length
+        if len(self.items) + len(self.size) != self.ndim:
+            return None
+        count = self.size.numel()
+        return range(start * count, (start + 1) * count)
+
     def _dims_after_advanced(self) -> int:
         start, width = advanced_span(self.items)
         return len(self.size) - start - width

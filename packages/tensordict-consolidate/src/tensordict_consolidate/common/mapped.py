@@ -79,6 +79,8 @@ class MappedStorage(UntypedStorage):
 
     _origin: Origin | None = None
     _address = 0
+    # Core reads this: two mappings of one file overlap, though their addresses do not.
+    file_identity: Identity | None = None
     # That of the witness, when the file was last found in its place.
     _stamp: object = None
     # The tensor that was made over it, whose count of writes its views share.
@@ -426,4 +428,5 @@ def _tagged(storage: UntypedStorage, origin: Origin) -> UntypedStorage:
     storage.__class__ = MappedStorage
     assert isinstance(storage, MappedStorage)
     storage._origin, storage._address = origin, storage.data_ptr()
+    storage.file_identity = getattr(origin, "identity", None)
     return storage

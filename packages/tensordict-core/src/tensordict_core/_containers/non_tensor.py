@@ -592,11 +592,8 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         """Index a whole column, at a cost that follows the rows chosen and not those that exist."""
         if index.advanced:
             return self._picking(self._cells, index.positions())
-        if len(index.size) <= 1 and all([type(item) is int for item in index.items]):
-            start = 0
-            for item, length in zip((*index.items, 0), self._batch_size):
-                start = start * length + item % max(length, 1)
-            return self._view(range(start, start + length)) if index.size else self._cell(start)
+        if len(index.size) <= 1 and (run := index.run_of_rows()) is not None:
+            return self._view(run) if index.size else self._cell(run[0])
         if not index.size:
             return self._cell(int(index.positions()))
         # Later moves tell a view from a copy by the strides, so the numbers keep theirs.
@@ -643,8 +640,8 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _cells_at(self, index: Index) -> Sequence[int]:
         self._settle()
-        if not index.items and self._rows is None:
-            return range(len(self._cells))
+        if self._rows is None and (run := index.run_of_rows()) is not None:
+            return run
         run, item = self._run(), index.items[0] if len(index.items) == 1 else None
         if run is not None and type(item) is int:
             return [run[item]]

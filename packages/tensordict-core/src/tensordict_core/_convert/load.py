@@ -63,8 +63,17 @@ def load_state(
         others()
 
     with torch.no_grad():
-        if not copy_each([one[2] for one in copies], [one[3] for one in copies], False, others):
+        pairs = [pair for copy in copies for pair in _stored_pairs(*copy)]
+        if not copy_each([old for old, _ in pairs], [new for _, new in pairs], False, others):
             node._run_plan(fill, False, False)
+
+
+def _stored_pairs(level: Any, path: Path, entry: Any, value: Tensor) -> list[tuple[Any, Tensor]]:
+    """Pair an entry with its value, or what each member of a lazy stack holds with its rows."""
+    if level._stack_dim is None or type(entry) is not Stub or type(value) is not Tensor:
+        return [(entry, value)]
+    rows = value.unbind(level._stack_dim)
+    return [(member._describe(path[-1]), row) for member, row in zip(level._members(), rows)]
 
 
 def _read(state: Mapping[str, Any], node: Any, is_flat: bool | None) -> Any:
@@ -121,7 +130,9 @@ def _place(
         if end < 0 and (not is_flat or (end := name.find(".", start)) < 0):
             break
         key, start = name[start:end], end + 1
-        saved, node = saved.entries.setdefault(key, Saved()), _child(node, key)
+        if key not in saved.entries:
+            saved.entries[key] = Saved()
+        saved, node = saved.entries[key], _child(node, key)
         if not isinstance(saved, Saved):
             raise RuntimeError(f"The state dict has both {name!r} and a leaf above it.")
     return saved, node, name[start:]

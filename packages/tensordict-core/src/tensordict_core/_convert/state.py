@@ -99,7 +99,7 @@ def _is_borrowed(leaf: Tensor) -> bool:
     if type(storage) is UntypedStorage and storage.nbytes() <= leaf.nbytes:
         return False
     # Callers write to a module through its state dict.
-    return not isinstance(leaf, nn.Buffer)
+    return not (vars(leaf) and isinstance(leaf, nn.Buffer))
 
 
 def _copied(leaf: Tensor, copies: _Copies) -> Tensor:

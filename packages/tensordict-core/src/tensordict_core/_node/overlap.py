@@ -43,10 +43,19 @@ def are_separate(tensors: Sequence[Tensor]) -> bool:
         # A storage that can be resized owns its memory. One that is lent can lie anywhere.
         if all(map(_is_resizable, storages)):
             return all(map(_address, storages))
-        return _lie_apart(storages)
+        return len(_files(storages) - {None}) == len(storages) or _lie_apart(storages)
     if not all(map(Tensor.is_contiguous, tensors)):
         return False
     return _follow_each_other(list(map(Tensor.data_ptr, tensors)), [t.nbytes for t in tensors])
+
+
+def file_of(storage: UntypedStorage) -> object:
+    """Return what names the file that a storage maps. Two mappings share it, but no address."""
+    return getattr(storage, "file_identity", None)
+
+
+def _files(storages: Iterable[UntypedStorage]) -> set[object]:
+    return {getattr(storage, "file_identity", None) for storage in storages}
 
 
 def _lie_apart(storages: set[UntypedStorage]) -> bool:
@@ -64,8 +73,14 @@ def are_apart(targets: list[Tensor], values: list[Tensor]) -> bool:
     if all(map(_is_resizable, read)):
         if all(map(_address, read)) and read.isdisjoint(map(_storage, targets)):
             return True
-    elif read.isdisjoint(written := set(map(_storage, targets))) and _lie_apart(read | written):
-        return True
+    elif read.isdisjoint(written := set(map(_storage, targets))):
+        theirs, mine = _files(read), _files(written)
+        if (theirs & mine) - {None}:
+            return False
+        if None not in theirs | mine or _lie_apart(read | written):
+            return True
+    elif (_files(read - written) & _files(written)) - {None}:
+        return False
     if are_separate(targets + values):
         return True
     return not any(value.is_meta for value in values) and not overlapping(targets, values)
@@ -123,11 +138,21 @@ def overlapping(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[int
     extents = sorted(map(_extent, targets))
     starts = [start for start, _ in extents]
     reach = list(itertools.accumulate([stop for _, stop in extents], max))
+    written = set(map(_mapping, targets)) - {None}
+    files = _files(written)
     return [
         at
         for at, (start, stop) in enumerate(map(_extent, values))
-        if (before := bisect_left(starts, stop)) and reach[before - 1] > start
+        if ((before := bisect_left(starts, stop)) and reach[before - 1] > start)
+        or (files and (read := _mapping(values[at])) not in written and file_of(read) in files)
     ]
+
+
+def _mapping(leaf: Tensor) -> Any:
+    """Return the storage of a tensor that lies in a file, or else ``None``."""
+    if type(leaf) not in ORDINARY or leaf.layout is not torch.strided:
+        return None
+    return storage if file_of(storage := _storage(leaf)) else None
 
 
 def independent(targets: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:

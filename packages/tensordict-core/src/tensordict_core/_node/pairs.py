@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensordict_core._index import EVERYTHING, Index
-from tensordict_core._node.overlap import are_apart, are_separate
+from tensordict_core._node.overlap import are_apart, are_separate, file_of
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import any_replaced, take_any_write
 from tensordict_core._torch_private import any_requires_grad, foreach, in_transform, is_compiling
 
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
+_clone_each = foreach("clone")
 # Not a subclass's own, which only dress the view up, or repeat the checks made here.
 _view, _copy, _fill = Tensor.__getitem__, Tensor.copy_, Tensor.fill_
 _same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
@@ -84,8 +85,23 @@ def needs_no_graph(leaves: list[Tensor]) -> bool:
     return not (_is_grad_enabled() and any_requires_grad(*leaves))
 
 
-def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) -> bool:
-    """Write into some rows of each container: a container of their size, or a number."""
+def clone_each(leaves: list[Tensor]) -> Sequence[Tensor]:
+    """Return a copy of each ordinary tensor, from one list kernel if that may run."""
+    if _clone_each is not None and len(leaves) > 1 and needs_no_graph(leaves):
+        try:
+            return _clone_each(leaves)  # type: ignore[no-any-return]
+        except RuntimeError:  # It refuses a nested tensor.
+            pass
+    return list(map(torch.clone, leaves))
+
+
+def write_plainly(
+    writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool, exact: bool = False
+) -> bool:
+    """Write into some rows of each container: a container of their size, or a number.
+
+    With ``exact``, each source must have all the keys of its target.
+    """
     if is_dynamo_compiling():
         return False
     targets: list[Tensor] = []
@@ -98,7 +114,7 @@ def write_plainly(writes: Sequence[tuple[Any, Index, Any]], non_blocking: bool) 
             if not is_number and source._batch_size != rows.size:
                 return False
             other = node if is_number else source
-            if not pair_plain(node, other, targets, values, objects, False, not rows.items):
+            if not pair_plain(node, other, targets, values, objects, exact, not rows.items):
                 return False
             if is_number:
                 values[start:] = _scalars(source, targets[start:])
@@ -223,6 +239,8 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
         if read is written or not read.resizable():
             gap = read.data_ptr() - written.data_ptr()
             if -read.nbytes() < gap < written.nbytes() and not are_separate((target, value)):
+                return False
+            if read is not written and (file := file_of(read)) and file == file_of(written):
                 return False
         if target.is_inference() or any_replaced(written, (target,)):
             return False

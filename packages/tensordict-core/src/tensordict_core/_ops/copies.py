@@ -22,17 +22,15 @@ from tensordict_core._arguments import (
 from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import has_addresses
-from tensordict_core._node.pairs import needs_no_graph
+from tensordict_core._node.pairs import clone_each
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.device import Device
 from tensordict_core._ops.join import Join
 from tensordict_core._registry import containers
-from tensordict_core._torch_private import foreach, is_compiling
+from tensordict_core._torch_private import is_compiling
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
 from tensordict_keys import key_path, key_tree
-
-_clone_each = foreach("clone")
 
 
 class Copies(Join, Device, Apply):
@@ -66,14 +64,11 @@ class Copies(Join, Device, Apply):
     def _cloned(self, objects: Callable[[Any], Any]) -> Self:
         leaves: list[Tensor] = []
         copies: list[tuple[Any, Any]] = []
-        if _clone_each is not None and not self._remote and not is_compiling():
+        if not self._remote and not is_compiling():
             self._collect(leaves, copies)
-            if not copies and ORDINARY.issuperset(map(type, leaves)) and needs_no_graph(leaves):
-                try:
-                    # ``next`` takes the old leaf as a default that it never needs.
-                    return self._map(partial(next, iter(_clone_each(leaves))), NO_DEFAULT, objects)
-                except RuntimeError:  # There is no leaf, or one that the list kernel refuses.
-                    pass
+            if not copies and ORDINARY.issuperset(map(type, leaves)):
+                # ``next`` takes the old leaf as a default that it never needs.
+                return self._map(partial(next, iter(clone_each(leaves))), NO_DEFAULT, objects)
         return self._map(torch.clone, NO_DEFAULT, objects)
 
     def copy(self) -> Self:

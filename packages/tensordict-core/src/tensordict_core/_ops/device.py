@@ -20,7 +20,7 @@ from tensordict_core._arguments import (
 )
 from tensordict_core._convert.attributes import targets_of
 from tensordict_core._index import whole
-from tensordict_core._node.walks import levels
+from tensordict_core._node.kernels import is_branch
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.indexing import Indexing
 from tensordict_core._ops.write_back import WriteBack
@@ -275,8 +275,10 @@ class Device(Indexing, WriteBack):
         return self
 
     def _set_device(self, device: torch.device | None) -> None:
-        for level in levels(self):
-            level._device = device
+        self._device = device
+        for value in self._layout().values():
+            if type(value) is not Tensor and is_branch(value):
+                value._set_device(device)
 
     def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
         """Return the tensors in pinned memory. A consolidated container stays one block.

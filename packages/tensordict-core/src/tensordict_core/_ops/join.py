@@ -10,11 +10,12 @@ from torch import Size, Tensor
 from torch.compiler import is_compiling
 
 from tensordict_core._errors import ExclusiveKeysError, MixedKindsError, blame
-from tensordict_core._index import whole
+from tensordict_core._index import EVERYTHING, parse_index, whole
 from tensordict_core._jagged import cat_nested, leaf_shape
 from tensordict_core._kinds import class_of, is_tensor_class
 from tensordict_core._move import Names, batch_dim
 from tensordict_core._node.kernels import Node, check_container, is_branch
+from tensordict_core._node.pairs import write_plainly
 from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._ops.writes import Writes
 from tensordict_core._registry import containers
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _STACK, _CAT = torch.stack, torch.cat
+_LARGE_LEAF = 4096
 
 
 class Join(Writes):
@@ -137,6 +139,10 @@ class Join(Writes):
         size = items[0]._batch_size
         size = Size((*size[:dim], len(items), *size[dim:]))
         _check_out(self, size, "stacked")
+        if self._data and not is_compiling() and _has_large_leaves(items[0]):
+            rows = [parse_index((*[EVERYTHING] * dim, at), size) for at in range(len(items))]
+            if write_plainly([(self, *pair) for pair in zip(rows, items)], False, exact=True):
+                return self
         if self._stack_dim != dim:
             return items[0]._stack(items, dim, self._stack_dim is not None)._into(self)
         self._write(whole(size), containers.lazy(*items, stack_dim=dim), may_add=True)
@@ -276,6 +282,12 @@ def _check_out(out: Node, size: Size, result: str) -> None:
         raise RuntimeError(
             f"out.batch_size and {result} batch size must match, got {out._batch_size} and {size}."
         )
+
+
+def _has_large_leaves(item: Any) -> bool:
+    """Tell whether copying each leaf to its place costs less than stacking them first."""
+    leaves = item._leaves() if item._data else ()
+    return sum([leaf.numel() for leaf in leaves]) > _LARGE_LEAF * len(leaves)
 
 
 def _check_kinds(values: list[Any]) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._node.walks import counterparts
 from tensordict_core._ops.locking import Locking
@@ -37,10 +38,26 @@ class WriteBack(Locking):
 
 
 def _store_changes(target: Any, result: Any, cast: bool) -> None:
+    """Copy into the levels that are locked, all or none, and rebind the entries of the others."""
+    changes = list(_changes(target, result, cast))
+
+    def copy(plan: Any) -> None:
+        for level, key, new in changes:
+            if level._locked:
+                level._plan_entry(key, whole(level._batch_size), new, plan, True)
+
+    if any([level._locked for level, _, _ in changes]):
+        target._run_plan(copy, True, False)
+    for level, key, new in changes:
+        if not level._locked:
+            level._set_path((key,), new, False, False)
+
+
+def _changes(target: Any, result: Any, cast: bool) -> Iterator[tuple[Any, str, Any]]:
     for key, new in counterparts(target, result).items():
         old = target._members()[key] if type(key) is int else target._get(key)
         if is_branch(old) and is_branch(new):
-            _store_changes(old, new, cast)
+            yield from _changes(old, new, cast)
             continue
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             if _is_unchanged(old, new, cast):
@@ -48,7 +65,7 @@ def _store_changes(target: Any, result: Any, cast: bool) -> None:
             new = new.to(old.device, old.dtype) if cast else new
         elif getattr(old, "_is_objects", False) and old._holds_the_same(new):
             continue
-        target._set_path((key,), new, target._locked, False)
+        yield target, key, new
 
 
 def _is_unchanged(old: Tensor, new: Tensor, cast: bool) -> bool:
