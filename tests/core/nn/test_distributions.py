@@ -60,6 +60,23 @@ def test_truncated_samples_stay_inside_and_have_finite_gradients(a, b):
     assert torch.stack(torch.autograd.grad(samples.mean(), (loc, scale))).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("scale", "a", "b", "mean", "variance"),
+    [
+        (1e4, -1.0, 2.0, 0.5, 0.75),
+        (1e3, 3.0, 4.0, 3.5, 1 / 12),
+        (1.0, 20.0, 21.0, 20.04975, 0.002463),
+        (0.01, 1.0, math.inf, 1.0001, 1e-8),
+        (2.0, -math.inf, math.inf, 0.0, 4.0),
+    ],
+)
+def test_truncated_moments_hold_in_float32_where_their_terms_cancel(scale, a, b, mean, variance):
+    loc = torch.zeros((), requires_grad=True)
+    dist = TruncatedNormal(loc, scale, a, b)
+    assert [dist.mean.item(), dist.variance.item()] == pytest.approx([mean, variance], rel=1e-3)
+    assert torch.autograd.grad(dist.mean + dist.variance, loc)[0].isfinite()
+
+
 def test_truncated_normal_refuses_what_lies_outside():
     with pytest.raises(ValueError, match="truncation range"):
         TruncatedNormal(0.0, 1.0, 1.0, 1.0)

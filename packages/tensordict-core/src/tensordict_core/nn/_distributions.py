@@ -19,6 +19,8 @@ _LOG_SQRT_TWO_PI = math.log(2 * math.pi) / 2
 _SMALLEST_SCALE = 1e-6
 # Stands for an infinite bound, in standard deviations. Infinity itself makes gradients NaN.
 _FAR = 1e6
+# This many deviations from its peak, a normal density is too small to count, even in float64.
+_REACH = 9.0
 
 
 class Delta(Distribution):
@@ -211,16 +213,15 @@ class TruncatedNormal(Distribution):
         log_density: Tensor = -standard.square() / 2 - _LOG_SQRT_TWO_PI - self._log_mass
         return log_density
 
-    def _edge_terms(self) -> tuple[Tensor, Tensor]:
-        """Return what the two bounds add to the first and second standard moments."""
-        at_a, at_b = self._log_density(self.a).exp(), self._log_density(self.b).exp()
-        return at_a - at_b, self.a * at_a - self.b * at_b
-
     @property
     def mean(self) -> Tensor:
         """The mean after the cut."""
-        mean: Tensor = self.loc + self.scale * self._edge_terms()[0]
-        return mean
+        # Written so that no two densities, or logarithms of them, are taken from each other.
+        left, right = self._left, self._right
+        hazard = math.sqrt(2 / math.pi) / torch.special.erfcx(-right.clamp_max(_REACH) / 2**0.5)
+        shift = -hazard * ((right - left) * (right + left) / 2).expm1() / self._log_ratio.expm1()
+        mean = self.loc + self.scale * torch.where(self._mirrored, -shift, shift)
+        return torch.clamp(mean, self._low, self._high)
 
     @property
     def mode(self) -> Tensor:
@@ -235,12 +236,21 @@ class TruncatedNormal(Distribution):
     @property
     def variance(self) -> Tensor:
         """The variance after the cut."""
-        first, second = self._edge_terms()
-        return torch.square(self.scale) * (1 + second - first.square())
+        # By tanh-sinh quadrature: in a narrow interval or a far tail, the formula's terms cancel.
+        start = self._left.maximum(-(self._right.clamp_max(0).square() + _REACH**2).sqrt())
+        stop = self._right.clamp_max(_REACH)
+        middle, half = (start + stop)[..., None] / 2, (stop - start)[..., None] / 2
+        steps = torch.linspace(-2.8, 2.8, 129, dtype=half.dtype, device=half.device)
+        angles = math.pi / 2 * steps.sinh()
+        offsets, weights = half * angles.tanh(), steps.cosh() / angles.cosh().square()
+        shares = (weights.log() - offsets * (middle + offsets / 2)).softmax(-1)
+        deviations = offsets - (shares * offsets).sum(-1, keepdim=True)
+        return torch.square(self.scale) * (shares * deviations.square()).sum(-1)
 
     def entropy(self) -> Tensor:
         """Return the differential entropy, in nats."""
-        standard = _LOG_SQRT_TWO_PI + self._log_mass + (1 + self._edge_terms()[1]) / 2
+        at_a, at_b = self._log_density(self.a).exp(), self._log_density(self.b).exp()
+        standard = _LOG_SQRT_TWO_PI + self._log_mass + (1 + self.a * at_a - self.b * at_b) / 2
         return torch.log(self.scale).add(standard)
 
     def _standardised(self, value: Tensor) -> Tensor:
