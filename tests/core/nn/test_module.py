@@ -218,6 +218,13 @@ def test_a_selection_hides_outputs_until_it_is_reset(make):
     assert module.reset_out_keys()(data())["m", "y"].tolist() == [3, 3]
 
 
+def test_a_selection_keeps_the_level_that_holds_an_input_or_a_selected_key():
+    reads_it = TensorDictModule(lambda x: ({"x": x}, x + 1), [("n", "x")], ["n", "y"])
+    assert reads_it.select_out_keys("y")(TensorDict(n={"x": 1}))["n", "x"] == 1
+    fills_it = TensorDictModule(lambda x: ({"x": x}, x + 1), "x", ["n", ("n", "y")])
+    assert fills_it.select_out_keys(("n", "y"))(TensorDict(x=1))["n", "y"] == 2
+
+
 def test_a_wrapper_follows_its_module():
     inner = TensorDictModule(nn.Linear(2, 3), "a", "x")
     wrapper = TensorDictModuleWrapper(inner)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from tensordict_core import TensorCollection, TensorDict, TensorDictBase
-from tensordict_core.nn._keys import shortest_keys
+from tensordict_core.nn._keys import contains_key, shortest_keys
 from tensordict_core.nn._pickling import restore_module, to_pickle
 from tensordict_keys import NestedKey, is_key, key_path, unravel_key
 
@@ -182,7 +182,8 @@ def _drop_unselected(module: Any, args: object, result: Any) -> None:
         return
     kept = shortest_keys([*module.out_keys, *module.in_keys])
     for key in shortest_keys(module.out_keys_source):
-        if key not in kept and result.pop(key, None) is not None:
+        is_needed = key in kept or any(isinstance(k, tuple) and contains_key(key, k) for k in kept)
+        if not is_needed and result.pop(key, None) is not None:
             path = key_path(key)[:-1]
             while path and not result.get(path).keys():
                 result.del_(path)
