@@ -423,12 +423,16 @@ def test_a_frame_becomes_a_copy_with_one_value_for_each_row():
         from_pandas(frame, nulls="raise")
 
 
+YEAR = pd.Period("2020", freq="Y")
+
+
 @pytest.mark.parametrize(
     ("column", "filled"),
     [
         (pd.Categorical(["b", None, "a"]), [1, 0, 0]),
         (pd.Series(["b", float("nan"), "a"], dtype=object), ["b", None, "a"]),
         (pd.Series(["b", pd.NA, 1], dtype=object), ["b", None, 1]),
+        (pd.PeriodIndex(["2020", None, "2020"], freq="Y"), [YEAR, None, YEAR]),
     ],
 )
 def test_what_pandas_calls_missing_is_a_null(column, filled):

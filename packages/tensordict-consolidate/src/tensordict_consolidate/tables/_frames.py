@@ -85,4 +85,4 @@ def _column(series: Any, reader: Reader) -> Any:
         return _column(pd.Series(np.asarray(series)), reader)
     # Periods and intervals come as the integers and the pairs that they are stored as.
     is_foreign = isinstance(array.type, pa.ExtensionType)
-    return series.tolist() if is_foreign else array
+    return _column(series.astype(object), reader) if is_foreign else array
