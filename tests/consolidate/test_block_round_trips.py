@@ -200,12 +200,20 @@ def test_every_dtype_of_torch_keeps_its_bytes():
         torch.Size([2]),
         [torch.float16, torch.device("cpu"), grid(2, 2)],
         [np.arange(3, dtype=">i2"), np.array(["ab", "c"]), np.float32(2)],
+        [np.str_(""), np.bytes_(b""), np.void(b"")],
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_a_value_keeps_its_type_without_pickle(value):
     text = json.dumps(encode_value(value), allow_nan=False)
     assert repr(decode_value(json.loads(text), "text")) == repr(value)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_array_that_would_not_come_back_is_refused_by_its_key():
+    for array in (torch.nested.nested_tensor([grid(1), grid(2)]), np.zeros(2, "V0")):
+        with pytest.raises(stored.UnstorableError, match="'k'"):
+            encode_value([array], ("k",))
 
 
 def test_other_values_need_pickle_on_both_sides():

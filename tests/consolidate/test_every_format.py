@@ -4,6 +4,7 @@ import csv
 import io
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -139,6 +140,12 @@ def test_each_kind_of_entry_fares_as_the_manual_says(name, kind, tmp_path, reque
     found = [outcome(trip, make(), tmp_path / f"data{at}") for at, make in enumerate(KINDS[kind])]
     assert max(found, key=OUTCOMES.index) == manual_table()[row][kind], found
     assert row in TEXT or "differs" not in found
+
+
+@pytest.mark.parametrize("name", ["consolidate", "save", "to_safetensors", "to_h5", "bytes"])
+def test_an_empty_numpy_string_is_read_back(name, tmp_path):
+    data = holding(words=NonTensorStack(*np.array(["a", ""])))
+    assert outcome(TRIPS[name][1], data, tmp_path / "data") == "yes"
 
 
 def test_every_format_is_in_the_manual_and_is_tried():

@@ -49,7 +49,7 @@ def _array_parts(array: Any) -> list[Any]:
         return ["records", list(array.shape), fields]
     if array.dtype.kind == "O":
         return ["objects", list(array.shape), array.reshape(-1).tolist()]
-    if array.dtype.kind not in _ARRAY_KINDS:
+    if array.dtype.kind not in _ARRAY_KINDS or (array.shape and not array.itemsize):
         raise LookupError
     return [array.dtype.str, list(array.shape), _text(array.tobytes())]
 
@@ -62,7 +62,9 @@ def _array(parts: list[Any]) -> Any:
         return _records(shape, text)
     if name[1] not in _ARRAY_KINDS or "," in name or len(shape) > MAX_DIMS or -1 in shape:
         raise ValueError("not a plain array")
-    return np.frombuffer(_data(text), np.dtype(name)).reshape(shape).copy()
+    if not (dtype := np.dtype(name)).itemsize and not shape:  # Such as an empty ``np.str_``.
+        return np.zeros((), dtype)
+    return np.frombuffer(_data(text), dtype).reshape(shape).copy()
 
 
 def _records(shape: list[int], fields: dict[str, Any]) -> Any:
@@ -75,6 +77,8 @@ def _records(shape: list[int], fields: dict[str, Any]) -> Any:
 
 
 def _tensor_parts(tensor: torch.Tensor) -> list[Any]:
+    if tensor.is_nested:
+        raise LookupError
     check_storable(tensor, ())
     return [str(tensor.dtype), list(tensor.shape), _text(byte_view(tensor))]
 
