@@ -187,3 +187,9 @@ def test_a_mapped_tensordict_compiles(tmp_path):
         lambda td: td["x"][1:].reshape(-1) * 2, backend="eager", fullgraph=True
     )
     assert torch.equal(compiled(td), GRID[1:4].reshape(-1) * 2)
+
+
+def test_reopening_a_file_refuses_an_unknown_argument(tmp_path):
+    Mapped.zeros(2, filename=tmp_path / "x")
+    with pytest.raises(TypeError, match="dtpye"):
+        Mapped.empty(2, filename=tmp_path / "x", existsok=True, dtpye=torch.int8)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tensordict_consolidate.block.capture import Leaves, capture, check_sources
-from tensordict_consolidate.block.filling import new_block, wait_for
+from tensordict_consolidate.block.filling import new_block
 from tensordict_consolidate.block.inplace import check_inplace
 from tensordict_consolidate.block.layout import Description
 from tensordict_consolidate.block.memory import BackingFile, map_block
 from tensordict_consolidate.block.packed import PackedBlock, packed_block, taken_apart
 from tensordict_consolidate.common.dtypes import CPU, byte_view
 from tensordict_consolidate.common.files import PathLike, identity_of, local_path
-from tensordict_consolidate.common.future import in_background
+from tensordict_consolidate.common.future import in_background, wait_for_devices
 from tensordict_consolidate.formats.consolidated import column_cells, reader_of
 from tensordict_consolidate.formats.trailer import Trailer
 from tensordict_consolidate.formats.writing import exchange_trailer, writing
@@ -69,7 +69,7 @@ def consolidate(td: TensorCollection, filename: PathLike | None, **arguments: An
     job = partial(_pack, td, description, leaves, device, trailer, options)
     if not options.in_background:
         return job()
-    wait_for({leaf.device for leaf in leaves})
+    wait_for_devices(leaves)
     return in_background(torch.inference_mode(torch.is_inference_mode_enabled())(job))
 
 

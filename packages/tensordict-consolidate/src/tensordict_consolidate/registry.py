@@ -23,14 +23,13 @@ from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
 from tensordict_consolidate.formats.consolidated import open_block, read_stored, verify_data
 from tensordict_consolidate.formats.safetensors import is_index, open_safetensors, write_safetensors
+from tensordict_consolidate.formats.targets import is_hdf5
 from tensordict_consolidate.formats.writing import write_consolidated
 from tensordict_consolidate.memmap import convert_to_memmap, open_memmap
 from tensordict_consolidate.persistent import describe_arrays, file_class, open_arrays, write_arrays
 
 # What a file says about its entries, beside their values: by key, then by name.
 Attributes: TypeAlias = Mapping[KeyPath, Mapping[str, Any]]
-
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Request(NamedTuple):
@@ -124,7 +123,7 @@ def _open_safetensors(request: Request) -> Opened:
 
 
 def _write_safetensors(td: Any, path: str, *, progress: Progress, attributes: Any = None) -> None:
-    write_safetensors(td, path, metadata=attributes and attributes[()], progress=progress)
+    write_safetensors(td, path, attributes and attributes[()], progress)
 
 
 def _open_checkpoint(request: Request) -> Opened:
@@ -138,8 +137,7 @@ def _verify_checkpoint(request: Request, progress: Progress) -> None:
 
 
 def _is_hdf5(request: Request) -> bool:
-    # A block of the user's may come first, of 512 bytes or a power of 2 more.
-    return any(request.has(_HDF5_SIGNATURE, start) for start in (0, *(512 << n for n in range(20))))
+    return request.source is not None and is_hdf5(request.source.read_at)
 
 
 def _is_zarr(request: Request) -> bool:

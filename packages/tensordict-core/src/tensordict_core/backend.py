@@ -49,6 +49,7 @@ from tensordict_core._node.tree import (
     restore_class,
     split,
 )
+from tensordict_core._node.walks import levels
 from tensordict_core._pickle.leaves import bytes_to_pickle
 from tensordict_core._pickle.trees import is_torch_save, name_of_class
 from tensordict_core._registry import find_class
@@ -118,6 +119,7 @@ __all__ = [
     "is_dtensor",
     "is_torch_save",
     "leaf_shape",
+    "levels",
     "local_part",
     "moved_names",
     "name_of_class",

@@ -10,10 +10,11 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.block.cache import recall, remember
-from tensordict_consolidate.block.layout import LEVEL, Description, Form, Frame, Layout, Tree, plan
+from tensordict_consolidate.block.layout import LEVEL, Description, Frame, Layout, Tree, plan
 from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
 from tensordict_consolidate.common.dtypes import DTYPES, check_storable
 from tensordict_consolidate.common.errors import UnstorableError, show_key
+from tensordict_consolidate.common.ragged import Form
 from tensordict_consolidate.common.streaming import Source, unread_entries
 from tensordict_core import LazyStackedTensorDict, TensorDict, UnbatchedTensor
 from tensordict_core.backend import Kind, Node, is_dense_tensor, split

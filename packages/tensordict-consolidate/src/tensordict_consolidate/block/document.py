@@ -27,7 +27,12 @@ from tensordict_consolidate.common.errors import (
     brief,
     show_key,
 )
-from tensordict_consolidate.common.ragged import common_shape, jagged_shape
+from tensordict_consolidate.common.ragged import (
+    common_shape,
+    jagged_shape,
+    nested_rows,
+    stack_level,
+)
 from tensordict_consolidate.common.values import decode_values, encode_values
 from tensordict_core.backend import Kind, class_name
 
@@ -197,19 +202,11 @@ def _shape_of(
         if any(member.kind not in (LEVEL, Kind.LAZY) for member in parts.values()):
             raise checks.malformed(source, path, "its members are not tensordicts")
         sizes = [_shape_of(m, layout, frames, source, (*path, at)) or () for at, m in parts.items()]
-        (dim, name), inner = detail, common_shape(sizes) if sizes else size
-        if len(set(map(len, sizes))) > 1:
-            raise checks.malformed(source, path, "its members differ in their batch dimensions")
-        if type(dim) is not int or not 0 <= dim <= len(inner) or not isinstance(name, str | None):
-            raise checks.malformed(source, path, f"bad stack dimension and name {brief(detail)}")
-        return [*inner[:dim], len(parts), *inner[dim:]]
+        return stack_level(sizes, detail[0], detail[1], source, path, size).batch_size
     elif kind == Kind.JAGGED:
         return jagged_shape([layout.place(p)[0][:2] for p in parts.values()], detail, source, path)
     elif kind == Kind.NESTED:
-        rows = [checks.read_shape(list(s) if type(s) is tuple else s, source, path) for s in detail]
-        flat = layout.place(parts["values"])[0].shape
-        if len(set(map(len, rows))) > 1 or flat != (sum(map(Size.numel, rows)),):
-            raise checks.malformed(source, path, "the shapes of its rows do not add up to its data")
+        rows = nested_rows(detail, layout.place(parts["values"])[0].shape, source, path)
         return [len(rows), *common_shape(rows)]
     return None if kind == Kind.UNBATCHED else size
 
@@ -226,10 +223,10 @@ def read_objects(head: Head, records: Any, source: object, read: ReadObjects) ->
         raise checks.malformed(source, (), "it does not have one record for each non-tensor entry")
     objects = []
     for record, (path, entry) in zip(records, layout.objects):
-        cells, size = read(record, source, path), frames[entry.frame].batch_size
-        if len(cells) != (size.numel() if entry.kind == Kind.COLUMN else 1):
-            raise checks.malformed(source, path, f"its values do not fit its rows, {list(size)}")
-        objects.append(cells)
+        objects.append(cells := read(record, source, path))
+        checks.check_cell_count(
+            len(cells), entry.kind, frames[entry.frame].batch_size, source, path
+        )
     return Description(layout, frames, objects)
 
 

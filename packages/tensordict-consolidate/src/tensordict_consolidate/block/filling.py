@@ -15,7 +15,7 @@ from tensordict_consolidate.block.capture import Leaves
 from tensordict_consolidate.block.layout import Layout, Slab
 from tensordict_consolidate.block.memory import allocate
 from tensordict_consolidate.block.views import Views
-from tensordict_consolidate.common.future import run_jobs
+from tensordict_consolidate.common.future import run_jobs, wait_for_devices
 from tensordict_core.backend import no_subclass_dispatch
 
 T = TypeVar("T")
@@ -96,18 +96,10 @@ def new_block(
         return block
     shares = split_evenly(copies, [target.nbytes for _, target, _ in copies], threads)
     # Other threads queue their work on the default stream, which need not be the caller's.
-    devices = {block.device, *(tensor.device for tensor in leaves)}
-    wait_for(devices)
+    wait_for_devices([block, *leaves])
     run_jobs([functools.partial(run, share) for share in shares], threads)
-    wait_for(devices)
+    wait_for_devices([block, *leaves])
     return block
-
-
-def wait_for(devices: set[torch.device]) -> None:
-    """Wait until the accelerators among ``devices`` have done all their work."""
-    for device in devices:
-        if device.type not in ("cpu", "meta"):
-            torch.accelerator.synchronize(device)
 
 
 def _copies(views: Views, layout: Layout, leaves: Leaves, threads: int) -> Iterator[Copy]:

@@ -26,16 +26,15 @@ from tensordict_consolidate.common import checks
 from tensordict_consolidate.common.checksums import crc32
 from tensordict_consolidate.common.dtypes import ALIGNMENT, aligned
 from tensordict_consolidate.common.errors import KeyPath, brief
+from tensordict_consolidate.common.ragged import JAGGED_PARTS, Form
 from tensordict_core.backend import Kind, Names
 
 # What stored trees call ``Kind.DENSE``.
 LEVEL: Final = "level"
 PADDING: Final = [bytes(size) for size in range(ALIGNMENT)]
-JAGGED_PARTS: Final = ("values", "offsets", "lengths")
 
 # The position of a slab, or a list whose first item says what the others are.
 Tree: TypeAlias = Any
-Form: TypeAlias = tuple[torch.dtype, Size]
 
 _SEQUENCES = (list, tuple)
 _itemsize = operator.attrgetter("itemsize")

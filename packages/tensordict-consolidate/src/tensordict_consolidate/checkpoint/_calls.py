@@ -30,12 +30,12 @@ from tensordict_consolidate.checkpoint._parts import (
 from tensordict_consolidate.checkpoint._values import Decoder, Encoder
 from tensordict_consolidate.common.errors import FormatError, MetadataError, brief
 from tensordict_consolidate.common.files import PathLike, local_path
-from tensordict_consolidate.common.future import TensorDictFuture
+from tensordict_consolidate.common.future import TensorDictFuture, in_background
 
 RANDOM = "__random__"
 
 # The save that a process has going on in the background, by its id: a fork does not inherit it.
-_running: dict[int, futures.Future[None]] = {}
+_running: dict[int, TensorDictFuture[None]] = {}
 
 
 def save_checkpoint(
@@ -97,16 +97,14 @@ def _in_background(job: Callable[[], None], target: str) -> TensorDictFuture[Non
             logging.getLogger("tensordict").error("%s was not saved: %s", target, error)
             raise
 
-    pool = futures.ThreadPoolExecutor(1)
-    future = _running[os.getpid()] = pool.submit(run)
-    pool.shutdown(wait=False)
-    return TensorDictFuture([future], None)
+    future = _running[os.getpid()] = in_background(run)
+    return future
 
 
 def _wait_for_background() -> None:
     """Keep saves in their order, and no more than one snapshot in memory."""
     if (future := _running.get(os.getpid())) is not None:
-        futures.wait([future])
+        future._wait()
 
 
 def load_checkpoint(

@@ -77,7 +77,7 @@ def write_file(
         jobs = []
         for name, source in ordered.items():
             is_small = source.shape.numel() * source.dtype.itemsize < _PIECE_BYTES
-            for data in streaming.chunks_of(source if source.tensor is None else source.tensor):
+            for data in streaming.chunks_of(source):
                 if is_small:
                     file.write(copy := bytes(data))
                     sums[name] = crc32(copy, sums[name])
@@ -117,7 +117,7 @@ class CheckpointFile:
         if len(sums) != len(self.tensors) + 1 or sums[0] != _header_checksum(text, self.tensors):
             raise altered_metadata(self.name, ())
         self._unverified = dict(zip(sorted(self.tensors), sums[1:], strict=True))
-        self.structure = _versioned(text.encode(), self.name)
+        self.structure = checks.parse_versioned(text.encode(), VERSION, self.name)
 
     def verified(self, name: str, progress: streaming.Progress = None) -> Tensor:
         """Return a tensor, after comparing it with its checksum."""
@@ -140,14 +140,6 @@ def _has_marks(file: TensorFile) -> bool:
     return _STRUCTURE in file.metadata or CHECKSUMS in file.records
 
 
-def _versioned(text: bytes, source: str) -> dict[str, Any]:
-    document = checks.parse_json(text, source)
-    if type(document) is not dict:
-        raise MetadataError(source, "its metadata does not describe a checkpoint")
-    checks.check_version(document.get("version"), VERSION, source)
-    return document
-
-
 def is_checkpoint(path: str, source: Source | None) -> bool:
     """Tell whether a file, or a directory if there is no ``source``, is a checkpoint."""
     if source is None:
@@ -158,8 +150,7 @@ def is_checkpoint(path: str, source: Source | None) -> bool:
 def rank_files(folder: str) -> list[str]:
     """Return the names of the files of a sharded checkpoint, by rank."""
     with open_source(os.path.join(folder, MANIFEST)) as source:
-        checks.check_metadata_size(source.size, source.name)
-        names = _versioned(source.read_at(0, source.size), source.name).get("files")
+        names = checks.parse_versioned(source.read_metadata(), VERSION, source.name).get("files")
     if type(names) is not list or not names or not all(RANK_FILE.fullmatch(str(n)) for n in names):
         raise MetadataError(source.name, "it does not list the files of a checkpoint")
     return names

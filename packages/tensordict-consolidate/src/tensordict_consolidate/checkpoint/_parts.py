@@ -13,13 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tensordict_consolidate.common.errors import KeyPath, brief, show_key
-from tensordict_core.backend import (
-    Node,
-    Stub,
-    is_branch,
-    is_dense_tensor,
-    local_part,
-)
+from tensordict_core.backend import Node, Stub, is_branch, is_dense_tensor, local_part
 
 # For each piece of memory that a load will fill: the first key that leads to it, and its new value.
 Ties: TypeAlias = dict[Any, tuple[KeyPath, Tensor]]

@@ -56,12 +56,9 @@ def verify(arguments: Namespace) -> int:
         with _bar("verifying", facts["nbytes"]) as bar:
             stored.verify_checksums(bar.update)
             _report.read_through(stored.opened.td, None if facts["checksums"] else bar.update)
-    if facts["checksums"]:
-        _print([f"{stored.name}: OK, {facts['tensors']} tensor(s) match their checksums"])
-    else:
-        _print(
-            [f"{stored.name}: the metadata is OK; the data has no checksums and was not verified"]
-        )
+    verified = f"OK, {facts['tensors']} tensor(s) match their checksums"
+    unverified = "the metadata is OK; the data has no checksums and was not verified"
+    _print([f"{stored.name}: {verified if facts['checksums'] else unverified}"])
     return 0
 
 
@@ -82,7 +79,9 @@ def convert(arguments: Namespace) -> int:
         if kept:
             options["attributes"] = kept
         # Damage must not pass into a file that no longer shows it.
-        _verify_checksums(stored, total)
+        if stored.opened.has_checksums:
+            with _bar("verifying", total) as bar:
+                stored.verify_checksums(bar.update)
         with _bar("writing", total) as bar, _as_private_as(arguments.path):
             assert row.write is not None
             row.write(stored.opened.td, target, progress=bar.update, **options)
@@ -149,12 +148,6 @@ def _sort_attributes(stored: Stored, row: Format) -> tuple[Attributes, str]:
     named = ", ".join(lost[:_ATTRIBUTES_NAMED]) + ", ..." * (len(lost) > _ATTRIBUTES_NAMED)
     sentence = f"The format {row.name} cannot keep {len(lost)} attribute(s) of metadata: {named}."
     return kept, sentence if lost else ""
-
-
-def _verify_checksums(stored: Stored, total: int) -> None:
-    if stored.opened.has_checksums:
-        with _bar("verifying", total) as bar:
-            stored.verify_checksums(bar.update)
 
 
 def _bar(label: str, total: int) -> Any:

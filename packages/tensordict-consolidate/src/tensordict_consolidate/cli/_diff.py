@@ -15,6 +15,7 @@ from torch import Tensor
 from tensordict_consolidate.cli._report import describe
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import KeyPath, brief, show_key
+from tensordict_consolidate.common.ragged import jagged_values
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries, windows
 from tensordict_consolidate.common.values import encode_value
 from tensordict_core.backend import IndexView, Kind, Node, is_dense_tensor, same_object, split
@@ -122,12 +123,8 @@ def _dense_values(leaf: Any) -> tuple[Source, Any]:
         return source_of(parts["data"]), ()
     if level.kind == Kind.NESTED:
         return source_of(parts["values"]), parts["sizes"].numpy()
-    values, offsets, dim = parts["values"], parts["offsets"], level.dim - 1
-    if "lengths" in parts:  # What lies between the rows is no part of the tensor.
-        rows = [values.narrow(dim, 0, 0), *leaf.unbind(0)]
-        return source_of(torch.cat(rows, dim)), parts["lengths"].numpy()
-    start, stop = int(offsets[0]), int(offsets[-1])
-    return source_of(values.narrow(dim, start, stop - start)), offsets.diff().numpy()
+    values, lengths = jagged_values(leaf)
+    return source_of(values), lengths.numpy()
 
 
 def _shape(leaf: Any) -> list[int]:

@@ -8,7 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tensordict_consolidate.common.streaming import Progress, Source, unread_entries
+from tensordict_consolidate.common.streaming import (
+    Progress,
+    Source,
+    chunks_of,
+    reported,
+    unread_entries,
+)
 from tensordict_consolidate.registry import Stored
 from tensordict_core.backend import Kind, Node, Stub, is_dense_tensor, leaf_shape, split
 
@@ -71,9 +77,7 @@ def read_through(node: Any, progress: Progress) -> None:
     """Read what is checked only as it is read, such as strings and compressed chunks."""
     for entry in (unread_entries(node) if node._stack_dim is None else node._parts()).values():
         if isinstance(entry, Source):
-            for _, data in entry.pieces():
-                if progress is not None:
-                    progress(len(data))
+            collections.deque(reported(chunks_of(entry), progress), maxlen=0)
         elif isinstance(entry, Node) and entry._is_objects:
             collections.deque(split(entry)[1]["cells"], maxlen=0)
         elif isinstance(entry, Node):

@@ -27,6 +27,7 @@ from tensordict_consolidate.common.errors import (
     brief,
     show_key,
 )
+from tensordict_core.backend import Kind
 
 MAX_METADATA_BYTES = 100_000_000
 # Of containers within containers, and separately of lists and dictionaries within one value.
@@ -109,6 +110,15 @@ def parse_json(text: bytes, source: object) -> Any:
         raise MetadataError(source, f"its metadata is not valid JSON ({error})") from None
 
 
+def parse_versioned(text: bytes, version: int, source: object) -> dict[str, Any]:
+    """Parse a JSON object that must have this ``"version"``."""
+    document = parse_json(text, source)
+    if type(document) is not dict:
+        raise MetadataError(source, "its metadata is not a JSON object")
+    check_version(document.get("version"), version, source)
+    return document
+
+
 def _is_too_deep(text: bytes) -> bool:
     """Count brackets outside strings. The parser recurses in C, where overflow is a crash."""
     if len(text) <= _MAX_JSON_DEPTH or text.count(b"[") + text.count(b"{") <= _MAX_JSON_DEPTH:
@@ -184,6 +194,12 @@ def check_batch(
             path,
             f"its shape {list(shape)} does not start with the batch size {list(batch_size)}",
         )
+
+
+def check_cell_count(count: int, kind: str, size: Size, source: object, path: KeyPath) -> None:
+    """Refuse a non-tensor entry unless it has one object or, as a column, one for each row."""
+    if count != (size.numel() if kind == Kind.COLUMN else 1):
+        raise malformed(source, path, f"its {count} value(s) do not fit its rows, {list(size)}")
 
 
 def check_extents(

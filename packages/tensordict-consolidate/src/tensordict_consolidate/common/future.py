@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures as concurrent
 from typing import Any, Generic, TypeVar
+
+import torch
 
 T = TypeVar("T")
 
@@ -35,13 +37,16 @@ class TensorDictFuture(Generic[T]):
         """Tell whether :meth:`result` would return or raise without waiting."""
         return all(future.done() for future in self._futures)
 
+    def _wait(self) -> None:
+        concurrent.wait(self._futures)
+
     def result(self) -> T:
         """Wait for all the work, and return the tensordict.
 
         Raises:
             Exception: Whatever the first part of the work to fail raised.
         """
-        concurrent.wait(self._futures)
+        self._wait()
         results: list[T] = [future.result() for future in self._futures]
         return results[-1] if self._result is None else self._result
 
@@ -64,3 +69,10 @@ def run_jobs(jobs: Sequence[Callable[[], object]], num_threads: int) -> None:
         started = [pool.submit(job) for job in jobs]
     for future in started:
         future.result()
+
+
+def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
+    """Let the accelerators of some tensors finish: other threads do not wait for our streams."""
+    for device in {tensor.device for tensor in tensors}:
+        if device.type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(device)

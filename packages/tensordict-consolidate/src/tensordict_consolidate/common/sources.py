@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from tensordict_consolidate.common.checks import refuse_lfs_pointer
+from tensordict_consolidate.common.checks import check_metadata_size, refuse_lfs_pointer
 from tensordict_consolidate.common.errors import ForeignDataError, FormatError, TruncatedError
 from tensordict_consolidate.common.extras import extra
 from tensordict_consolidate.common.files import Identity, PathLike, is_url
@@ -55,6 +55,11 @@ class Source(io.RawIOBase):
                 raise TruncatedError(self.name, "it became shorter while it was being read")
             data += more
         return data
+
+    def read_metadata(self) -> bytes:
+        """Return all of a file that holds only metadata, unless it is past the limit on that."""
+        check_metadata_size(self.size, self.name)
+        return self.read_at(0, self.size)
 
     def read_into(self, buffer: Any, start: int) -> None:
         """Fill a writable buffer with the bytes from ``start``, with little memory besides."""
@@ -103,7 +108,9 @@ class Source(io.RawIOBase):
         return self.read(max(self.size - self._position, 0)) or b""
 
 
-class _LocalFile(Source):
+class LocalFile(Source):
+    """A regular file at a local path, whatever it holds."""
+
     _descriptor = -1
 
     def __init__(self, path: str) -> None:
@@ -123,12 +130,15 @@ class _LocalFile(Source):
         return os.read(self._descriptor, count)
 
     def refresh(self) -> None:
+        """Look again at the size."""
         self.size = os.fstat(self._descriptor).st_size
 
     def fileno(self) -> int:
+        """Return the descriptor."""
         return self._descriptor
 
     def close(self) -> None:
+        """Close the descriptor, once."""
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
@@ -191,7 +201,7 @@ def open_source(location: PathLike) -> Source:
         OSError: If it cannot be opened.
     """
     text = os.fsdecode(location)
-    source = _RemoteFile(text) if is_url(text) else _LocalFile(text)
+    source = _RemoteFile(text) if is_url(text) else LocalFile(text)
     if source.size < _LFS_POINTER_BYTES:
         try:
             refuse_lfs_pointer(source.read_at(0, source.size), source.name)

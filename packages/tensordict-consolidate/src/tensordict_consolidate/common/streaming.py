@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 
@@ -20,6 +22,8 @@ CHUNK_BYTES = 16 << 20
 Window: TypeAlias = tuple[int | slice, ...]
 # Called with the number of bytes that were just written or checked.
 Progress: TypeAlias = Callable[[int], object] | None
+# Returns ``count`` bytes from ``start``, or fewer at the end.
+Read: TypeAlias = Callable[[int, int], Any]
 
 
 class Source(NamedTuple):
@@ -43,11 +47,40 @@ def source_of(tensor: Tensor) -> Source:
 
 def chunks_of(leaf: Tensor | Source) -> Iterable[memoryview]:
     """Return the row-major bytes of a dense leaf, in pieces that are copied one at a time."""
-    if isinstance(leaf, Tensor):
-        if leaf.nbytes <= CHUNK_BYTES:
-            return (byte_view(leaf),)
-        leaf = source_of(leaf)
-    return (data for _, data in leaf.pieces())
+    tensor = leaf if isinstance(leaf, Tensor) else leaf.tensor
+    if tensor is not None and tensor.nbytes <= CHUNK_BYTES:
+        return (byte_view(tensor),)
+    source = source_of(leaf) if isinstance(leaf, Tensor) else leaf
+    return (data for _, data in source.pieces())
+
+
+def chunks_between(read: Read, start: int, stop: int, size: int = 1 << 20) -> Iterator[Any]:
+    """Yield a range of bytes, ``size`` at a time."""
+    return (read(at, min(size, stop - at)) for at in range(start, stop, size))
+
+
+def reported(chunks: Iterable[Any], progress: Progress) -> Iterator[Any]:
+    """Yield some chunks, and report the size of each once it has been used."""
+    for chunk in chunks:
+        yield chunk
+        if progress is not None:
+            progress(len(chunk))
+
+
+def fill(target: Tensor, chunks: Iterable[bytes | memoryview]) -> None:
+    """Copy some chunks to the start of a contiguous tensor on the CPU."""
+    view, start = byte_view(target), 0
+    for chunk in chunks:
+        view[start : start + len(chunk)] = chunk
+        start += len(chunk)
+
+
+def release_pages(buffer: Any) -> None:
+    """Let go of what was read of a mapped buffer, so that a pass over it takes little memory."""
+    while isinstance(buffer, (np.ndarray, memoryview)):
+        buffer = buffer.obj if isinstance(buffer, memoryview) else buffer.base
+    if hasattr(buffer, "madvise"):
+        buffer.madvise(mmap.MADV_DONTNEED)
 
 
 def unread_entries(node: Node) -> dict[str, Entry | Source]:

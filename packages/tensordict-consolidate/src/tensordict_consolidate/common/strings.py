@@ -6,10 +6,12 @@ value, a string with a lone surrogate) is the byte 0xFF, which no UTF-8 has, and
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,10 +19,13 @@ from numpy.typing import NDArray
 
 from tensordict_consolidate.common.checks import check_write_size, parse_json
 from tensordict_consolidate.common.errors import KeyPath, MetadataError, show_key
+from tensordict_consolidate.common.streaming import CHUNK_BYTES
 from tensordict_consolidate.common.values import decode_value, encode_value
 from tensordict_core.backend import StoredCells
 
 Offsets: TypeAlias = NDArray[np.int64]
+# What ``encode_rows`` yields.
+Rows: TypeAlias = Iterable[tuple[Offsets, bytes]]
 
 MAX_PORTABLE_ROWS = 1 << 14
 MAX_PORTABLE_TEXT = 1 << 20
@@ -89,6 +94,21 @@ def encode_rows(
                 data, ends = b"".join(some), _ends(some)
             yield ends + done, data
             done += len(data)
+
+
+@contextlib.contextmanager
+def column_chunks(rows: Rows) -> Iterator[tuple[Iterator[bytes], Iterator[bytes]]]:
+    """Yield the chunks of a column's text and those of its offsets, to be read in this order."""
+    with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as spool:
+
+        def texts() -> Iterator[bytes]:
+            spool.write(bytes(8))
+            for ends, text in rows:
+                spool.write(ends.astype("<i8", copy=False).data)
+                yield text
+            spool.seek(0)
+
+        yield texts(), iter(lambda: spool.read(CHUNK_BYTES), b"")
 
 
 def _batches(cells: Sequence[Any] | StoredCells) -> Iterator[Sequence[Any]]:
@@ -177,30 +197,29 @@ class StringCells(StoredCells):
 
     def peek(self, positions: Sequence[int]) -> list[Any]:
         """Act as ``read``, for a caller that changes no object."""
+        data, spans = self.data, self._bounds(positions)
+        try:
+            rows = [str(data[start:stop], "utf-8") for start, stop in zip(*spans)]
+        except UnicodeDecodeError:
+            rows = [self._decoded(data[start:stop]) for start, stop in zip(*spans)]
+        if held := self.held:
+            return [held.get(at, row) for at, row in zip(positions, rows, strict=True)]
+        return rows
+
+    def _bounds(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return where some rows start in the data, and where they stop."""
         if type(positions) is range and positions.step == 1:
             bounds = self.offsets[positions.start : positions.start + len(positions) + 1]
             starts, stops = bounds[:-1], bounds[1:]
         else:
             where = np.array(positions, np.intp)
             starts, stops = self.offsets.take(where), self.offsets[1:].take(where)
-        rows = self.decode(starts, stops)
-        if held := self.held:
-            return [held.get(at, row) for at, row in zip(positions, rows, strict=True)]
-        return rows
-
-    def decode(self, starts: Offsets, stops: Offsets) -> list[Any]:
-        """Return the rows that lie between these bytes of the data."""
-        data = self.data
-        if ((starts < 0) | (stops < starts) | (stops > len(data))).any():
+        if ((starts < 0) | (stops < starts) | (stops > len(self.data))).any():
             raise self._bad_offsets()
-        spans = starts.tolist(), stops.tolist()
-        try:
-            return [str(data[start:stop], "utf-8") for start, stop in zip(*spans)]
-        except UnicodeDecodeError:
-            return [
-                decode_row(data[start:stop], self.source, self.path, allow_pickle=self.allow_pickle)
-                for start, stop in zip(*spans)
-            ]
+        return starts.tolist(), stops.tolist()
+
+    def _decoded(self, data: Any) -> Any:
+        return decode_row(data, self.source, self.path, allow_pickle=self.allow_pickle)
 
     def spans(self) -> Iterator[range]:
         """Yield all positions, in runs of a few megabytes."""

@@ -149,28 +149,18 @@ def is_plain_json(value: Any, depth: int = 0) -> bool:
     return kind is list and all(is_plain_json(item, depth + 1) for item in value)
 
 
-def encode_value(value: Any, path: KeyPath = (), *, allow_pickle: bool = False) -> Any:
+def encode_value(value: Any, path: KeyPath = (), allow_pickle: bool = False, depth: int = 0) -> Any:
     """Return a value in a form that ``json.dumps`` takes and ``decode_value`` undoes.
 
     Args:
         value: Any Python value.
         path: The entry that holds it, for messages.
         allow_pickle: Pickle the parts that have no other encoding.
+        depth: How many lists and dictionaries hold it.
 
     Raises:
         UnstorableError: If a part of it cannot be encoded.
     """
-    return _encode(value, path, allow_pickle, 0)
-
-
-def encode_values(values: Sequence[Any], path: KeyPath = ()) -> list[Any]:
-    """Encode each value of a column. A column of strings costs one pass."""
-    if _ATOMS.issuperset(map(type, values)):
-        return list(values)
-    return [_encode(value, path, False, 0) for value in values]
-
-
-def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
     kind = type(value)
     if (
         kind in _ATOMS
@@ -184,9 +174,9 @@ def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
             "deep, or contains itself."
         )
     if kind is list:
-        return [_encode(item, path, allow_pickle, depth + 1) for item in value]
+        return [encode_value(item, path, allow_pickle, depth + 1) for item in value]
     if kind is dict and "$" not in value and all(type(key) is str for key in value):
-        return {key: _encode(item, path, allow_pickle, depth + 1) for key, item in value.items()}
+        return {k: encode_value(v, path, allow_pickle, depth + 1) for k, v in value.items()}
     try:
         tag = "scalar" if isinstance(value, np.generic) else _TAG_OF[kind]
         payload = _TAGGED[tag][1](value)
@@ -197,18 +187,46 @@ def _encode(value: Any, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
                 "encoding without pickle."
             ) from None
         return {"$": "pickle", "v": _text(pickled(value, path, 5))}
-    return {"$": tag, "v": _encode(payload, path, allow_pickle, depth)}
+    return {"$": tag, "v": encode_value(payload, path, allow_pickle, depth)}
+
+
+def encode_values(values: Sequence[Any], path: KeyPath = ()) -> list[Any]:
+    """Encode each value of a column. A column of strings costs one pass."""
+    if _ATOMS.issuperset(map(type, values)):
+        return list(values)
+    return [encode_value(value, path) for value in values]
 
 
 def decode_value(
-    encoded: Any, source: object, path: KeyPath = (), *, allow_pickle: bool = False
+    encoded: Any, source: object, path: KeyPath = (), allow_pickle: bool = False, depth: int = 0
 ) -> Any:
     """Undo ``encode_value``.
 
     Raises:
         FormatError: If the encoding is malformed, or holds a pickle that is not allowed.
     """
-    return _decode(encoded, source, path, allow_pickle, 0)
+    kind = type(encoded)
+    if kind is not list and kind is not dict:
+        return encoded
+    if depth >= MAX_DEPTH:
+        raise LimitError(source, f"{show_key(path)} is nested more than {MAX_DEPTH} levels deep")
+    if kind is list:
+        return [decode_value(item, source, path, allow_pickle, depth + 1) for item in encoded]
+    if "$" not in encoded:
+        return {
+            k: decode_value(v, source, path, allow_pickle, depth + 1) for k, v in encoded.items()
+        }
+    tag, payload = encoded["$"], encoded.get("v")
+    if type(tag) is not str or type(payload) not in (str, list):
+        raise malformed(source, path, f"{brief(encoded)} is not an encoded value")
+    if tag == "pickle":
+        return unpickled(lambda: _data(payload), source, path, allow_pickle)
+    payload = decode_value(payload, source, path, allow_pickle, depth)
+    try:
+        return _TAGGED[tag][2](payload)
+    except Exception as error:  # Each constructor has errors of its own for a bad payload.
+        cause = error.cause if isinstance(error, FormatError) else brief(error)
+        raise malformed(source, path, f"bad {brief(tag)} value: {cause}") from error
 
 
 def decode_values(
@@ -217,27 +235,4 @@ def decode_values(
     """Undo ``encode_values``."""
     if {list, dict}.isdisjoint(map(type, encoded)):
         return encoded
-    return [_decode(item, source, path, allow_pickle, 0) for item in encoded]
-
-
-def _decode(encoded: Any, source: object, path: KeyPath, allow_pickle: bool, depth: int) -> Any:
-    kind = type(encoded)
-    if kind is not list and kind is not dict:
-        return encoded
-    if depth >= MAX_DEPTH:
-        raise LimitError(source, f"{show_key(path)} is nested more than {MAX_DEPTH} levels deep")
-    if kind is list:
-        return [_decode(item, source, path, allow_pickle, depth + 1) for item in encoded]
-    if "$" not in encoded:
-        return {k: _decode(v, source, path, allow_pickle, depth + 1) for k, v in encoded.items()}
-    tag, payload = encoded["$"], encoded.get("v")
-    if type(tag) is not str or type(payload) not in (str, list):
-        raise malformed(source, path, f"{brief(encoded)} is not an encoded value")
-    if tag == "pickle":
-        return unpickled(lambda: _data(payload), source, path, allow_pickle)
-    payload = _decode(payload, source, path, allow_pickle, depth)
-    try:
-        return _TAGGED[tag][2](payload)
-    except Exception as error:  # Each constructor has errors of its own for a bad payload.
-        cause = error.cause if isinstance(error, FormatError) else brief(error)
-        raise malformed(source, path, f"bad {brief(tag)} value: {cause}") from error
+    return [decode_value(item, source, path, allow_pickle) for item in encoded]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from tensordict_consolidate.block import document
 from tensordict_consolidate.block.layout import Description
 from tensordict_consolidate.block.memory import BackingFile, Download, block_over, map_block
 from tensordict_consolidate.block.packed import PackedBlock
-from tensordict_consolidate.common.checksums import crc32, damaged_leaf, no_checksum
+from tensordict_consolidate.common.checksums import checksum_of, damaged_leaf, no_checksum
 from tensordict_consolidate.common.errors import (
     ChecksumError,
     ForeignDataError,
@@ -24,10 +25,9 @@ from tensordict_consolidate.common.errors import (
 from tensordict_consolidate.common.files import PathLike
 from tensordict_consolidate.common.mapped import Access
 from tensordict_consolidate.common.sources import Source, open_source
-from tensordict_consolidate.common.streaming import Progress
+from tensordict_consolidate.common.streaming import Progress, Read, chunks_between, reported
 from tensordict_consolidate.common.strings import StringCells
 from tensordict_consolidate.formats.trailer import (
-    Read,
     Stored,
     column_spans,
     read_trailer,
@@ -37,7 +37,6 @@ from tensordict_consolidate.formats.trailer import (
 from tensordict_core.backend import StoredCells
 
 _BUFFER = "the buffer"
-_READ_BYTES = 1 << 20
 _RETRIES = 3
 
 
@@ -70,8 +69,8 @@ def from_consolidated(filename: PathLike, *, verify: bool = False) -> Any:
         stored = read_stored(source)
         packed = open_block(source, stored, "r")
         if verify:
-            data = packed.whole_block().numpy().data
-            _verify(stored, data, source.read_at, source.name)
+            block = packed.whole_block().numpy().data
+            verify_data(stored, source.read_at, source.name, block=block)
     layout, frame = packed.layout, packed.frames[packed.layout.root.frame]
     if frame.cls is None:
         return packed.root()
@@ -159,43 +158,30 @@ def _describe(stored: Stored, columns: Any, source: object, is_local: bool = Tru
     return document.read_objects(stored.head, stored.records, source, cells)
 
 
-def verify_data(stored: Stored, read: Read, source: object, progress: Progress = None) -> None:
+def verify_data(
+    stored: Stored, read: Read, source: object, progress: Progress = None, block: Any = None
+) -> None:
     """Compare each tensor and each column with its checksum, in bounded memory.
+
+    If the tensors are in memory, ``block`` is their buffer, and only the columns are read.
 
     Raises:
         ChecksumError: Naming the first entry that differs, or if there are no checksums.
     """
+
+    def checksum(span: slice) -> int:
+        return checksum_of(reported(chunks_between(read, span.start, span.stop), progress))
+
     layout = stored.head[0]
     if stored.checksums is None:
         raise no_checksum(source)
-    for number, (span, expected) in enumerate(zip(layout.spans, stored.checksums)):
-        if _checksum(read, span, progress) != expected:
-            raise damaged_leaf(source, layout.path(number))
-    _verify_columns(stored, read, source, progress)
-
-
-def _verify_columns(stored: Stored, read: Read, source: object, progress: Progress) -> None:
-    for record, (path, _) in zip(stored.records, stored.head[0].objects):
-        spans = column_spans(record) if type(record) is dict and stored.version == 2 else ()
-        if spans and [_checksum(read, span, progress) for span in spans] != record["checksums"]:
+    found = list(map(checksum, layout.spans)) if block is None else layout.checksums(block)
+    if found != stored.checksums:
+        first = list(map(operator.eq, found, stored.checksums)).index(False)
+        raise damaged_leaf(source, layout.path(first))
+    for record, (path, _) in zip(stored.records, layout.objects) if stored.version == 2 else ():
+        if type(record) is dict and [*map(checksum, column_spans(record))] != record["checksums"]:
             raise damaged_leaf(source, path)
-
-
-def _checksum(read: Read, span: slice, progress: Progress) -> int:
-    crc = 0
-    for start in range(span.start, span.stop, _READ_BYTES):
-        crc = crc32(chunk := read(start, min(_READ_BYTES, span.stop - start)), crc)
-        if progress is not None:
-            progress(len(chunk))
-    return crc
-
-
-def _verify(stored: Stored, data: memoryview, read: Read, source: object) -> None:
-    """Act as ``verify_data``, given the block in memory."""
-    if stored.checksums is None or stored.head[0].checksums(data) != stored.checksums:
-        verify_data(stored, reader_of(data), source)
-    if stored.version == 2:
-        _verify_columns(stored, read, source, None)
 
 
 def from_bytes(data: Any, *, verify: bool | None = None, source: object = _BUFFER) -> Any:
@@ -217,7 +203,7 @@ def _read_message(
     read = reader_of(view)
     stored = read_trailer(read, len(view), source, is_file=False)
     if verify or (verify is None and stored.checksums is not None):
-        _verify(stored, view, read, source)
+        verify_data(stored, read, source, block=view)
         remember_message(view, stored)
     if stored.version == 2 and not lasts:  # The caller may use its buffer again.
         read = reader_of(memoryview(view[: stored.end].tobytes()))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tensordict_consolidate.common.checks import check_metadata_size, check_version, parse_json
+from tensordict_consolidate.common.checks import parse_json, parse_versioned
 from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
@@ -77,15 +77,11 @@ def to_safetensors(
         >>> from_safetensors("head.safetensors")["head", "bias"]
         tensor([0., 0.])
     """
-    write_safetensors(data, path, metadata=metadata)
+    write_safetensors(data, path, metadata)
 
 
 def write_safetensors(
-    data: TensorCollection,
-    path: PathLike,
-    *,
-    metadata: Mapping[str, str] | None = None,
-    progress: Progress = None,
+    data: object, path: PathLike, metadata: Mapping[str, str] | None, progress: Progress = None
 ) -> None:
     """Do ``to_safetensors``, and tell ``progress`` the number of bytes after each write."""
     if not isinstance(data, TensorCollection):
@@ -132,7 +128,8 @@ def open_safetensors(path: PathLike, *, read: bool = True) -> Safetensors:
             file = TensorFile(source)
             metadata = file.metadata
             if _STRUCTURE in metadata:
-                root = _root_in(metadata.pop(_STRUCTURE), source.name)
+                text = metadata.pop(_STRUCTURE).encode(errors="surrogatepass")
+                root = parse_versioned(text, VERSION, source.name).get("root")
                 # A mapping reads nothing, and the rows of a ragged tensor must be checked.
                 reader = StructureReader(file.tensors, read or source.path is not None, source.name)
                 return Safetensors(reader.root(root), VERSION, _without_default(metadata))
@@ -157,18 +154,9 @@ def _without_default(metadata: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if key not in _FRAMEWORK}
 
 
-def _root_in(text: str, source: str) -> Any:
-    structure = parse_json(text.encode(errors="surrogatepass"), source)
-    if type(structure) is not dict or "root" not in structure:
-        raise MetadataError(source, "its metadata does not describe a tensordict")
-    check_version(structure.get("version"), VERSION, source)
-    return structure["root"]
-
-
 def _read_shards(path: str, source: Source, read: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors and metadata of all shards. Of two with one name, the index decides."""
-    check_metadata_size(source.size, source.name)
-    index = parse_json(source.read_at(0, source.size), source.name)
+    index = parse_json(source.read_metadata(), source.name)
     homes, own = index.get("weight_map"), index.get("metadata")
     if type(homes) is not dict or {*map(type, homes.values())} - {str}:
         raise ForeignDataError(source.name, "it is JSON, but no weight_map in it names the shards")

@@ -30,7 +30,7 @@ from tensordict_consolidate.common.errors import (
 )
 from tensordict_consolidate.common.files import PathLike, replacing
 from tensordict_consolidate.common.mapped import bytes_of, map_file
-from tensordict_consolidate.common.streaming import Progress, Source
+from tensordict_consolidate.common.streaming import Progress, Source, chunks_of, reported
 
 METADATA = "__metadata__"
 
@@ -182,7 +182,4 @@ def write_tensors(
     with replacing(path) as draft, open(draft, "wb") as file:
         file.write(header)
         for source in ordered.values():
-            for _, data in source.pieces():
-                file.write(data)
-                if progress is not None:
-                    progress(len(data))
+            file.writelines(reported(chunks_of(source), progress))

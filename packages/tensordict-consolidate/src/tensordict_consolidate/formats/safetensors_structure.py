@@ -15,7 +15,13 @@ from torch import Size, Tensor
 from tensordict_consolidate.common import checks
 from tensordict_consolidate.common.dtypes import CPU, check_storable
 from tensordict_consolidate.common.errors import KeyPath, MetadataError, brief, show_key
-from tensordict_consolidate.common.ragged import check_jagged_rows, jagged_shape
+from tensordict_consolidate.common.ragged import (
+    JAGGED_PARTS,
+    check_jagged_rows,
+    jagged_shape,
+    nested_rows,
+    stack_level,
+)
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
 from tensordict_consolidate.formats.safetensors_file import METADATA, check_tensor
@@ -39,7 +45,6 @@ from tensordict_core.backend import (
 # gets this many, and one more for each byte of its tensors, up to the most.
 _FREE_PIECES = 10_000
 _MOST_PIECES = 5_000_000
-_JAGGED_PARTS = ("values", "offsets", "lengths")
 
 
 class StructureWriter:
@@ -253,28 +258,18 @@ class StructureReader:
     def _stack(self, record: Any, members: list[Entry], path: KeyPath) -> Entry:
         dim, name = record.get("stack_dim"), record.get("stack_dim_name")
         sizes = [member._batch_size for member in members]
-        inner = (
-            sizes[0] if sizes else checks.read_shape(record.get("batch_size"), self._source, path)
-        )
-        if any(len(size) != len(inner) for size in sizes):
-            raise self._bad(path, "its members differ in their number of batch dimensions")
-        if type(dim) is not int or not 0 <= dim <= len(inner) or not isinstance(name, str | None):
-            raise self._bad(path, f"bad stack dimension {brief(dim)} or name {brief(name)}")
-        size = Size((*inner[:dim], len(members), *inner[dim:]))
-        names = tuple(name if at == dim else None for at in range(len(size)))
-        return build(Level(Kind.LAZY, size, names, dim=dim), dict(enumerate(members)))
+        empty = checks.read_shape([] if sizes else record.get("batch_size"), self._source, path)
+        level = stack_level(sizes, dim, name, self._source, path, empty)
+        return build(level, dict(enumerate(members)))
 
     def _objects(self, record: Any, values: list[Any], outer: Size, path: KeyPath) -> Entry:
         kind = record["kind"] if record.get("kind") in Kind.OBJECTS else Kind.OBJECT
         size = checks.read_shape(record.get("batch_size", list(outer)), self._source, path)
-        if len(values) != (size.numel() if kind == Kind.COLUMN else 1):
-            raise self._bad(path, f"its {len(values)} value(s) do not fit its rows, {list(size)}")
+        checks.check_cell_count(len(values), kind, size, self._source, path)
         return build(Level(kind, size), {"cells": values})
 
     def _nested(self, values: Tensor, shapes: list[Any], path: KeyPath) -> Entry:
-        rows = [checks.read_shape(shape, self._source, path) for shape in shapes]
-        if len(set(map(len, rows))) > 1 or values.shape != (sum(map(Size.numel, rows)),):
-            raise self._bad(path, "the shapes of its rows do not add up to its data")
+        rows = nested_rows(shapes, values.shape, self._source, path)
         sizes = torch.tensor(rows, dtype=torch.long, device=CPU)
         sizes = sizes.view(len(rows), len(rows[0]) if rows else 0)
         return build(Level(Kind.NESTED), {"values": values, "sizes": sizes})
@@ -282,5 +277,5 @@ class StructureReader:
     def _jagged(self, parts: list[Tensor], dim: Any, path: KeyPath) -> Entry:
         jagged_shape([(part.dtype, part.shape) for part in parts], dim, self._source, path)
         check_jagged_rows(parts[0].shape[dim - 1], parts[1:], self._source, path)
-        named = dict(zip(_JAGGED_PARTS, parts, strict=False))
+        named = dict(zip(JAGGED_PARTS, parts, strict=False))
         return build(Level(Kind.JAGGED, dim=dim), named, self._offsets)

@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import itertools
 import struct
-import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from tensordict_consolidate.block import document
 from tensordict_consolidate.block.cache import recall, remember
@@ -26,8 +25,8 @@ from tensordict_consolidate.common.errors import (
     TruncatedError,
     UnstorableError,
 )
-from tensordict_consolidate.common.streaming import CHUNK_BYTES
-from tensordict_consolidate.common.strings import encode_rows, goes_in_column
+from tensordict_consolidate.common.streaming import Read
+from tensordict_consolidate.common.strings import column_chunks, encode_rows, goes_in_column
 from tensordict_consolidate.formats.pypi_index import read_index, refusal, write_index
 from tensordict_core.backend import Kind
 
@@ -43,9 +42,6 @@ _FOOTER = struct.Struct("<IIQ8s")
 _LAST = b',"crc":%d,"offset":%d}'
 # Room for the digits of any position.
 _DIGITS = 20
-
-# Returns ``count`` bytes from ``start``, or fewer at the end.
-Read: TypeAlias = Callable[[int, int], Any]
 
 
 class Trailer:
@@ -85,15 +81,12 @@ class Trailer:
         layout, _, objects = self.description
         for at in [at for at, record in enumerate(self.records) if record is None]:
             size, text_sum, offsets_sum = 0, 0, 0
-            with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as offsets:
-                offsets.write(bytes(OFFSET_BYTES))
-                for ends, text in encode_rows(objects[at], layout.objects[at][0]):
-                    offsets.write(ends.astype("<i8", copy=False).data)
-                    size, text_sum = size + len(text), crc32(text, text_sum)
-                    yield text
+            with column_chunks(encode_rows(objects[at], layout.objects[at][0])) as (text, offsets):
+                for chunk in text:
+                    size, text_sum = size + len(chunk), crc32(chunk, text_sum)
+                    yield chunk
                 yield bytes(-size % ALIGNMENT)
-                offsets.seek(0)
-                while chunk := offsets.read(CHUNK_BYTES):
+                for chunk in offsets:
                     offsets_sum = crc32(chunk, offsets_sum)
                     yield chunk
             record = {"start": self.end, "size": size, "rows": len(objects[at])}
@@ -111,17 +104,11 @@ class Trailer:
         checksums = b"null" if sums is None else self.description[0].checksums_text % tuple(sums)
         text = b'%b,"objects":%b,"checksums":%b,"offset":' % (self.head, records, checksums)
         offset, last = self.end, b"%d}" % self.end
-        spare = size - (
-            offset + len(text) + len(last) + _FOOTER.size + len(self.index) + LENGTH.size
-        )
+        spare = size - offset - len(text) - len(last) - _FOOTER.size - len(self.index) - LENGTH.size
         if spare > 0:  # Spaces take up what a longer number might need, and a gap takes the rest.
             offset += max(spare - _DIGITS, 0)
             last = (b"%d}" % offset).rjust(len(last) + min(spare, _DIGITS))
-        text += last
-        if len(text) > checks.MAX_METADATA_BYTES:
-            raise _too_long(text)
-        footer = _FOOTER.pack(crc32(self.index, crc32(text)), self.version, len(text), MAGIC)
-        return offset, b"".join((text, footer, self.index, LENGTH.pack(len(self.index))))
+        return offset, _sealed(b"", text + last, self.index, self.version)
 
 
 def small_message(description: Description, block: bytes) -> bytes:
@@ -131,21 +118,22 @@ def small_message(description: Description, block: bytes) -> bytes:
     if known is None:
         trailer = Trailer(description, None)
         head = trailer.head.replace(b"%", b"%%") + document.OBJECTS + b'[],"checksums":'
-        known = head + layout.checksums_text + _LAST, trailer.index, LENGTH.pack(len(trailer.index))
+        known = head + layout.checksums_text + _LAST, trailer.index
         remember(key, known, sum(map(len, known)) + layout.footprint)
-    template, index, length = known
+    template, index = known
     text = template % (*layout.checksums(memoryview(block)), crc32(block), layout.nbytes)
+    return _sealed(block, text, index, 1)
+
+
+def _sealed(data: bytes, text: bytes, index: bytes, version: int) -> bytes:
+    """Return some data and a description, with all that follows the description."""
     if len(text) > checks.MAX_METADATA_BYTES:
-        raise _too_long(text)
-    footer = _FOOTER.pack(crc32(index, crc32(text)), 1, len(text), MAGIC)
-    return b"".join((block, text, footer, index, length))
-
-
-def _too_long(text: bytes) -> UnstorableError:
-    return UnstorableError(
-        f"Cannot store keys and non-tensor values of {len(text)} bytes: readers accept "
-        f"{checks.MAX_METADATA_BYTES}. With portable=False, columns do not count."
-    )
+        raise UnstorableError(
+            f"Cannot store keys and non-tensor values of {len(text)} bytes: readers accept "
+            f"{checks.MAX_METADATA_BYTES}. With portable=False, columns do not count."
+        )
+    footer = _FOOTER.pack(crc32(index, crc32(text)), version, len(text), MAGIC)
+    return b"".join((data, text, footer, index, LENGTH.pack(len(index))))
 
 
 def column_spans(record: dict[str, Any]) -> tuple[slice, slice]:

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 from torch import Tensor
 
 from tensordict_consolidate.block.capture import capture, check_sources
-from tensordict_consolidate.block.filling import copying, gather, pieces_of, split_evenly, wait_for
+from tensordict_consolidate.block.filling import copying, gather, pieces_of, split_evenly
 from tensordict_consolidate.block.layout import PADDING, Description, Layout, Slab
 from tensordict_consolidate.block.memory import allocate
 from tensordict_consolidate.block.packed import taken_apart
@@ -27,9 +27,9 @@ from tensordict_consolidate.block.views import Views
 from tensordict_consolidate.common.checksums import crc32
 from tensordict_consolidate.common.dtypes import aligned, byte_view
 from tensordict_consolidate.common.files import drafting, replacing, reserve, sync_descriptor
-from tensordict_consolidate.common.future import run_jobs
+from tensordict_consolidate.common.future import run_jobs, wait_for_devices
 from tensordict_consolidate.common.sources import open_source
-from tensordict_consolidate.common.streaming import Progress, Source, chunks_of
+from tensordict_consolidate.common.streaming import Progress, Source, chunks_of, reported
 from tensordict_consolidate.formats.targets import must_replace
 from tensordict_consolidate.formats.trailer import (
     DETOUR,
@@ -206,10 +206,7 @@ def _write(
 
 def _put(file: BinaryIO, start: int, chunks: Iterable[Any], progress: Progress) -> None:
     file.seek(start)
-    for chunk in chunks:
-        written = file.write(chunk)
-        if progress is not None:
-            progress(written)
+    file.writelines(chunks if progress is None else reported(chunks, progress))
 
 
 def _write_on_threads(path: str, pieces: list[Slab], leaves: Any, sums: Any, count: int) -> None:
@@ -217,7 +214,7 @@ def _write_on_threads(path: str, pieces: list[Slab], leaves: Any, sums: Any, cou
         with open(path, "r+b", buffering=_BUFFER_BYTES) as file:
             _put(file, share[0].start, _chunks(share, leaves, sums), None)
 
-    wait_for({leaf.device for leaf in leaves})
+    wait_for_devices(leaves)
     shares = split_evenly(pieces, [piece.rows * piece.step for piece in pieces], count)
     run_jobs([functools.partial(write, share) for share in shares], count)
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.errors import KeyPath
-from tensordict_consolidate.common.mapped import map_anonymous
-from tensordict_consolidate.common.streaming import chunks_of
+from tensordict_consolidate.common.mapped import bytes_of, map_anonymous
+from tensordict_consolidate.common.streaming import chunks_of, fill
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._plan import Plan
 from tensordict_consolidate.memmap._raw import lives_at
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
-from tensordict_consolidate.memmap._views import fill, view
+from tensordict_consolidate.memmap._views import view
 
 
 class Anonymous(Files):
@@ -34,7 +34,7 @@ class Anonymous(Files):
         storages = map_anonymous([file.nbytes for file in moving]) if moving else []
         for file, storage in zip(moving, storages, strict=True):
             if file.source is not None:
-                fill(storage, chunks_of(file.source))
+                fill(bytes_of(storage), chunks_of(file.source))
             self._tensors[file.name] = mapped(view(storage, file.dtype, file.shape))
 
     def written(self, file: Any) -> Tensor:

@@ -20,7 +20,7 @@ from zlib_ng import zlib_ng
 
 from tensordict_consolidate.common.checks import check_extents
 from tensordict_consolidate.common.checksums import checksum_of, crc32
-from tensordict_consolidate.common.dtypes import ALIGNMENT, CPU, byte_view
+from tensordict_consolidate.common.dtypes import ALIGNMENT, CPU
 from tensordict_consolidate.common.errors import (
     ChecksumError,
     ForeignDataError,
@@ -38,7 +38,7 @@ from tensordict_consolidate.common.mapped import (
     map_file,
 )
 from tensordict_consolidate.common.sources import Source, open_source
-from tensordict_consolidate.common.streaming import CHUNK_BYTES
+from tensordict_consolidate.common.streaming import CHUNK_BYTES, chunks_between, fill
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._names import META, TENSOR_SUFFIX
 from tensordict_consolidate.memmap._raw import OpenForWriting, Pieces, refuse_open_writer
@@ -58,14 +58,16 @@ _METHODS = {
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP64_FIELD_BYTES = 20
 _FILLER = struct.Struct("<2sH")
-_INPUT_BYTES = 1 << 20
 _FIXED = "The objects of an archive cannot change in place. Save it again, or use a directory."
 
 
 def write_archive(
-    path: str, fill: Callable[[Put], None], compression: str | int | None, level: int | None = None
+    path: str,
+    put_all: Callable[[Put], None],
+    compression: str | int | None,
+    level: int | None = None,
 ) -> Source:
-    """Replace ``path`` by the members that ``fill`` puts, and return that very file, open."""
+    """Replace ``path`` by the members that ``put_all`` puts, and return that very file, open."""
     method = _METHODS.get(compression or "stored", compression)  # type: ignore[arg-type]
     if method not in _METHODS.values():
         raise ValueError(f"compression must be one of {list(_METHODS)}, got {compression!r}.")
@@ -88,7 +90,7 @@ def write_archive(
     refuse_open_writer(os.path.realpath(path))
     with replacing(path) as draft:
         with open(draft, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-            fill(put)
+            put_all(put)
         # Windows renames no file that is open.
         source = open_source(draft) if os.name == "posix" else None
     source = source or open_source(path)
@@ -189,13 +191,9 @@ class Archive(Files):
 
     def pieces(self, name: str, nbytes: int, checked: bool = True) -> Iterator[bytes]:
         """Yield the start of a member. If that is all of it, it is compared with its checksum."""
-        member, source = self.members[name], self._source
+        member = self.members[name]
         start, done, crc = self.start(member), 0, 0
-        stop = start + member.compress_size
-        pieces = (
-            source.read_at(at, min(_INPUT_BYTES, stop - at))
-            for at in range(start, stop, _INPUT_BYTES)
-        )
+        pieces = chunks_between(self._source.read_at, start, start + member.compress_size)
         for piece in _inflated(pieces, member, self.at(name)):
             crc = crc32(piece, crc)
             yield piece[: nbytes - done]
@@ -258,7 +256,7 @@ class Archive(Files):
         if self._writes:
             raise ValueError(f"mode='r+' needs {self.at(name)} uncompressed and aligned.")
         tensor = torch.empty(shape, dtype=dtype, device=CPU)
-        self.pending.append(partial(self._fill, byte_view(tensor), name))
+        self.pending.append(partial(fill, tensor, self.pieces(name, nbytes, self._is_packed(name))))
         return tensor
 
     def _pages(self) -> Any:
@@ -271,12 +269,6 @@ class Archive(Files):
             else:
                 self._storage = map_descriptor(source.fileno(), path, source.size, "r", origin)
         return self._storage
-
-    def _fill(self, target: memoryview, name: str) -> None:
-        done = 0
-        for piece in self.pieces(name, len(target), self._is_packed(name)):
-            target[done : done + len(piece)] = piece
-            done += len(piece)
 
     def assemble(self, folder: str, level: Any, parts: Any) -> Any:
         """Return the entry that a folder holds."""
@@ -301,11 +293,8 @@ def _inflated(pieces: Iterator[bytes], member: zipfile.ZipInfo, name: str) -> It
         engine = lzma.LZMADecompressor(lzma.FORMAT_ALONE) if is_lzma else bz2.BZ2Decompressor()
     for number, piece in enumerate(pieces):
         # Zip has the properties of LZMA in a header of its own, without the size.
-        data = (
-            piece[4:9] + b"\xff" * 8 + piece[9:]
-            if method == zipfile.ZIP_LZMA and not number
-            else piece
-        )
+        has_header = method == zipfile.ZIP_LZMA and not number
+        data = piece[4:9] + b"\xff" * 8 + piece[9:] if has_header else piece
         while not engine.eof:
             try:
                 out = engine.decompress(data, min(left + 1, CHUNK_BYTES))

@@ -14,7 +14,8 @@ from tensordict_consolidate.common.files import stamp_of
 from tensordict_consolidate.common.strings import decode_row, encode_row, encode_rows
 from tensordict_consolidate.memmap._draft import one_writer
 from tensordict_consolidate.memmap._files import Files
-from tensordict_consolidate.memmap._meta import OBJECT_FOLDERS, TEXT, kind_of
+from tensordict_consolidate.memmap._folder import Folder
+from tensordict_consolidate.memmap._meta import OBJECT_FOLDERS, TEXT
 from tensordict_consolidate.memmap._names import META
 from tensordict_consolidate.memmap._objects import (
     Objects,
@@ -141,9 +142,9 @@ class FolderCells(StoredCells):
 
     def _on_disk(self) -> Objects:
         files = Files(self._tree.home, self._tree.allow_pickle)
-        meta, own = files.meta(self._folder, self._path), self._size
-        if kind_of(meta) in OBJECT_FOLDERS:
-            found = read_objects(files, self._folder, meta, self._path)
+        folder, own = Folder(files, self._folder, self._path), self._size
+        if folder.kind in OBJECT_FOLDERS:
+            found = read_objects(folder)
             if found.is_one or (found.size[1:] == own[1:] and found.size[:1] >= own[:1]):
                 return found
         raise self._refusal("it has changed on disk")

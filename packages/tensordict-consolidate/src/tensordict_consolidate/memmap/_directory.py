@@ -10,10 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.dtypes import from_buffer
-from tensordict_consolidate.common.errors import (
-    KeyPath,
-    LimitError,
-)
+from tensordict_consolidate.common.errors import KeyPath, LimitError
 from tensordict_consolidate.common.files import stamp_of
 from tensordict_consolidate.common.mapped import (
     FileOrigin,
@@ -25,14 +22,8 @@ from tensordict_consolidate.common.mapped import (
 from tensordict_consolidate.memmap._cells import FolderCells
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._names import META, NEXT, below
-from tensordict_consolidate.memmap._objects import (
-    Objects,
-)
-from tensordict_consolidate.memmap._raw import (
-    OpenForWriting,
-    is_writable,
-    lives_at,
-)
+from tensordict_consolidate.memmap._objects import Objects
+from tensordict_consolidate.memmap._raw import OpenForWriting, is_writable, lives_at
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
 from tensordict_consolidate.memmap._views import view
 
@@ -73,7 +64,7 @@ class Directory(Files):
         """Map a file. Past the limit on mappings, a small private one is read instead."""
         nbytes = shape.numel() * dtype.itemsize
         self._mapped += bool(nbytes)
-        if self._mapped == FEW_FILES:
+        if nbytes and self._mapped == FEW_FILES:
             self._most += spare_mappings()
         if nbytes and self._mapped > self._most:
             if self.mode != "r":

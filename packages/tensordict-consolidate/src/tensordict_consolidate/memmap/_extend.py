@@ -14,12 +14,8 @@ from tensordict_consolidate.common.ragged import common_shape
 from tensordict_consolidate.memmap._anonymous import Anonymous
 from tensordict_consolidate.memmap._directory import Directory
 from tensordict_consolidate.memmap._draft import one_writer
-from tensordict_consolidate.memmap._meta import (
-    encoded,
-    entries_of,
-    extension_of,
-    sealed,
-)
+from tensordict_consolidate.memmap._folder import Folder
+from tensordict_consolidate.memmap._meta import encoded, sealed
 from tensordict_consolidate.memmap._names import (
     EXTENSION,
     META,
@@ -130,9 +126,8 @@ def _store(
 ) -> Any:
     """Write the new files, and then the ``meta.json`` that lists them."""
     files = Directory(root, None)
-    folder, meta = files.fields("", ())
-    source = files.at(below(folder, META))
-    known = entries_of(meta, source, ())
+    folder = Folder(files).fields()
+    meta, extension, known = folder.meta, folder.extension, folder.entries
     if key in known:
         raise _taken(key)
     origins = [origin_of(leaf) for leaf in node._leaves()]
@@ -147,13 +142,12 @@ def _store(
         ends = (TENSOR_SUFFIX, TABLE_SUFFIX) if record.get("is_nested") else (TENSOR_SUFFIX,)
         namer.reserve(stored, ("",) if "type" in record else ends)
     stored = namer.claim(key, suffixes(entry))
-    record, make = plan.add(entry, below(folder, escape(stored)), (key,), node.ndim)
+    record, make = plan.add(entry, below(folder.name, escape(stored)), (key,), node.ndim)
     _write_files(plan, root, existsok, shares)
-    extension = extension_of(meta)
     aliases = {**extension.get("keys", {}), **({} if stored == key else {stored: key})}
     meta = {name: item for name, item in meta.items() if name not in (EXTENSION, stored)}
     meta.update({stored: record, EXTENSION: {**extension, "keys": aliases}})
-    replace_file(source, (encoded(sealed(meta), ()),), sync=True)
+    replace_file(folder.source, (encoded(sealed(meta), ()),), sync=True)
     return make(files)
 
 

@@ -16,8 +16,8 @@ from tensordict_consolidate.common.checks import check_metadata_size, refuse_lfs
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import KeyPath, TruncatedError, show_key
 from tensordict_consolidate.common.files import identity_of
-from tensordict_consolidate.memmap._meta import TENSORCLASS, Json, kind_of, parse_meta
-from tensordict_consolidate.memmap._names import FIELDS, META, below
+from tensordict_consolidate.memmap._meta import Json, parse_meta
+from tensordict_consolidate.memmap._names import META, below
 from tensordict_consolidate.memmap._raw import file_checksum, regular_size
 from tensordict_consolidate.memmap._tensor import MemoryMappedTensor, mapped
 from tensordict_core.backend import Entry, Kind, Level, Parts, build, restore_class
@@ -119,12 +119,6 @@ class Files:
         check_metadata_size(size, self.at(name))
         return parse_meta(self.read(name, size), self.at(name), path)
 
-    def fields(self, folder: str, path: KeyPath) -> tuple[str, Json]:
-        """Return a folder with its metadata, or the folder of its fields if it is a tensorclass."""
-        while kind_of(meta := self.meta(folder, path)) == TENSORCLASS:
-            folder = below(folder, FIELDS)
-        return folder, meta
-
     def assemble(self, folder: str, level: Level, parts: Parts) -> Entry:
         """Return the entry that a folder holds."""
         if level.kind in (Kind.JAGGED, Kind.NESTED):
@@ -140,14 +134,6 @@ class Files:
             node = restore_class(node, level.cls)
             self.adopt(folder, node)
         return node
-
-
-def release_pages(buffer: Any) -> None:
-    """Let go of what was read of a mapped buffer, so that a pass over it takes little memory."""
-    while isinstance(buffer, (np.ndarray, memoryview)):
-        buffer = buffer.obj if isinstance(buffer, memoryview) else buffer.base
-    if hasattr(buffer, "madvise"):
-        buffer.madvise(mmap.MADV_DONTNEED)
 
 
 def _unmapped(part: Tensor) -> Tensor:

@@ -36,12 +36,17 @@ TYPES: Final = {
 _KINDS = {name.rpartition(".")[2]: kind for kind, name in TYPES.items()}
 
 
+def type_name(kind: str) -> str:
+    """Return the name of the class for a kind of folder."""
+    return TYPES[kind].rpartition(".")[2]
+
+
 def type_items(kind: str) -> Json:
     """Return the items by which the PyPI release knows one of its own classes."""
     return {
         "_type": f"<class '{TYPES[kind]}'>",
         "_format_version": 2 if kind == TEXT else 1,
-        "_class": f"tensordict:{TYPES[kind].rpartition('.')[2]}",
+        "_class": f"tensordict:{type_name(kind)}",
     }
 
 
@@ -54,6 +59,8 @@ def encoded(meta: Json, path: KeyPath) -> bytes:
 
 def sealed(meta: Json) -> Json:
     """Let the extension of a level count its records and hold their checksum, and return it."""
+    if "shape" not in meta:  # It is no level, and has no records.
+        return meta
     records = list(records_of(meta).items())
     extension = meta[EXTENSION] = {"version": 1, "keys": {}, **extension_of(meta)}
     extension.update(count=len(records), crc32=_structure_checksum(meta, records, extension))

@@ -13,21 +13,15 @@ from typing import Any, NamedTuple
 
 from torch import Size
 
-from tensordict_consolidate.common.checks import malformed, read_shape
+from tensordict_consolidate.common.checks import check_cell_count, malformed
 from tensordict_consolidate.common.checksums import crc32, damaged_leaf, json_checksum
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError
 from tensordict_consolidate.common.pickles import pickled, unpickled
-from tensordict_consolidate.common.strings import encode_row
+from tensordict_consolidate.common.strings import Rows, encode_row
 from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
 from tensordict_consolidate.memmap._files import Files
-from tensordict_consolidate.memmap._meta import (
-    TEXT,
-    Json,
-    encoded,
-    extension_of,
-    kind_of,
-    type_items,
-)
+from tensordict_consolidate.memmap._folder import Folder
+from tensordict_consolidate.memmap._meta import TEXT, Json, encoded, type_items
 from tensordict_consolidate.memmap._names import (
     COLUMN_PICKLE,
     EXTENSION,
@@ -37,7 +31,7 @@ from tensordict_consolidate.memmap._names import (
     below,
 )
 from tensordict_consolidate.memmap._raw import Pieces, remove_file, replace_file
-from tensordict_consolidate.memmap._text import Rows, TextCells, text_names, write_text
+from tensordict_consolidate.memmap._text import TextCells, text_names, write_text
 from tensordict_core import NonTensorStack
 from tensordict_core.backend import Kind
 
@@ -139,42 +133,37 @@ def _remove_all_but(where: str, kept: Iterable[str]) -> None:
         remove_file(f"{where}/{name}")
 
 
-def read_objects(
-    files: Files, folder: str, meta: Json, path: KeyPath, verify: bool = False
-) -> Objects:
+def read_objects(folder: Folder, verify: bool = False) -> Objects:
     """Return what a folder of objects holds."""
-    kind, extension = kind_of(meta), extension_of(meta)
-    source, is_column = files.at(below(folder, META)), kind == Kind.COLUMN
+    files, path, kind, extension = folder.files, folder.path, folder.kind, folder.extension
     if kind == TEXT:
-        size = read_shape(extension.get("batch_size"), source, path)
-        return Objects(kind, size, TextCells(files, folder, path, size, extension), extension)
-    verify = verify and "crc32" in extension
-    if verify and extension["crc32"] != _checksum(meta, extension):
-        raise damaged_leaf(source, path)
-    values, data = None, meta.get("data")
-    if data == COLUMN_PICKLE if is_column else "data" not in meta:
-        name = below(folder, COLUMN_PICKLE if is_column else SHARED_PICKLE)
+        size = folder.shape(extension.get("batch_size"))
+        return Objects(kind, size, TextCells(folder, size), extension)
+    verify, is_column = verify and "crc32" in extension, kind == Kind.COLUMN
+    if verify and extension["crc32"] != _checksum(folder.meta, extension):
+        raise damaged_leaf(folder.source, path)
+    values, data = None, folder.meta.get("data")
+    if data == COLUMN_PICKLE if is_column else "data" not in folder.meta:
+        name = below(folder.name, COLUMN_PICKLE if is_column else SHARED_PICKLE)
         nbytes = files.require(name, None, path)
         # Our encoding counts only beside the pickle that it was written with.
         is_ours = extension.get("pickle_crc32") == files.checksum(name, nbytes)
         if verify and not is_ours:
             raise damaged_leaf(files.at(name), path)
         if is_ours and type(extension.get("values")) is list:
-            values = decode_values(extension["values"], source, path)
+            values = decode_values(extension["values"], folder.source, path)
         elif is_column:
             data = load_pickle(files, name, path, list)
         elif (data := load_pickle(files, name, path, dict).get("data", files)) is files:
             raise malformed(files.at(name), path, "the pickle holds no value")
-    if not is_column:
-        size = read_shape(extension.get("extra_dims", []), source, path)
-        values, count = [data] if values is None else values, 1
-    else:
+    if is_column:
         stored = extension.get("batch_size")
-        size = _nesting(data) if stored is None else read_shape(stored, source, path)
-        values = _flattened(data, size, source, path) if values is None else values
-        count = size.numel()
-    if len(values) != count:
-        raise malformed(source, path, f"{len(values)} values do not fill {list(size)}")
+        size = _nesting(data) if stored is None else folder.shape(stored)
+        values = _flattened(data, size, folder) if values is None else values
+    else:
+        size = folder.shape(extension.get("extra_dims", []))
+        values = [data] if values is None else values
+    check_cell_count(len(values), kind, size, folder.source, path)
     return Objects(kind, size, values, {k: v for k, v in extension.items() if k != "values"})
 
 
@@ -204,10 +193,10 @@ def _nesting(data: Any) -> Size:
     return Size(size or [-1])
 
 
-def _flattened(data: Any, size: Size, source: str, path: KeyPath) -> list[Any]:
+def _flattened(data: Any, size: Size, folder: Folder) -> list[Any]:
     rows = [data]
     for length in size:
         if not all(isinstance(row, list) and len(row) == length for row in rows):
-            raise malformed(source, path, f"its values are not lists of the shape {list(size)}")
+            raise folder.bad(f"its values are not lists of the shape {list(size)}")
         rows = [item for row in rows for item in row]
     return rows

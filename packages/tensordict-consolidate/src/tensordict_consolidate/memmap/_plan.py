@@ -16,7 +16,8 @@ from tensordict_consolidate.common.mapped import origin_of
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.memmap._cells import FolderCells
 from tensordict_consolidate.memmap._files import Files
-from tensordict_consolidate.memmap._meta import TYPES, Json, type_items
+from tensordict_consolidate.memmap._folder import Folder, Leaf
+from tensordict_consolidate.memmap._meta import TYPES, Json, type_items, type_name
 from tensordict_consolidate.memmap._names import (
     EXTENSION,
     FIELDS,
@@ -35,29 +36,18 @@ Maker: TypeAlias = Callable[[Files], Any]
 
 
 @dataclass(slots=True)
-class TensorFile:
+class TensorFile(Leaf):
     """One file of elements that is to be written.
 
     Attributes:
-        record: What the ``meta.json`` says of it, which takes its checksum as ``crc_item``.
         source: Its values. Without any, it gets zeros.
         original: The tensor that is being saved, which may be in its place already.
         reuse: A file that it takes over, with its content.
     """
 
-    name: str
-    dtype: torch.dtype
-    shape: Size
-    record: Json
-    crc_item: str = "crc32"
     source: Source | None = None
     original: Tensor | None = None
     reuse: str | None = None
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the data."""
-        return self.shape.numel() * self.dtype.itemsize
 
 
 def suffixes(value: Any) -> tuple[str, ...]:
@@ -172,7 +162,7 @@ class Plan:
         _check_shape(value.shape, path)
         form = {"shape": list(value.shape), "dtype": str(value.dtype), "is_nested": False}
         record: Json = {"device": "cpu", **form}
-        file = TensorFile(stem + TENSOR_SUFFIX, value.dtype, value.shape, record)
+        file = TensorFile(stem + TENSOR_SUFFIX, value.dtype, value.shape, path, record)
         if isinstance(value, Source):
             file.source = value if with_data else None
         elif with_data or not value.is_meta:
@@ -196,11 +186,13 @@ class Plan:
         old = stored.get("values")
         record, values = self._dense(parts["values"], stem, path, old, self._with_data)
         record.update(shape=list(sizes.shape), is_nested=True)
-        table = stem + TABLE_SUFFIX, torch.int64, sizes.shape
+        table = stem + TABLE_SUFFIX, torch.int64, sizes.shape, path
         self.tensors.append(TensorFile(*table, record, "shape_crc32", source_of(sizes)))
-        return record, lambda files: files.assemble(
-            "", level, {"values": values(files), "sizes": sizes}
-        )
+
+        def make(files: Files) -> Any:
+            return files.assemble("", level, {"values": values(files), "sizes": sizes})
+
+        return record, make
 
     def _objects(
         self, level: Level, cells: Any, folder: str, path: KeyPath, ndim: int, old: Any
@@ -217,12 +209,11 @@ class Plan:
         def make(files: Files) -> Any:
             objects = self.objects[folder][0]
             if objects.cells is None:
-                objects = read_objects(files, folder, files.meta(folder, path), path)
-            return build(
-                Level(level.kind, size), {"cells": files.cells(folder, path, objects, size)}
-            )
+                objects = read_objects(Folder(files, folder, path))
+            cells = files.cells(folder, path, objects, size)
+            return build(Level(level.kind, size), {"cells": cells})
 
-        return {"type": TYPES[level.kind].rpartition(".")[2]}, make
+        return {"type": type_name(level.kind)}, make
 
     def _stored_objects(self, level: Level, cells: Any, old: Any, path: KeyPath) -> Any:
         """Return the objects that are stored, and after them those of the rows that are new."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from torch import nn
 
 from tensordict_consolidate.common.files import PathLike
-from tensordict_consolidate.common.future import in_background
+from tensordict_consolidate.common.future import in_background, wait_for_devices
 from tensordict_consolidate.common.mapped import Mode, spare_mappings
 from tensordict_consolidate.memmap._anonymous import Anonymous
 from tensordict_consolidate.memmap._append import refuse_outgrown
@@ -24,9 +24,9 @@ from tensordict_consolidate.memmap._plan import Maker, Plan
 from tensordict_consolidate.memmap._raw import exists_error
 from tensordict_consolidate.memmap._read import Reader
 from tensordict_consolidate.memmap._tensor import absolute
-from tensordict_consolidate.memmap._write import Options, Writer, wait_for_devices
+from tensordict_consolidate.memmap._write import Options, Writer
 from tensordict_core import TensorCollection
-from tensordict_core.backend import is_branch, replace_leaves
+from tensordict_core.backend import levels, replace_leaves
 
 # The method that was called. "convert" writes as "save" does, and returns nothing.
 Call: TypeAlias = Literal["memmap", "memmap_", "memmap_like", "save", "convert"]
@@ -81,7 +81,7 @@ def write_memmap(call: Call, data: TensorCollection, prefix: PathLike | None, **
 
     if options.num_threads <= 1:
         return finish()
-    wait_for_devices(plan)
+    wait_for_devices(file.original for file in plan.tensors if file.original is not None)
     return in_background(finish) if options.return_early else finish()
 
 
@@ -141,12 +141,10 @@ def _to_archive(
             return make(archive)
 
 
-def _check_holds_its_leaves(node: TensorCollection) -> None:
-    if node._remote or isinstance(node, nn.Module):
-        raise RuntimeError(
-            f"Cannot build a memmap TensorDict in-place from a {type(node).__name__}. "
-            "Use memmap() instead."
-        )
-    for part in node._parts().values():
-        if is_branch(part):
-            _check_holds_its_leaves(part)
+def _check_holds_its_leaves(data: TensorCollection) -> None:
+    for node in levels(data):
+        if node._remote or isinstance(node, nn.Module):
+            raise RuntimeError(
+                f"Cannot build a memmap TensorDict in-place from a {type(node).__name__}. "
+                "Use memmap() instead."
+            )

@@ -33,7 +33,7 @@ from tensordict_consolidate.common.mapped import (
     origin_of,
     plain_alias,
 )
-from tensordict_consolidate.common.streaming import chunks_of
+from tensordict_consolidate.common.streaming import chunks_of, fill
 from tensordict_consolidate.memmap._raw import (
     exists_error,
     lives_at,
@@ -46,7 +46,6 @@ from tensordict_consolidate.memmap._views import (
     Shape,
     as_shape,
     element_count,
-    fill,
     shape_of,
     strided_view,
     view,
@@ -65,6 +64,10 @@ _get_item = Tensor.__getitem__
 # The tensors that were mapped to write through to a file.
 _WRITING: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 _WRITES = re.compile(r"__(setitem|i(?!n|ter)\w+)__|(?!requires_grad_|share_memory_)\w*[^_]_")
+_VIEWS = """
+    as_strided chunk detach expand expand_as flatten movedim narrow permute reshape select split
+    split_with_sizes squeeze t tensor_split transpose unbind unflatten unsqueeze view
+"""
 
 
 def _keeping_class(name: str) -> Any:
@@ -269,24 +272,17 @@ class MemoryMappedTensor(_GuardedTensor):
         Raises:
             RuntimeError: If the file exists, or the device is another.
         """
-        _check_cpu(device)
-        path = None if filename is None else absolute(filename)
-        return _create(
-            _shape_given(size, shape), dtype or torch.get_default_dtype(), path, existsok
-        )
+        return _create(*_request(size, shape, dtype, device, filename, existsok))
 
     @classmethod
     def empty(cls, *size: Any, **options: Any) -> MemoryMappedTensor:
         """Act as :meth:`zeros`, but with ``existsok=True`` a file that exists keeps its bytes."""
-        filename = options.get("filename")
-        if filename is None or not options.get("existsok") or not _is_plain_file(filename):
-            return cls.zeros(*size, **options)
-        _check_cpu(options.get("device"))
-        shape, dtype = _shape_given(size, options.get("shape")), options.get("dtype")
-        dtype = dtype or torch.get_default_dtype()
-        if os.path.getsize(filename) < (nbytes := element_count(shape) * dtype.itemsize):
-            os.truncate(filename, nbytes)
-        return cls.from_filename(filename, dtype, shape, mode="r+")
+        shape, dtype, path, existsok = _request(size, **options)
+        if path is None or not existsok or regular_size(path) is None or os.path.islink(path):
+            return _create(shape, dtype, path, existsok)
+        if os.path.getsize(path) < (nbytes := element_count(shape) * dtype.itemsize):
+            os.truncate(path, nbytes)
+        return cls.from_filename(path, dtype, shape, mode="r+")
 
     @classmethod
     def full(cls, *size: Any, fill_value: complex, **options: Any) -> MemoryMappedTensor:
@@ -339,35 +335,13 @@ class MemoryMappedTensor(_GuardedTensor):
             result.__class__ = type(self)
         return result
 
-    as_strided = _keeping_class("as_strided")
-    chunk = _keeping_class("chunk")
-    detach = _keeping_class("detach")
-    expand = _keeping_class("expand")
-    expand_as = _keeping_class("expand_as")
-    flatten = _keeping_class("flatten")
-    movedim = _keeping_class("movedim")
-    narrow = _keeping_class("narrow")
-    permute = _keeping_class("permute")
-    reshape = _keeping_class("reshape")
-    select = _keeping_class("select")
-    split = _keeping_class("split")
-    split_with_sizes = _keeping_class("split_with_sizes")
-    squeeze = _keeping_class("squeeze")
-    t = _keeping_class("t")
-    tensor_split = _keeping_class("tensor_split")
-    transpose = _keeping_class("transpose")
-    unbind = _keeping_class("unbind")
-    unflatten = _keeping_class("unflatten")
-    unsqueeze = _keeping_class("unsqueeze")
-    view = _keeping_class("view")
+    vars().update({name: _keeping_class(name) for name in _VIEWS.split()})
 
     def __format__(self, format_spec: str) -> str:
         # torch formats only a plain tensor as a number, and ``repr`` relies on that.
-        return (
-            format(self.item(), format_spec)
-            if not self.ndim
-            else object.__format__(self, format_spec)
-        )
+        if self.ndim:
+            return object.__format__(self, format_spec)
+        return format(self.item(), format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         writes_through = getattr(self.untyped_storage(), "writes_through", False)
@@ -445,14 +419,20 @@ def check_mode(mode: Mode) -> None:
         raise ValueError(f"mode must be None, 'r' or 'r+', got {mode!r}.")
 
 
-def _shape_given(size: tuple[Any, ...], shape: Any) -> Shape:
+def _request(
+    size: tuple[Any, ...],
+    shape: Any = None,
+    dtype: torch.dtype | None = None,
+    device: DeviceLike | None = None,
+    filename: PathLike | None = None,
+    existsok: bool = False,
+) -> tuple[Shape, torch.dtype, str | None, bool]:
+    """Check the arguments of ``zeros``, and return those of ``_create``."""
+    _check_cpu(device)
     if size and shape is not None:
         raise TypeError("Pass the shape either by position or by keyword, not both.")
-    return as_shape(size if shape is None else (shape,))
-
-
-def _is_plain_file(path: PathLike) -> bool:
-    return regular_size(absolute(path)) is not None and not os.path.islink(path)
+    shape, dtype = as_shape(size if shape is None else (shape,)), dtype or torch.get_default_dtype()
+    return shape, dtype, None if filename is None else absolute(filename), existsok
 
 
 def _with_its_file(storage: UntypedStorage, filename: PathLike | None) -> UntypedStorage:
@@ -482,7 +462,7 @@ def _create(
     pieces = (chunk for part in parts for chunk in chunks_of(part))
     if path is None:
         (storage,) = map_anonymous([nbytes])
-        fill(storage, pieces)
+        fill(bytes_of(storage), pieces)
         return mapped(view(storage, dtype, shape))
     if not existsok and os.path.lexists(path):
         raise exists_error(path)

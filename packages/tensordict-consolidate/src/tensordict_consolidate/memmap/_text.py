@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import os
 import struct
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Size
 
-from tensordict_consolidate.common.checks import malformed
-from tensordict_consolidate.common.errors import KeyPath
 from tensordict_consolidate.common.files import sync_file
-from tensordict_consolidate.common.streaming import CHUNK_BYTES
-from tensordict_consolidate.common.strings import Offsets, StringCells, decode_row
-from tensordict_consolidate.memmap._files import Files, release_pages
+from tensordict_consolidate.common.streaming import release_pages
+from tensordict_consolidate.common.strings import Rows, StringCells, column_chunks
+from tensordict_consolidate.memmap._folder import Folder, Leaf
 from tensordict_consolidate.memmap._meta import TEXT, Json, encoded, type_items
 from tensordict_consolidate.memmap._names import EXTENSION, META, below
 from tensordict_consolidate.memmap._raw import WRITE_FLAGS, Pieces, replace_file
 
-# What ``encode_rows`` yields.
-Rows: TypeAlias = Iterable[tuple[Offsets, bytes]]
 # Before the bytes of a row that was written in place: its position, and their number.
 _RECORD = struct.Struct("=qq")
 _POINTER = struct.Struct("=q")
@@ -39,6 +35,24 @@ def text_names(generation: int) -> tuple[str, str, str]:
     return offsets, data, edits
 
 
+def text_leaves(folder: Folder, rows: int, nbytes: int = 0) -> tuple[Leaf, Leaf]:
+    """Return the files of the offsets and the data, for a column of these sizes."""
+    offsets, data, _ = _stored_names(folder)
+    return (
+        Leaf(
+            offsets, torch.int64, Size([rows + 1]), folder.path, folder.extension, "offsets_crc32"
+        ),
+        Leaf(data, torch.uint8, Size([nbytes]), folder.path, folder.extension),
+    )
+
+
+def _stored_names(folder: Folder) -> list[str]:
+    numbers = [folder.extension.get("generation"), folder.extension.get("slots", 0)]
+    if not all(type(number) is int and 0 <= number < 1 << 58 for number in numbers):
+        raise folder.bad("it does not describe a column of strings")
+    return [below(folder.name, name) for name in text_names(folder.extension["generation"])]
+
+
 def text_meta(extension: Json) -> bytes:
     """Return the ``meta.json`` of a column."""
     return encoded({**type_items(TEXT), EXTENSION: {"version": 2, **extension}}, ())
@@ -49,17 +63,8 @@ def write_text(
 ) -> None:
     """Write the files of a column one after the other. ``put`` may return their checksums."""
     offsets, data, _ = text_names(extension["generation"])
-    with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as spool:
-
-        def texts() -> Iterator[bytes]:
-            spool.write(bytes(8))
-            for ends, text in rows:
-                spool.write(ends.tobytes())
-                yield text
-            spool.seek(0)
-
-        of_data = put(data, texts())
-        of_offsets = put(offsets, iter(lambda: spool.read(CHUNK_BYTES), b""))
+    with column_chunks(rows) as (text, ends):
+        of_data, of_offsets = put(data, text), put(offsets, ends)
     extension = {**extension, "batch_size": list(size)}
     if of_data is not None:
         extension.update(crc32=of_data, offsets_crc32=of_offsets)
@@ -69,23 +74,19 @@ def write_text(
 class TextCells(StringCells):
     """The rows of such a column, with those that any process has written in place."""
 
-    def __init__(
-        self, files: Files, folder: str, path: KeyPath, size: Size, extension: Json
-    ) -> None:
-        source = files.at(folder)
-        numbers = [extension.get("generation"), extension.get("slots", 0)]
-        if not all(type(number) is int and 0 <= number < 1 << 58 for number in numbers):
-            raise malformed(source, path, "it does not describe a column of strings")
-        names = [below(folder, name) for name in text_names(extension["generation"])]
+    def __init__(self, folder: Folder, size: Size) -> None:
+        files, path, names = folder.files, folder.path, _stored_names(folder)
         offsets = files.integers(names[0], size.numel() + 1, path)
         nbytes = max(int(offsets[-1]), 0)
         files.require(names[1], nbytes, path)
         data = files.buffer(names[1], nbytes)
-        super().__init__(offsets, data, source, path, allow_pickle=files.allow_pickle)
-        self.extension, self._edits_file = extension, files.at(names[2])
+        super().__init__(
+            offsets, data, files.at(folder.name), path, allow_pickle=files.allow_pickle
+        )
+        self.extension, self.edits_file = folder.extension, files.at(names[2])
         self.edits: Any = b""
         # The first integer is where the next record goes.
-        if slots := extension.get("slots", 0):
+        if slots := self.extension.get("slots", 0):
             nbytes = files.require(names[2], 8 * (slots + 1), path)
             self.edits = files.buffer(names[2], nbytes, live=True)
         self.slots = np.frombuffer(self.edits, np.int64, slots + bool(slots))[1:]
@@ -96,19 +97,12 @@ class TextCells(StringCells):
         if not edited:
             return super().peek(positions)
         others = iter(super().peek([at for at in positions if at not in edited]))
-        rows = {
-            at: decode_row(data, self.source, self.path, allow_pickle=self.allow_pickle)
-            for at, data in edited.items()
-        }
+        rows = {at: self._decoded(data) for at, data in edited.items()}
         return [self.held.get(at, rows[at]) if at in rows else next(others) for at in positions]
 
     def raw(self, positions: Sequence[int]) -> list[Any]:
         """Return the bytes of some rows."""
-        where, edited = np.array(positions, np.intp), self._edited(positions)
-        starts, stops = self.offsets.take(where), self.offsets[1:].take(where)
-        if ((starts < 0) | (stops < starts) | (stops > len(self.data))).any():
-            raise self._bad_offsets()
-        spans = zip(positions, starts.tolist(), stops.tolist(), strict=True)
+        edited, spans = self._edited(positions), zip(positions, *self._bounds(positions))
         return [edited[at] if at in edited else self.data[a:b] for at, a, b in spans]
 
     def edit(self, rows: Mapping[int, bytes]) -> bool:
@@ -118,7 +112,7 @@ class TextCells(StringCells):
         stop, slots = end + sum(map(len, records)), len(self.slots)
         if max(rows) >= slots or not 8 * slots < end < stop <= len(self.edits):
             return False
-        with open(os.open(self._edits_file, WRITE_FLAGS), "wb") as file:
+        with open(os.open(self.edits_file, WRITE_FLAGS), "wb") as file:
             # In this order, a writer that is killed leaves no slot that points to free space.
             file.write(_POINTER.pack(stop))
             file.seek(end)

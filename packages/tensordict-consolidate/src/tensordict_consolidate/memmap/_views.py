@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Size, Tensor, UntypedStorage
 
-from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.mapped import MappedStorage
 from tensordict_core.backend import nested_over, nested_sizes
 
@@ -68,11 +67,3 @@ def as_shape(given: tuple[Any, ...]) -> Shape:
     if any(size < 0 for size in sizes):
         raise ValueError(f"A shape cannot have a negative size, got {only}.")
     return shape
-
-
-def fill(storage: UntypedStorage, pieces: Iterable[memoryview]) -> None:
-    """Copy the pieces to the start of a storage."""
-    target, start = byte_view(view(storage, torch.uint8, Size([storage.nbytes()]))), 0
-    for piece in pieces:
-        target[start : start + len(piece)] = piece
-        start += len(piece)

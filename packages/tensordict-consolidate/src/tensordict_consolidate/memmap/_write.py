@@ -5,17 +5,20 @@ from __future__ import annotations
 import os
 import stat
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-import torch
-
 from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
-from tensordict_consolidate.common.streaming import CHUNK_BYTES, Progress, chunks_of
+from tensordict_consolidate.common.streaming import (
+    Progress,
+    chunks_between,
+    chunks_of,
+    reported,
+)
 from tensordict_consolidate.common.strings import encode_rows
 from tensordict_consolidate.memmap._draft import Draft, link
 from tensordict_consolidate.memmap._inventory import Inventory
@@ -93,8 +96,7 @@ class Writer:
 
     def _render_levels(self) -> None:
         for folder, (meta, path) in self._plan.levels.items():
-            text = encoded(sealed(meta) if "shape" in meta else meta, path)
-            self._texts[below(folder, META)] = text
+            self._texts[below(folder, META)] = encoded(sealed(meta), path)
 
     def write_texts(self, put: Put) -> None:
         """Write all but the tensors, whose checksums have to be known."""
@@ -113,10 +115,10 @@ class Writer:
         """Put every file into an archive, which keeps checksums of its own."""
         self.write_texts(put)
         for file in self._plan.tensors:
-            starts = range(0, file.nbytes, CHUNK_BYTES)
-            zeros = (bytes(min(CHUNK_BYTES, file.nbytes - start)) for start in starts)
+            zeros = chunks_between(lambda _, count: bytes(count), 0, file.nbytes)
             if file.nbytes:
-                put(file.name, zeros if file.source is None else self.pieces(file))
+                pieces = zeros if file.source is None else chunks_of(file.source)
+                put(file.name, reported(pieces, self._options.progress))
 
     def to_directory(self, root: str, draft: Draft) -> None:
         """Fill a draft of ``root``, and commit it."""
@@ -205,21 +207,14 @@ class Writer:
         crc = 0 if self._options.checksum else None
         return write_file(f"{base}/{name}", pieces, at=at, crc=crc, sync=sync)
 
-    def pieces(self, file: TensorFile) -> Iterator[bytes | memoryview]:
-        """Yield the bytes of a tensor that has a source, and report them."""
-        for piece in () if file.source is None else chunks_of(file.source):
-            yield piece
-            if self._options.progress is not None:
-                self._options.progress(len(piece))
-
     def write_tensor(self, file: TensorFile, base: str, sync: bool, in_place: bool = False) -> None:
         """Write one file of elements below ``base``, and note its checksum."""
         path, crc = f"{base}/{file.name}", 0
         if file.nbytes and file.reuse is not None:
             link(file.reuse, path)
         if file.nbytes and file.source is not None:
-            at = 0 if in_place else None
-            crc = self.put(base, sync, file.name, self.pieces(file), at) or 0
+            pieces = reported(chunks_of(file.source), self._options.progress)
+            crc = self.put(base, sync, file.name, pieces, 0 if in_place else None) or 0
         elif file.nbytes:
             write_file(path, (), at=0)
             if (size := os.path.getsize(path)) < file.nbytes:
@@ -236,10 +231,3 @@ class Writer:
 
 def _within(put: Put, folder: str, name: str, pieces: Pieces) -> int | None:
     return put(below(folder, name), pieces)
-
-
-def wait_for_devices(plan: Plan) -> None:
-    """Let the work of the caller's streams finish, which other threads do not wait for."""
-    tensors = [file.original for file in plan.tensors if file.original is not None]
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        torch.accelerator.synchronize(device)
