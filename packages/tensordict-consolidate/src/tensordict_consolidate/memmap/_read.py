@@ -230,7 +230,7 @@ class Reader:
         return build(Level(kind, size), {"cells": cells})
 
     def _verify_text(self, folder: Folder, cells: TextCells) -> None:
-        if "crc32" in folder.extension and len(cells.slots):
+        if self._compares and "crc32" in folder.extension and len(cells.slots):
             raise damaged_leaf(cells.edits_file, folder.path)
         for leaf in text_leaves(folder, len(cells), len(cells.data)):
             self._check(leaf)
