@@ -379,6 +379,17 @@ def test_a_reduction_changes_every_leaf_or_none():
                 assert (td["a"].tolist(), td["b"].max()) == ([rank, rank + 1], 1)
 
 
+def test_a_reduction_into_a_replaced_file_is_refused(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        td = TensorDict(a=grid(2)).consolidate(tmp_path / str(rank))
+        if rank:
+            TensorDict(a=grid(2)).consolidate(tmp_path / str(rank))
+        with pytest.raises(RuntimeError, match="was replaced"):
+            td.all_reduce()
+        assert td["a"].tolist() == [0, 1]
+
+
 def jagged_pair(lengths, scale):
     first = torch.nested.nested_tensor([grid(n) * scale for n in lengths], layout=torch.jagged)
     return TensorDict(a=first, b=first + 1, x=grid(2) * scale, batch_size=[2])

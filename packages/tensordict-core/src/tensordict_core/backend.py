@@ -50,6 +50,7 @@ from tensordict_core._node.tree import (
     split,
 )
 from tensordict_core._node.walks import levels
+from tensordict_core._node.writable import check_writable
 from tensordict_core._pickle.leaves import bytes_to_pickle
 from tensordict_core._pickle.trees import is_torch_save, name_of_class
 from tensordict_core._registry import find_class
@@ -104,6 +105,7 @@ __all__ = [
     "build",
     "bytes_to_pickle",
     "can_replace_leaves",
+    "check_writable",
     "class_name",
     "class_of",
     "deep_copies",

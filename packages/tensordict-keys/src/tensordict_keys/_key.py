@@ -70,7 +70,7 @@ def unravel_key_to_tuple(key: object) -> KeyPath:
 def _flattened(key: tuple[object, ...]) -> KeyPath:
     path: KeyPath = ()
     for part in key:
-        inner = unravel_key_to_tuple(part)
+        inner = (part,) if type(part) is str else unravel_key_to_tuple(part)
         if not inner:
             return ()
         path += inner

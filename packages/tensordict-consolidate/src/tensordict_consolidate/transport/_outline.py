@@ -11,7 +11,14 @@ from torch import Tensor
 
 from tensordict_consolidate.common.dtypes import byte_view
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
-from tensordict_core.backend import Kind, Node, is_dense_tensor, is_dtensor, overlaps_itself, split
+from tensordict_core.backend import (
+    Kind,
+    Node,
+    check_writable,
+    is_dense_tensor,
+    is_dtensor,
+    split,
+)
 
 # By path, the kind of an entry (a dtype, for a tensor) and its shape.
 Signature: TypeAlias = dict[KeyPath, tuple[str, list[int]]]
@@ -84,19 +91,14 @@ class Outline:
 
     def check_writable(self) -> None:
         """Refuse now what would fail halfway through a transfer."""
-        outside = not torch.is_inference_mode_enabled()
-        for path, tensor in self.tensors.items():
-            if tensor.is_meta or (outside and tensor.is_inference()):
-                cause = "it is a meta tensor" if tensor.is_meta else "it is an inference tensor"
-            elif (
-                tensor.layout is torch.strided
-                and not tensor.is_contiguous()
-                and overlaps_itself(tensor)
-            ):
-                cause = "it is expanded. Call clone() first"
-            else:
-                continue
-            raise RuntimeError(f"Cannot write into {show_key(path)}: {cause}.")
+        with torch.no_grad():
+            for path, tensor in self.tensors.items():
+                if tensor.is_meta:
+                    raise RuntimeError(f"Cannot write into {show_key(path)}: it is a meta tensor.")
+                try:
+                    check_writable(tensor, False)
+                except RuntimeError as error:
+                    raise RuntimeError(f"Cannot write into {show_key(path)}: {error}") from None
 
     def write_back(self) -> None:
         """Carry what was written into the leaves to the files, stores and views they came from."""

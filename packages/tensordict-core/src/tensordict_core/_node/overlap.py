@@ -39,11 +39,15 @@ def are_separate(tensors: Sequence[Tensor]) -> bool:
         RuntimeError: If one has no storage, as a sparse tensor has not.
     """
     storages = set(map(_storage, tensors))
-    if len(storages) == len(tensors):
-        # A storage that can be resized owns its memory. One that is lent can lie anywhere.
-        if all(map(_is_resizable, storages)):
-            return all(map(_address, storages))
-        return len(_files(storages) - {None}) == len(storages) or _lie_apart(storages)
+    each_has_one = len(storages) == len(tensors)
+    # A storage that can be resized owns its memory. One that is lent can lie anywhere.
+    if each_has_one and all(map(_is_resizable, storages)):
+        return all(map(_address, storages))
+    files = [file for file in map(file_of, storages) if file]
+    if len(set(files)) != len(files):
+        return False
+    if each_has_one:
+        return len(files) == len(tensors) or _lie_apart(storages)
     if not all(map(Tensor.is_contiguous, tensors)):
         return False
     return _follow_each_other(list(map(Tensor.data_ptr, tensors)), [t.nbytes for t in tensors])
@@ -55,7 +59,7 @@ def file_of(storage: UntypedStorage) -> object:
 
 
 def _files(storages: Iterable[UntypedStorage]) -> set[object]:
-    return {getattr(storage, "file_identity", None) for storage in storages}
+    return set(map(file_of, storages))
 
 
 def _lie_apart(storages: set[UntypedStorage]) -> bool:

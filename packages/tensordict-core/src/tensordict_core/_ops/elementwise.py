@@ -138,10 +138,11 @@ def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], option
             if not all(map(Tensor.is_same_size, leaves, column)):
                 for shapes in {(value.shape, leaf.shape) for value, leaf in zip(column, leaves)}:
                     check_broadcasts(*shapes)
-        if not are_separate(leaves) and any_overlap(leaves):
-            return False
-        if values and not are_apart(leaves, values):
-            return False
+        if not are_separate(tensors):
+            if not are_separate(leaves) and any_overlap(leaves):
+                return False
+            if values and not are_apart(leaves, values):
+                return False
     except RuntimeError:  # There is a sparse or a nested tensor, or one that does not fit.
         return False
     if not all([tensor.is_cpu for tensor in tensors]) and len({t.device for t in tensors}) > 1:

@@ -8,7 +8,6 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from tensordict_core._node.kernels import Node
-from tensordict_core._node.pairs import clone_each
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.locking import Locking
 from tensordict_core._pickle.pypi_release import restore
@@ -37,18 +36,12 @@ class Pickling(Locking):
         if self._is_objects:
             return cast(Self, cast(Any, self)._with(lambda rows: copy.deepcopy(rows, memo)))
         originals = self._parts()
-        bare = {
-            id(leaf): leaf
-            for leaf in originals.values()
-            if type(leaf) in ORDINARY
-            and type(leaf) is not nn.Parameter
-            and not (leaf.requires_grad or leaf.__dict__ or id(leaf) in memo)
-        }
-        memo.update(zip(bare, clone_each(list(bare.values()))))
         parts = {}
         for key, value in originals.items():
-            if (made := memo.get(id(value))) is None:
-                made = memo[id(value)] = _copied(value, memo)
+            if (made := memo.get(mark := id(value))) is None:
+                is_plain = type(value) in ORDINARY and type(value) is not nn.Parameter
+                is_bare = is_plain and not (value.requires_grad or value.__dict__)
+                made = memo[mark] = value.clone() if is_bare else _copied(value, memo)
             parts[key] = made
         # The memo must keep the originals alive, or other objects could get their ids.
         memo.setdefault(id(memo), []).append(list(originals.values()))
