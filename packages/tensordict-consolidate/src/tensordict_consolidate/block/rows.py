@@ -5,7 +5,6 @@ That job waits for memory, and NumPy's tight loop keeps more reads under way tha
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,13 @@ from tensordict_core import TensorDict
 MIN_BLOCK_BYTES = 8 << 20
 MAX_ROW_BYTES = 512
 
-_dtype = operator.attrgetter("dtype")
-
 
 class Rows:
     """The leaves of a block as arrays. They hold only while the block stays at ``address``.
 
     Attributes:
-        arrays: Empty if the tensordict is not plain levels of small rows that NumPy can show.
+        arrays: One for each slab. Empty if the tensordict is not plain levels of small rows
+            that NumPy can show.
     """
 
     def __init__(self, source: Builder) -> None:
@@ -40,18 +38,22 @@ class Rows:
             and all(0 < slab.size <= MAX_ROW_BYTES * slab.shape[0] for slab in slabs)
         ):
             try:
-                self.arrays = [row for slab in slabs for row in source.views.stacked(slab).numpy()]
+                self.arrays = [source.views.stacked(slab).numpy() for slab in slabs]
             except TypeError:  # NumPy lacks one of the dtypes.
                 return
-        self._dtypes = [slab.dtype for slab in slabs for _ in range(slab.rows)]
-        # The same with each row as one item, which is moved at once.
-        self._items = [array.reshape(-1).view(f"V{array[:1].nbytes}") for array in self.arrays]
+        # For each slab, its leaves with each row as one item, which is moved at once.
+        self._items = [
+            [leaf.reshape(-1).view(f"V{leaf[:1].nbytes}") for leaf in array]
+            for array in self.arrays
+        ]
 
     def take(self, index: Tensor) -> Any:
         """Return the rows at some positions, or ``None`` if one is out of range."""
         positions, count = index.numpy(), len(index)
+        leaves: list[Tensor] = []
         try:
-            leaves = [torch.from_numpy(array.take(positions, 0)) for array in self.arrays]
+            for array in self.arrays:
+                leaves += map(torch.from_numpy, array.take(positions, 1))
         except IndexError:
             return None
         sizes = [Size((count, *frame.batch_size[1:])) for frame in self._frames]
@@ -69,7 +71,7 @@ class Rows:
         """Write rows, if they fit as they are. Of two for one position, the later stays."""
         positions = index.numpy().copy()
         values: list[Any] = [None] * self.layout.count
-        length = len(self.arrays[0])
+        length = self.arrays[0].shape[1]
         if not -length <= np.minimum.reduce(positions) <= np.maximum.reduce(positions) < length:
             return False
         if not self._pair(self.layout.root, source, len(positions), values):
@@ -77,18 +79,18 @@ class Rows:
         # All is copied first, so a source that is a part of the block is read as it was.
         staged: list[Any] = []
         try:
-            if list(map(_dtype, values)) != self._dtypes:
-                return False
-            for _, shape, rows, _, first, _, _ in self.layout.slabs:
-                stacked = torch.stack(values[first : first + rows]).numpy()
-                if stacked.shape[1:] != (len(positions), *shape[1:]):
+            for slab, items in zip(self.layout.slabs, self._items):
+                stacked = torch.stack(values[slab.first : slab.first + slab.rows])
+                new = stacked.numpy()
+                size = slab.rows, len(positions)
+                if stacked.dtype is not slab.dtype or new.shape != size + tuple(slab.shape)[1:]:
                     return False
-                items = stacked.reshape(-1).view(self._items[first].dtype)
-                staged.extend(items.reshape(rows, -1))
+                staged.append(np.ndarray(size, items[0].dtype, np.ascontiguousarray(new)))
         except (RuntimeError, TypeError):  # They differ, need gradients or are elsewhere.
             return False
-        for target, new in zip(self._items, staged):
-            target.put(positions, new)
+        for items, rows in zip(self._items, staged):
+            for target, new in zip(items, rows):
+                target.put(positions, new)
         return True
 
     def _pair(self, entry: Entry, source: Any, count: int, values: list[Any]) -> bool:
