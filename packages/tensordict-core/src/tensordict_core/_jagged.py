@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Size, Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tensordict_core._index import Index, slice_bounds
 from tensordict_core._move import Move
@@ -142,7 +143,7 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
         if isinstance(item, slice) and item.step in (None, 1) and move.size[0]:
             return _narrow(leaf, slice_bounds(item, count)[0], move.size[0])
         if type(item) is int:
-            return _narrow(leaf, item % count, 1)[0]
+            return _row(leaf, item % count)
     numbers = torch.arange(count, device="cpu")
     rows = move.fn(numbers)
     if rows.ndim == 0:
@@ -235,6 +236,13 @@ def _without_holes(leaf: Tensor) -> Tensor:
     return _take(leaf, torch.arange(leaf.size(0), device="cpu"))
 
 
+def _row(leaf: Tensor, at: int) -> Tensor:
+    """Return one row as a view. torch's own indexing looks at the offsets of all."""
+    values, offsets, lengths, dim = jagged_parts(leaf)
+    first, last = cast(list[int], offsets[at : at + 2].tolist())
+    return values.narrow(dim - 1, first, last - first if lengths is None else int(lengths[at]))
+
+
 def _narrow(leaf: Tensor, start: int, count: int) -> Tensor:
     """Return consecutive rows as a view."""
     if start == 0 and count == leaf.size(0):
@@ -267,6 +275,15 @@ def check_fill(fill: float, leaf: Tensor, places: int) -> None:
 def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = False) -> Tensor:
     """Stack tensors that may differ in any dimension, filled up to the largest."""
     rows = like_the_others(rows)
+    alike = () if is_compiling() or type(fill) not in (int, float) else rows
+    kinds = {(row.dtype, row.device, row.requires_grad, row.shape[1:]) for row in alike}
+    # torch's loop takes the fill value as a float, and its backward pass is quadratic.
+    if len(kinds) == 1 and rows[0].ndim and not rows[0].requires_grad and abs(fill) < 2**53:
+        if len({row.shape[0] for row in rows}) == 1:
+            return torch.stack(rows, dim)
+        check_fill(fill, rows[0], 1)
+        padded_rows = pad_sequence(rows, True, float(fill), "left" if left else "right")
+        return padded_rows.movedim(0, dim).contiguous()
     largest = [max(sizes) for sizes in zip(*[row.shape for row in rows], strict=True)]
     padded = []
     for row in rows:

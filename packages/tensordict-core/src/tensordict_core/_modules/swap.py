@@ -27,6 +27,7 @@ from tensordict_core._modules.weights import (
     storage_of,
 )
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.pairs import copy_each
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import (
     FSDP_MARK,
@@ -253,6 +254,11 @@ class Swap:
 
     def copy(self, non_blocking: bool) -> None:
         """Copy the new values into the old tensors, which then take the place of the new."""
+        olds, news = [slot[3] for slot in self._slots], [slot[4] for slot in self._slots]
+        with torch.no_grad():
+            if not self._special and copy_each(olds[::-1], news[::-1], non_blocking):
+                self._slots = []
+                return
         pairs, others = [], []
         for slot in self._slots:
             _, _, key, old, new, _ = slot
