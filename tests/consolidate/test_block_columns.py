@@ -7,6 +7,7 @@ import json
 import pathlib
 import pickle
 import random
+import sys
 import tracemalloc
 from multiprocessing.reduction import ForkingPickler
 
@@ -168,3 +169,22 @@ def test_a_malformed_record_of_a_column_is_refused(field, junk, tmp_path):
     (tmp_path / "bad.td").write_bytes(join_file(data, description, index, version=2))
     with pytest.raises(stored.FormatError, match=r"bad\.td"):
         from_consolidated(tmp_path / "bad.td", verify=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_buffer": True}, {"portable": True}], ids=str)
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_source_with_only_a_column_in_the_target_keeps_its_rows(tmp_path, opened, options):
+    written = prompts(50).consolidate(path := tmp_path / "data.td", portable=False)
+    source = (from_consolidated(path) if opened else written).exclude("ids")
+    source["wider"] = torch.ones(50, 100)
+    source.consolidate(path, atomic=False, **{"portable": False, **options})
+    assert from_consolidated(path)["text"] == source["text"] == prompts(50)["text"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file is mapped")
+def test_a_column_of_another_file_does_not_stop_a_write_in_place(tmp_path):
+    source = prompts(50).consolidate(tmp_path / "source.td", portable=False)
+    (path := tmp_path / "data.td").write_bytes(b"other")
+    with path.open("rb") as held:
+        source.consolidate(path, atomic=False, portable=False)
+        assert held.read() == path.read_bytes()

@@ -387,13 +387,15 @@ def spare_mappings() -> int:
 
 
 def mapped_inodes(tensors: Iterable[object]) -> set[int] | None:
-    """Return the inodes of the files that hold the tensors, or ``None`` if there is no telling.
+    """Return the inodes of the files that hold tensors or arrays, or ``None`` if that is unknown.
 
     safetensors, NumPy and ``torch.load`` map files and do not say which, so the system is asked.
     Writing into such a file would change a tensor that is still to be read.
     """
     inodes, addresses = set(), []
     for tensor in tensors:
+        if isinstance(tensor, np.ndarray):
+            addresses.append(tensor.ctypes.data)
         if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout is torch.strided):
             continue
         origin = origin_of(tensor)

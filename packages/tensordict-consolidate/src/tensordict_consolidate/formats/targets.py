@@ -9,11 +9,13 @@ from collections.abc import Iterable
 from tensordict_consolidate.common.mapped import mapped_inodes
 from tensordict_consolidate.common.sources import LocalFile
 from tensordict_consolidate.common.streaming import Read
+from tensordict_consolidate.common.strings import StringCells
+from tensordict_core.backend import FixedCells
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
-def must_replace(path: str, tensors: Iterable[object]) -> bool:
+def must_replace(path: str, tensors: Iterable[object], objects: Iterable[object]) -> bool:
     """Tell whether writing into a file could spoil the source, or be spoiled by another library."""
     old = os.stat(path)
     if not stat.S_ISREG(old.st_mode):
@@ -22,7 +24,10 @@ def must_replace(path: str, tensors: Iterable[object]) -> bool:
     with LocalFile(path) as file:
         if is_hdf5(file.read_at):
             return True
-    inodes = mapped_inodes(tensors) if old.st_size else set()
+    # A stored column is read as it is written, and may be all that the source has left in the file.
+    cells = [c._cells if isinstance(c, FixedCells) else c for c in objects]
+    columns = [c.offsets for c in cells if isinstance(c, StringCells)]
+    inodes = mapped_inodes([*tensors, *columns]) if old.st_size else set()
     return inodes is None or old.st_ino in inodes
 
 

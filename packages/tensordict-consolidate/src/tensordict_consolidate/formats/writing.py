@@ -169,7 +169,8 @@ def writing(
 
 
 def _fits_in_place(path: str, trailer: Trailer, data: Any, checksum: bool, any_size: bool) -> bool:
-    if not os.path.exists(path) or must_replace(path, [data] if isinstance(data, Tensor) else data):
+    tensors = [data] if isinstance(data, Tensor) else data
+    if not os.path.exists(path) or must_replace(path, tensors, trailer.description.objects):
         return False
     # A rehearsal, so that input which is refused touches no file.
     trial = copy.copy(trailer)

@@ -110,7 +110,7 @@ class Consolidation(Admission):
             metadata: Both values give the same result: the structure always travels with the
                 block, which is what ``True`` asks for.
             atomic: If false, write into an existing file, which shows in whatever maps it. One that
-                holds the source's tensors, or is larger and ``use_buffer`` is not set, is replaced.
+                holds data of the source, or is larger and ``use_buffer`` is not set, is replaced.
             checksum: Store a checksum of each tensor in the file, for ``verify=True``. A write to
                 the result outdates it, until ``consolidate(filename)`` is called on that result.
             portable: ``True`` writes version 1 of the format, which the PyPI release reads.
