@@ -294,3 +294,12 @@ def test_diff_shows_the_objects_that_differ(capsys):
         "'flag': 1 against True",
         "'words': 2 of 3 values differ, first 'b' against 'x'",
     ]
+
+
+def test_diff_tells_ragged_dimensions_apart(tmp_path, capsys):
+    values, offsets = torch.arange(9.0).view(3, 3), torch.tensor([0, 1, 3])
+    for dim in (1, 2):
+        rows = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim)
+        TensorDict(rows=rows).consolidate(tmp_path / f"{dim}.td")
+    assert main(["diff", str(tmp_path / "1.td"), str(tmp_path / "2.td")]) == 1
+    assert "shape [2, -1, 3] against [2, 3, -1]" in capsys.readouterr().out

@@ -400,3 +400,12 @@ def test_more_leaves_than_descriptors(tmp_path, anonymous):
         assert content(td.memmap(None if anonymous else tmp_path)) == content(td)
 
     assert in_fork(store) == 0
+
+
+def test_a_tensor_without_bytes_leaves_the_old_tree_also_in_place(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    TensorDict(x=torch.ones(3)).save(tmp_path)
+    with pytest.raises(RuntimeError):
+        TensorDict(x=TwoTensor(torch.zeros(3), torch.zeros(3))).save(tmp_path, atomic=False)
+    assert TensorDict.load(tmp_path)["x"].tolist() == [1, 1, 1]

@@ -12,7 +12,7 @@ from torch import Size, Tensor
 from tensordict_consolidate.block.cache import recall, remember
 from tensordict_consolidate.block.layout import LEVEL, Description, Frame, Layout, Tree, plan
 from tensordict_consolidate.common.checks import MAX_DEPTH, check_write_depth
-from tensordict_consolidate.common.dtypes import DTYPES, check_storable
+from tensordict_consolidate.common.dtypes import DTYPES, check_storable, is_wrapper
 from tensordict_consolidate.common.errors import UnstorableError, show_key
 from tensordict_consolidate.common.ragged import Form
 from tensordict_consolidate.common.streaming import Source, unread_entries
@@ -71,8 +71,11 @@ def check_sources(layout: Layout, leaves: Leaves, *, allow_meta: bool = False) -
     for number, leaf in enumerate(leaves):
         if type(leaf) is Source or (allow_meta and leaf.is_meta):
             continue
-        wraps = type(leaf).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wraps or _layout_and_meta(leaf) not in _STRIDED or leaf.dtype not in _STORABLE:
+        if (
+            is_wrapper(leaf)
+            or _layout_and_meta(leaf) not in _STRIDED
+            or leaf.dtype not in _STORABLE
+        ):
             check_storable(leaf, path := layout.path(number))
             raise UnstorableError(
                 f"Cannot store {show_key(path)}: a {type(leaf).__name__} has no bytes of its own. "

@@ -12,7 +12,7 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.checkpoint._file import CHECKSUMS, CheckpointFile
 from tensordict_consolidate.common.checks import check_write_depth
-from tensordict_consolidate.common.dtypes import DTYPES, as_bytes, check_storable
+from tensordict_consolidate.common.dtypes import DTYPES, as_bytes, check_storable, is_wrapper
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
 from tensordict_consolidate.common.values import decode_value, encode_value
@@ -76,10 +76,8 @@ class Encoder:
         if isinstance(value, (Node, Tensor)):
             return self._level(value, key)
         if kind is np.ndarray and value.dtype.isnative and f"torch.{value.dtype}" in DTYPES:
-            return [
-                "array",
-                self._tensor(torch.from_numpy(np.require(value, None, ["C", "W"])), key),
-            ]
+            tensor = torch.from_numpy(np.require(value, None, ["C", "W"]))
+            return ["array", self._tensor(tensor, key)]
         if kind in (list, tuple) and _ATOMS.issuperset(map(type, value)):
             return ["value", encode_value(value, key)]
         if _SEQUENCES.get(name) is kind:
@@ -115,7 +113,7 @@ class Encoder:
         check_storable(tensor, key)
         if is_dtensor(tensor):
             identity: Any = id(tensor)
-        elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        elif is_wrapper(tensor):
             raise UnstorableError(f"Cannot store {show_key(key)}: it is a {type(tensor).__name__}.")
         else:
             view = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()

@@ -65,8 +65,9 @@ class Comparison(NamedTuple):
 
     def _tensors(self, first: Any, second: Any, key: KeyPath) -> Iterator[Difference]:
         (mine, my_rows), (theirs, their_rows) = _dense_values(first), _dense_values(second)
-        if mine.shape != theirs.shape or not np.array_equal(my_rows, their_rows):
-            yield _difference(key, "shape", first=_shape(first), second=_shape(second))
+        shapes = _shape(first), _shape(second)
+        if shapes[0] != shapes[1] or not np.array_equal(my_rows, their_rows):
+            yield _difference(key, "shape", first=shapes[0], second=shapes[1])
         elif first.dtype != second.dtype:
             yield _difference(key, "dtype", first=str(first.dtype), second=str(second.dtype))
         else:
@@ -128,7 +129,7 @@ def _dense_values(leaf: Any) -> tuple[Source, Any]:
 
 
 def _shape(leaf: Any) -> list[int]:
-    return list(leaf.shape if isinstance(leaf, Source) else describe(leaf)["shape"])
+    return list(leaf.shape if _kind(leaf) == "tensor" else describe(leaf)["shape"])
 
 
 def _objects(first: Any, second: Any, key: KeyPath) -> Iterator[Difference]:

@@ -42,6 +42,11 @@ def check_storable(tensor: Tensor, path: KeyPath) -> None:
         raise UnstorableError(f"Cannot store {show_key(path)}: a meta tensor has no data.")
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Tell whether a tensor stands for others, as a ``DTensor`` does, and so may have no bytes."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return the row-major bytes of a tensor as a flat ``uint8`` tensor on the same device.
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+from tensordict_consolidate.common.dtypes import is_wrapper
 from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
@@ -172,8 +173,9 @@ class Writer:
         files = self._plan.tensors
         sources = [file.source.tensor for file in files if file.source is not None]
         # A source that is read on demand, or mapped by another library, may lie in these files.
-        is_known = not self._options.atomic and all(source is not None for source in sources)
-        in_use = mapped_inodes(sources) if is_known else None
+        # A wrapper may turn out to have no bytes, and the old ones must still be there then.
+        is_known = (source is not None and not is_wrapper(source) for source in sources)
+        in_use = mapped_inodes(sources) if not self._options.atomic and all(is_known) else None
         in_place = set()
         for file in files:
             path, record = f"{root}/{file.name}", draft.old.files.get(file.name)
