@@ -120,10 +120,11 @@ def by_memmap(values, path):
 
 
 @pytest.mark.parametrize("mapped", [by_safetensors, by_torch, by_numpy, by_memmap])
-def test_a_source_that_maps_the_target_keeps_its_values(mapped, tmp_path):
+@pytest.mark.parametrize("use_buffer", [False, True])
+def test_a_source_that_maps_the_target_keeps_its_values(mapped, use_buffer, tmp_path):
     path, values = tmp_path / "data", grid(100_000)
     td = TensorDict(first=torch.ones(50_000), x=mapped(values, path))
-    td.consolidate(path, atomic=False)
+    td.consolidate(path, atomic=False, use_buffer=use_buffer)
     assert torch.equal(from_consolidated(path)["x"], values)
     assert torch.equal(td["x"], values)
 
@@ -148,7 +149,7 @@ def test_memory_of_numpy_that_is_no_file_does_not_stop_a_write_in_place(tmp_path
 
 def test_where_the_system_cannot_tell_a_foreign_file_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(mappings, "_MAPPINGS", str(tmp_path / "absent"))
-    test_a_source_that_maps_the_target_keeps_its_values(by_numpy, tmp_path)
+    test_a_source_that_maps_the_target_keeps_its_values(by_numpy, False, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file is mapped")

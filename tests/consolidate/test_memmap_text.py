@@ -185,3 +185,10 @@ def test_an_archive_of_an_edited_column_verifies_by_its_own_checksums(tmp_path):
     archive.write_bytes(archive.read_bytes().replace(b"new\0", b"old\0"))
     with pytest.raises(ChecksumError, match="edits"):
         load_memmap(archive, verify=True)
+
+
+def test_a_column_is_read_before_the_files_that_it_shows_change(tmp_path):
+    old = TensorDict(n=torch.tensor([5, 6]), batch_size=[2]).save(tmp_path)
+    rows = [{"old": row} for row in old["n"].as_subclass(torch.Tensor)]
+    table(rows).save(tmp_path, atomic=False, portable=False)
+    assert load_memmap(tmp_path)["s"] == [{"old": 5}, {"old": 6}]

@@ -150,7 +150,7 @@ def _pack(
             leaves if block is None else block,
             options.checksum,
             atomic=options.atomic,
-            keep_larger=options.use_buffer,
+            buffered=leaves if options.use_buffer else None,
             num_threads=options.num_threads if is_threaded else 0,
         ) as name:
             # Mapped before the rename, after which another writer may take the path.

@@ -12,7 +12,7 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -139,7 +139,7 @@ def writing(
     checksum: bool,
     *,
     atomic: bool = True,
-    keep_larger: bool = False,
+    buffered: Sequence[Tensor] | None = None,
     num_threads: int = 0,
     progress: Progress = None,
 ) -> Iterator[str]:
@@ -152,14 +152,15 @@ def writing(
         checksum: Store one for each tensor.
         atomic: If false, write into the file that is there, unless that is larger than the new one
             or ``must_replace`` says otherwise.
-        keep_larger: Write into a larger file too. It keeps its size, or its readers would crash.
+        buffered: The tensors that ``data`` is a buffer of. A larger file is then written into too.
+            It keeps its size, or its readers would crash.
         num_threads: How many threads write.
         progress: Called with the number of bytes after each write.
     """
     write = functools.partial(_write, trailer, data, checksum, num_threads, progress)
     if not atomic:
         with drafting(Path(path), path):
-            if _fits_in_place(path, trailer, data, checksum, keep_larger):
+            if _fits_in_place(path, trailer, data, checksum, buffered):
                 write(path)
                 yield path
                 return
@@ -168,8 +169,8 @@ def writing(
         yield str(draft)
 
 
-def _fits_in_place(path: str, trailer: Trailer, data: Any, checksum: bool, any_size: bool) -> bool:
-    tensors = [data] if isinstance(data, Tensor) else data
+def _fits_in_place(path: str, trailer: Trailer, data: Any, checksum: bool, buffered: Any) -> bool:
+    tensors = [data, *(buffered or ())] if isinstance(data, Tensor) else data
     if not os.path.exists(path) or must_replace(path, tensors, trailer.description.objects):
         return False
     # A rehearsal, so that input which is refused touches no file.
@@ -177,7 +178,7 @@ def _fits_in_place(path: str, trailer: Trailer, data: Any, checksum: bool, any_s
     trial.records = trailer.records.copy()
     collections.deque(trial.columns(), 0)
     offset, rest = trial.finish([2**32 - 1] * trial.description.layout.count if checksum else None)
-    return any_size or os.path.getsize(path) <= offset + len(rest)
+    return buffered is not None or os.path.getsize(path) <= offset + len(rest)
 
 
 def _write(

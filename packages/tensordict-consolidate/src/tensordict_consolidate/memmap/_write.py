@@ -99,14 +99,17 @@ class Writer:
         for folder, (meta, path) in self._plan.levels.items():
             self._texts[below(folder, META)] = encoded(sealed(meta), path)
 
-    def write_texts(self, put: Put) -> None:
-        """Write all but the tensors, whose checksums have to be known."""
+    def write_columns(self, put: Put) -> None:
+        """Write the objects that are stored as offsets and UTF-8."""
         for folder in self._columns:
             objects, path = self._plan.objects[folder]
             rows = encode_rows(objects.cells, path, allow_pickle=True)
             within = partial(_within, put, folder)
             write_text(within, objects.size, rows, {"generation": 0})
             self._plan.objects[folder] = objects._replace(cells=None), path
+
+    def write_texts(self, put: Put) -> None:
+        """Write the metadata and the other objects. The tensors' checksums have to be known."""
         if self._options.checksum:
             self._render_levels()
         for name, text in self._texts.items():
@@ -114,6 +117,7 @@ class Writer:
 
     def to_archive(self, put: Put) -> None:
         """Put every file into an archive, which keeps checksums of its own."""
+        self.write_columns(put)
         self.write_texts(put)
         for file in self._plan.tensors:
             zeros = chunks_between(lambda _, count: bytes(count), 0, file.nbytes)
@@ -136,13 +140,15 @@ class Writer:
             self._check_up_to_date(root, draft)
         in_place = set() if draft.is_new else self._take_over(root, draft)
         draft.sync &= options.atomic
+        put = partial(self.put, draft.path, draft.sync)
+        self.write_columns(put)  # Their values may show files that are about to change.
         if in_place:
             draft.old.invalidate()
         jobs = [
             partial(self.write_tensor, f, draft.path, draft.sync, f.name in in_place) for f in files
         ]
         run_jobs(jobs, options.num_threads)
-        self.write_texts(partial(self.put, draft.path, draft.sync))
+        self.write_texts(put)
         draft.commit()
 
     def _check_fits_parent(self, root: str) -> None:
