@@ -133,7 +133,8 @@ def test_to_padded_tensor(layout):
     result = td.to_padded_tensor(-1)
     wanted = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
     assert torch.equal(result["n", "j"], wanted)
-    assert (result["x"] is td["x"], result["task"], result.names) == (True, "walk", ["row"])
+    assert (result["x"] is td["x"], result["task"], result.names) == (False, "walk", ["row"])
+    assert td.exclude("task").to_padded_tensor()["x"] is td["x"]
     assert td[[0, 2]].to_padded_tensor()["n", "j"].shape == (2, 2, 2)
     result["n", "j"].sum().backward()
     assert (rows[0].grad == 1).all()

@@ -16,7 +16,7 @@ from tensordict_core._move import DimensionError, Move
 from tensordict_core._torch_private import in_transform, is_compiling
 
 EVERYTHING = slice(None)
-# torch reads a shorter list that holds slices or sequences as if it were a tuple.
+# torch reads a shorter list that holds slices or arrays as if it were a tuple.
 _LONGEST_LIST_READ_AS_TUPLE = 31
 _BASIC = frozenset([int, slice, type(...)])
 # Up to here, Python looks at positions sooner than torch or NumPy starts a kernel.
@@ -390,8 +390,10 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
 def _is_list_read_as_tuple(index: Any) -> bool:
     if not isinstance(index, list) or len(index) > _LONGEST_LIST_READ_AS_TUPLE:
         return False
-    nested = (slice, Tensor, np.ndarray, list, tuple, range)
-    return any(item is None or item is Ellipsis or isinstance(item, nested) for item in index)
+    return any(
+        item is None or item is Ellipsis or type(item) is slice or getattr(item, "ndim", 0)
+        for item in index
+    )
 
 
 def _dims_taken(item: Any) -> int:

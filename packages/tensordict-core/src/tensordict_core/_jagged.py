@@ -44,12 +44,16 @@ def with_new_offsets(values: Tensor, offsets: Tensor, dim: int) -> Tensor:
     return jagged_from_parts(values, _interned(offsets), None, dim)
 
 
-def _interned(offsets: Tensor) -> Tensor:
-    """Return one tensor for all equal offsets: torch combines only leaves that have the same."""
+def _interned(offsets: Tensor, starts: Tensor | None = None) -> Tensor:
+    """Return one tensor for all equal offsets: torch combines only leaves that have the same.
+
+    The lengths of rows with holes between them count as equal only if their ``starts`` are too.
+    """
     if type(offsets) is not Tensor or offsets.is_meta or is_compiling() or in_transform():
         return offsets
     content = hash(offsets.numpy(force=True).tobytes())
-    mark = content, offsets.device, offsets.dtype, offsets.is_inference()
+    places = None if starts is None else starts.numpy(force=True).tobytes()
+    mark = content, places, offsets.device, offsets.dtype, offsets.is_inference()
     known = _offsets_in_use.get(mark)
     if known is not None and known.equal(offsets):
         return known
@@ -140,10 +144,11 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
         # These cost the same however many rows the leaf has.
         if isinstance(item := move.items[0], Tensor) and item.ndim == 1:
             return _take(leaf, move.positions())
-        if isinstance(item, slice) and item.step in (None, 1) and move.size[0]:
-            return _narrow(leaf, slice_bounds(item, count)[0], move.size[0])
+        if isinstance(item, slice) and move.size[0]:
+            start, _, step = slice_bounds(item, count)
+            return _narrow(leaf, start, move.size[0], step)
         if type(item) is int:
-            return _row(leaf, item % count)
+            return jagged_rows(leaf, [item % count])[0]
     numbers = torch.arange(count, device="cpu")
     rows = move.fn(numbers)
     if rows.ndim == 0:
@@ -171,7 +176,7 @@ def cat_nested(leaves: Sequence[Tensor], dim: int) -> Tensor:
         leaves = [leaf if leaf.is_nested else _nested_like(leaf, model) for leaf in leaves]
     if dim != 0 or any(leaf.layout is not torch.jagged for leaf in leaves):
         return torch.cat(list(leaves), dim)
-    parts = [jagged_parts(_without_holes(leaf)) for leaf in leaves]
+    parts = [jagged_parts(without_holes(leaf)) for leaf in leaves]
     ragged = parts[0][3]
     if any(part[3] != ragged for part in parts):
         raise RuntimeError("Cannot concatenate jagged tensors whose ragged dimensions differ.")
@@ -203,7 +208,7 @@ def where_nested(mask: Tensor, leaf: Tensor, other: Tensor | complex) -> Tensor:
         return _take(cat_nested([leaf, other], 0), torch.where(mask, rows, rows + count))
     by_row = isinstance(other, Tensor) and other.ndim == leaf.ndim
     if leaf.layout is torch.jagged and not by_row and ragged_dim(leaf) == 1:
-        values, offsets, _, _ = jagged_parts(_without_holes(leaf))
+        values, offsets, _, _ = jagged_parts(without_holes(leaf))
         keep = mask.repeat_interleave(offsets.diff()).view(-1, *[1] * (values.ndim - 1))
         return jagged_from_parts(torch.where(keep, values, other), offsets, None, 1)
     others = other.unbind(0) if isinstance(other, Tensor) and by_row else [other] * count
@@ -229,30 +234,44 @@ def _offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0).to(lengths.dtype)])
 
 
-def _without_holes(leaf: Tensor) -> Tensor:
+def has_holes(leaf: Tensor) -> bool:
+    """Tell whether this is a jagged tensor whose rows need not follow each other."""
+    return leaf.layout is torch.jagged and cast(Any, leaf).lengths() is not None
+
+
+def without_holes(leaf: Tensor) -> Tensor:
+    """Return a jagged tensor whose values are just its rows: this one, or a copy."""
     values, offsets, lengths, dim = jagged_parts(leaf)
     if lengths is None and int(offsets[-1] - offsets[0]) == values.size(dim - 1):
         return leaf
     return _take(leaf, torch.arange(leaf.size(0), device="cpu"))
 
 
-def _row(leaf: Tensor, at: int) -> Tensor:
-    """Return one row as a view. torch's own indexing looks at the offsets of all."""
+def jagged_rows(leaf: Tensor, numbers: Sequence[int]) -> list[Tensor]:
+    """Return some rows as views. torch's own indexing looks at the offsets of all."""
     values, offsets, lengths, dim = jagged_parts(leaf)
-    first, last = cast(list[int], offsets[at : at + 2].tolist())
-    return values.narrow(dim - 1, first, last - first if lengths is None else int(lengths[at]))
+    rows = []
+    for at in numbers:
+        first, last = cast(list[int], offsets[at : at + 2].tolist())
+        length = last - first if lengths is None else int(lengths[at])
+        rows.append(values.narrow(dim - 1, first, length))
+    return rows
 
 
-def _narrow(leaf: Tensor, start: int, count: int) -> Tensor:
-    """Return consecutive rows as a view."""
+def _narrow(leaf: Tensor, start: int, count: int, step: int = 1) -> Tensor:
+    """Return evenly spaced rows as a view."""
     if start == 0 and count == leaf.size(0):
         return leaf
     values, offsets, lengths, dim = jagged_parts(leaf)
-    offsets = offsets[start : start + count + 1]
-    if lengths is not None:
-        return jagged_from_parts(values, offsets, _interned(lengths[start : start + count]), dim)
-    first, last = cast(list[int], offsets[[0, -1]].tolist())
-    return with_new_offsets(values.narrow(dim - 1, first, last - first), offsets - first, dim)
+    stop = start + (count - 1) * step + 1
+    offsets = offsets[start : stop + 1]
+    if lengths is None and stop == start + count:
+        first, last = cast(list[int], offsets[[0, -1]].tolist())
+        return with_new_offsets(values.narrow(dim - 1, first, last - first), offsets - first, dim)
+    lengths = (offsets.diff() if lengths is None else lengths[start:stop])[::step].clone()
+    offsets = torch.cat([offsets[:-1:step], offsets[-1:]])
+    # torch combines the buffers of leaves that have the same lengths, wherever their rows lie.
+    return jagged_from_parts(values, offsets, _interned(lengths, offsets), dim)
 
 
 def _take(leaf: Tensor, rows: Tensor) -> Tensor:

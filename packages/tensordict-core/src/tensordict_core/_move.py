@@ -23,9 +23,20 @@ class Move:
         spreads: An object that all rows share becomes one object per row.
         mixes: ``fn`` computes from several rows, where the others only rearrange them. Per-row
             objects have no such result, and are left out.
+        met_objects: Set once it has been applied to a non-tensor entry.
     """
 
-    __slots__ = ("changed", "dims", "fn", "mixes", "ndim", "quick", "size", "spreads")
+    __slots__ = (
+        "changed",
+        "dims",
+        "fn",
+        "met_objects",
+        "mixes",
+        "ndim",
+        "quick",
+        "size",
+        "spreads",
+    )
 
     def __init__(
         self,
@@ -45,6 +56,7 @@ class Move:
         self.changed = changed
         self.spreads = spreads
         self.mixes = mixes
+        self.met_objects = False
 
     def size_of(self, shape: Size) -> Size:
         """Return what becomes of a shape that starts with the old batch size."""

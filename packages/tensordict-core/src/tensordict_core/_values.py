@@ -127,10 +127,19 @@ def without_rounding(value: Any, target: Any) -> Any:
     """Turn the Python numbers meant for a leaf of double precision into a tensor of its dtype.
 
     They would otherwise pass through the default dtype. Anything else is returned as it is.
+    ``target`` is the leaf, or its dtype.
     """
-    if not isinstance(target, (Tensor, Stub)) or target.dtype not in _DOUBLES:
+    dtype = target.dtype if isinstance(target, (Tensor, Stub)) else target
+    if not isinstance(dtype, torch.dtype) or dtype not in _DOUBLES:
         return value
-    return torch.tensor(value, dtype=target.dtype) if _holds_numbers(value) else value
+    return torch.tensor(value, dtype=dtype) if _holds_numbers(value) else value
+
+
+def in_full_precision(value: Any) -> Any:
+    """Act as ``as_entry`` for a value that each leaf will cast: Python floats stay doubles."""
+    entry = as_entry(list(value) if isinstance(value, tuple) else value)
+    is_float = isinstance(entry, Tensor) and entry.is_floating_point()
+    return torch.tensor(value, dtype=torch.float64) if is_float and _holds_numbers(value) else entry
 
 
 def _holds_numbers(value: Any) -> bool:

@@ -199,7 +199,10 @@ def check_container(value: object, name: str) -> None:
 def move_entry(value: Entry, move: Move, batch_size: Size) -> Entry | None:
     """Apply ``move`` to any entry of a container whose batch size becomes ``batch_size``."""
     if isinstance(value, Node):
-        return value._read(move) if type(move) is Index else value._rebatch(move)
+        if type(move) is Index:
+            return value._read(move)
+        move.met_objects = move.met_objects or value._is_objects
+        return value._rebatch(move)
     if isinstance(value, UnbatchedTensor):
         return for_batch(value, batch_size)
     if value.is_nested:

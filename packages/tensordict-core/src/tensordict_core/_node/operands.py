@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tensordict_core._errors import blame
-from tensordict_core._jagged import on_offsets_of
+from tensordict_core._jagged import has_holes, on_offsets_of, without_holes
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import ORDINARY, Stub
 from tensordict_core._node.walks import counterparts, walk
@@ -97,7 +97,9 @@ def _aligned(mine: list[Tensor], position: int, partner: Tensor, ndim: int) -> T
     if isinstance(leaf, UnbatchedTensor) or isinstance(partner, UnbatchedTensor):
         return partner
     if leaf.is_nested and partner.is_nested:
-        return on_offsets_of(leaf, partner)
+        if has_holes(leaf):
+            leaf = mine[position] = without_holes(leaf)
+        return on_offsets_of(leaf, without_holes(partner) if has_holes(partner) else partner)
     if not ndim:
         return partner
     mine[position] = with_ndim(leaf, partner.ndim, min(ndim, leaf.ndim))

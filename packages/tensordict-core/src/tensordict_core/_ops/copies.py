@@ -24,12 +24,14 @@ from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.overlap import has_addresses
 from tensordict_core._node.pairs import clone_each
 from tensordict_core._node.protocol import ORDINARY
+from tensordict_core._node.sharing import sharing_all_or_nothing, view_of_objects
 from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.device import Device
 from tensordict_core._ops.join import Join
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import is_compiling
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
+from tensordict_core._values import in_full_precision
 from tensordict_keys import key_path, key_tree
 
 
@@ -116,7 +118,14 @@ class Copies(Join, Device, Apply):
         fn = _canonical if canonical else Tensor.contiguous
         if inplace:
             return self._become(self._map(fn, NO_DEFAULT, _contiguous_objects))
-        return self._stacked(fn, _contiguous_objects)
+        columns: list[Any] = []
+
+        def contiguous_objects(column: Any) -> Any:
+            columns.append(column)
+            return _contiguous_objects(column)
+
+        result = self._stacked(fn, contiguous_objects)
+        return sharing_all_or_nothing(self, result) if columns and self._data else result
 
     def is_contiguous(self) -> bool:
         """Tell whether every entry is stored as one contiguous tensor in memory."""
@@ -126,7 +135,9 @@ class Copies(Join, Device, Apply):
 
     def as_tensor(self) -> Self:
         """Return a tree in which each leaf that has an ``as_tensor`` method is what that gives."""
-        plain = self._map(lambda leaf: getattr(leaf, "as_tensor", lambda: leaf)())
+        plain = self._map(
+            lambda leaf: getattr(leaf, "as_tensor", lambda: leaf)(), objects=view_of_objects
+        )
         return plain._locked_like(self)
 
     def empty(
@@ -204,7 +215,8 @@ class Copies(Join, Device, Apply):
         The shape of ``data`` is the batch size. A tensordict as ``data`` is matched by key. The
         keywords are those of ``Tensor.new_tensor``.
         """
-        data = data if isinstance(data, Node) else torch.as_tensor(data)
+        if not isinstance(data, Node):
+            data = torch.as_tensor(in_full_precision(data))
 
         def copy(leaf: Any, source: Tensor = data) -> Tensor:
             new = source.detach().to(target or source.device, dtype or leaf.dtype, copy=True)

@@ -19,8 +19,8 @@ from tensordict_core._arguments import (
     as_size,
 )
 from tensordict_core._convert.attributes import targets_of
-from tensordict_core._index import whole
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.sharing import view_of_objects
 from tensordict_core._ops.admission import same_objects
 from tensordict_core._ops.indexing import Indexing
 from tensordict_core._ops.write_back import WriteBack
@@ -248,7 +248,7 @@ class Device(Indexing, WriteBack):
         pairs = list(zip(source._leaves(), result._leaves(), strict=True))
         kept = [new is old for old, new in pairs]
         if all(kept):
-            return source._map(lambda leaf: leaf, device, _view_of_objects)
+            return source._map(lambda leaf: leaf, device, view_of_objects)
         if not any(kept):
             return result
         return result._refill(iter([new.clone() if new is old else new for old, new in pairs]))
@@ -311,7 +311,3 @@ class Device(Indexing, WriteBack):
             if not (leaf.is_cpu or leaf.is_meta):
                 leaf.record_stream(stream)
         return self
-
-
-def _view_of_objects(column: Any) -> Any:
-    return column._read(whole(column._batch_size))

@@ -17,6 +17,7 @@ from torch import Size, Tensor
 
 from tensordict_core._errors import blame_path, no_arithmetic_error
 from tensordict_core._index import whole
+from tensordict_core._jagged import has_holes, jagged_rows, without_holes
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import match, spread
 from tensordict_core._node.overlap import (
@@ -35,8 +36,10 @@ from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import foreach, in_transform, is_compiling
 from tensordict_core._unbatched import UnbatchedTensor
+from tensordict_core._values import without_rounding
 
 _FULL_PRECISION = ({torch.float32}, {torch.float64})
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 class Kernel(NamedTuple):
@@ -75,7 +78,7 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     if (op.many is None or is_compiling()) and all([type(one) in NUMBERS for one in operands]):
         return node._map(lambda leaf: op.one(leaf, *operands, **options))
     paired = _paired(node, operands)
-    if paired is not None and _have_same_ndim(node, *paired):
+    if paired is not None and _have_same_ndim(*paired):
         return node._refill(iter(_run(node, op, *paired, options, None, True)))
     operands = [_as_operand(node, operand) for operand in operands]
     size = _common_size(node, operands)
@@ -117,11 +120,20 @@ def _compute_in_place(
     leaves: list[Tensor] = []
     copies: list[tuple[Any, Any]] = []
     node._collect(leaves, copies)
+    # torch would run over the whole buffer of such a leaf, with the rows that it does not show.
+    with_holes = {at: leaf for at, leaf in enumerate(leaves) if has_holes(leaf)}
+    for at, leaf in with_holes.items():
+        check_writable(leaf, False)
+        leaves[at] = without_holes(leaf)
     columns = [_column(node, operand, leaves) for operand in operands]
     if _suits_foreach(leaves, columns, False) and _is_plain_write(op, leaves, columns, options):
         _run(node, op, leaves, columns, options, None, True, True)
     else:
         _run_checked(node, op, leaves, columns, options)
+    for at, leaf in with_holes.items():
+        rows = range(leaf.size(0))
+        for old, new in zip(jagged_rows(leaf, rows), jagged_rows(leaves[at], rows)):
+            old.copy_(new)
     for remote, snapshot in copies:
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
@@ -136,8 +148,10 @@ def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], option
             return False
         for column in lists:
             if not all(map(Tensor.is_same_size, leaves, column)):
-                for shapes in {(value.shape, leaf.shape) for value, leaf in zip(column, leaves)}:
-                    check_broadcasts(*shapes)
+                for shape, target in {(v.shape, leaf.shape) for v, leaf in zip(column, leaves)}:
+                    if len(shape) != len(target):
+                        return False  # torch would line their dimensions up from the right.
+                    check_broadcasts(shape, target)
         if not are_separate(tensors):
             if not are_separate(leaves) and any_overlap(leaves):
                 return False
@@ -155,10 +169,11 @@ def _accepts_dtypes(op: Kernel, leaves: list[Tensor], columns: list[Any], option
     dtypes = [[t.dtype for t in column] for column in (leaves, *columns) if type(column) is list]
     if all([len(set(column)) <= 1 for column in dtypes]):
         return True
-    is_real = complex not in map(type, [*columns, *options.values()])
+    numbers = [one for one in (*columns, *options.values()) if type(one) in NUMBERS]
+    is_real = all([type(one) is not complex and abs(one) <= _LARGEST_FLOAT for one in numbers])
     try:
         for kinds, at in list(dict(zip(zip(*dtypes), itertools.count())).items())[1:]:
-            # With real numbers, what takes any dtype takes these.
+            # With real numbers in their range, what takes any dtype takes these.
             if not (is_real and set(kinds) in _FULL_PRECISION):
                 op.one(*map(_sample, [leaves[at], *_row(columns, at)]), **options)
     except RuntimeError:
@@ -252,9 +267,9 @@ def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]
     return mine, [theirs, *numbers]
 
 
-def _have_same_ndim(node: Any, leaves: list[Tensor], columns: list[Any]) -> bool:
+def _have_same_ndim(leaves: list[Tensor], columns: list[Any]) -> bool:
     """Tell whether torch would pair no batch dimension with a feature dimension."""
-    if not node._batch_size or not columns or type(columns[0]) is not list:
+    if not columns or type(columns[0]) is not list:
         return True
     return [leaf.ndim for leaf in leaves] == [value.ndim for value in columns[0]]
 
@@ -266,7 +281,9 @@ def _as_operand(node: Any, operand: Any) -> Any:
         return containers.dense(operand, node._batch_size)
     if isinstance(operand, np.generic):
         return operand.item()
-    return torch.as_tensor(operand) if isinstance(operand, (np.ndarray, list, tuple)) else operand
+    if isinstance(operand, (list, tuple)):
+        return torch.as_tensor(without_rounding(operand, node.dtype))
+    return torch.as_tensor(operand) if isinstance(operand, np.ndarray) else operand
 
 
 def _is_per_row(operand: Any) -> bool:

@@ -217,10 +217,10 @@ class Entries(Writes):
 
     def popitem(self) -> tuple[str, Any]:
         """Remove the last entry and return it with its key. With none, raise ``KeyError``."""
-        keys = list(self._keys())
-        if not keys:
-            raise KeyError("popitem(): dictionary is empty")
-        return keys[-1], self.pop(keys[-1])
+        keys = self._keys()
+        for key in reversed(keys if type(keys) is dict else list(keys)):
+            return key, self.pop(key)
+        raise KeyError("popitem(): dictionary is empty")
 
     def _parent_of(self, key: NestedKey) -> tuple[Any, str]:
         """Return the level that a key leads to, or ``None``, and the last part of the key."""

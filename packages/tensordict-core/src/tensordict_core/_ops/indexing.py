@@ -27,7 +27,7 @@ from tensordict_core._ops.batch import rows_shape
 from tensordict_core._ops.entries import content_of
 from tensordict_core._ops.listing import Listing
 from tensordict_core._registry import containers
-from tensordict_core._values import as_entry, without_rounding
+from tensordict_core._values import as_entry, in_full_precision, without_rounding
 from tensordict_keys import NestedKey, key_path
 
 _Item: TypeAlias = (
@@ -180,6 +180,10 @@ class Indexing(Listing):
             value = self._rows_from(value, rows)
         if rows.advanced and is_branch(value) and (last := rows.last_of_repeats()) is not None:
             value = value._read(last.over(value._batch_size))
+            if torch.is_grad_enabled() and value.requires_grad:
+                # Each repeat would get the whole gradient of its row.
+                is_last = last.positions() == torch.arange(rows.size.numel()).view(rows.size)
+                value = value.where(is_last, value.detach())
         self._write(rows, value, may_add, non_blocking)
 
     def _rows_from(self, value: Any, rows: Index) -> Any:
@@ -194,7 +198,7 @@ class Indexing(Listing):
                     containers.dense(row, rows.size[1:]) if isinstance(row, dict) else row
                     for row in value
                 ]
-            value = as_entry(list(value) if isinstance(value, tuple) else value)
+            value = in_full_precision(value)
         if isinstance(value, (Tensor, bool, int, float, complex, np.generic)):
             return value
         if not is_branch(value):
@@ -248,7 +252,7 @@ class Indexing(Listing):
             grown,
             spreads=spreads and extra > 0,
         )
-        if not grown:
+        if extra and not grown:
             move.quick = lambda leaf: leaf.expand(*lengths[:extra], *(-1,) * leaf.ndim)
         return self._rebatch(move)
 

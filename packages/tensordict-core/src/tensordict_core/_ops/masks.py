@@ -126,6 +126,8 @@ class Masks(Pointwise, Update):
         try:
             for key, value in mine.items():
                 partner = theirs.get(key, other)
+                if key in theirs and isinstance(value, Tensor) and isinstance(partner, Tensor):
+                    value, partner = _by_row(value, partner, len(self._batch_size))
                 is_plain = type(value) in ORDINARY and type(partner) in ORDINARY
                 if is_plain and value.is_cpu and rows.is_cpu and not value.is_nested:
                     entries[key] = torch.where(shaped(value.ndim), value, partner)
@@ -135,6 +137,15 @@ class Masks(Pointwise, Update):
             blame(error, key, value, theirs.get(key))
             raise
         return self._like(entries, self._batch_size, self._device, self._names)
+
+
+def _by_row(first: Tensor, second: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
+    """Give two leaves equally many dimensions, or torch would pair rows with features."""
+    if first.ndim == second.ndim or not ndim:
+        return first, second
+    if any(leaf.is_nested or isinstance(leaf, UnbatchedTensor) for leaf in (first, second)):
+        return first, second
+    return with_ndim(first, second.ndim, ndim), with_ndim(second, first.ndim, ndim)
 
 
 def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
+from tensordict_core._node.sharing import sharing_all_or_nothing
 from tensordict_core._ops.batch import Batch
 from tensordict_core._pad.batch import check_can_grow, pad_in_place, padded, read_widths, rehearse
 from tensordict_core._pad.ragged import valid_rows, without_nested
@@ -51,7 +52,8 @@ class Padding(Batch):
     def to_padded_tensor(self, padding: float = 0.0, mask_key: NestedKey | None = None) -> Self:
         """Return a dense tree, with nested tensors and the leaves of lazy stacks padded.
 
-        The other leaves are shared. A ragged batch dimension, of size -1, becomes its longest.
+        The other leaves are shared, unless there are non-tensor entries: rows stay whole. A ragged
+        batch dimension, of size -1, becomes its longest.
 
         Args:
             padding: What fills the short rows.
@@ -68,12 +70,15 @@ class Padding(Batch):
             >>> TensorDict({"ids": ids}, batch_size=[2]).to_padded_tensor()["ids"].tolist()
             [[1, 2], [3, 0]]
         """
+        dense: Any = without_nested(self, padding)
+        if not self._remote and dense.non_tensor_items(True):
+            dense = sharing_all_or_nothing(self, dense)
         if mask_key is None:
-            return cast(Self, without_nested(self, padding))
+            return cast(Self, dense)
         # The members of a lazy stack may just happen to be equally long.
         if -1 not in self._batch_size and (self._stack_dim is None or self.ndim < 2):
             raise RuntimeError(
                 "mask_key should only be provided if a batch dimension is ragged, but the batch "
                 f"size is {list(self._batch_size)}. collate(pad_keys=, mask_key=) masks features."
             )
-        return cast(Self, without_nested(self, padding).set(mask_key, valid_rows(self)))
+        return cast(Self, dense.set(mask_key, valid_rows(self)))

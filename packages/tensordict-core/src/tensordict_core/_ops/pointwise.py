@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -38,6 +39,12 @@ def _clamp(leaf: Tensor, low: Any, high: Any) -> Tensor:
     if isinstance(low, Tensor) == isinstance(high, Tensor):
         return leaf.clamp(low, high)
     return leaf.clamp_min(low).clamp_max(high)
+
+
+def _extreme(fn: Callable[[Tensor, Tensor], Tensor], clamp: str) -> Kernel:
+    """The clamp gives the same values and also takes a number, but shares no gradient at a tie."""
+    op = kernel(clamp)
+    return op._replace(one=lambda a, b: fn(a, b) if isinstance(b, Tensor) else op.one(a, b))
 
 
 def _mul_each_(leaves: list[Tensor], other: Any) -> None:
@@ -138,10 +145,9 @@ class Pointwise(Listing):
     clamp_max_ = binary_in_place("clamp_max_")
     clamp_min = binary("clamp_min")
     clamp_min_ = binary_in_place("clamp_min_")
-    # The clamps give the same results as these, and also take a number.
-    maximum = binary("maximum", kernel("clamp_min"))
+    maximum = binary("maximum", _extreme(torch.maximum, "clamp_min"))
     maximum_ = binary_in_place("maximum_", kernel("clamp_min_"))
-    minimum = binary("minimum", kernel("clamp_max"))
+    minimum = binary("minimum", _extreme(torch.minimum, "clamp_max"))
     minimum_ = binary_in_place("minimum_", kernel("clamp_max_"))
     bitwise_and = binary("bitwise_and")
     logical_and = binary("logical_and", Kernel(lambda a, b: a.logical_and(_tensor_for(a, b))))

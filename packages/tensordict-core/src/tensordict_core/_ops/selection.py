@@ -119,13 +119,16 @@ class Selection(Listing):
 
     def filter_empty_(self) -> Self:
         """Remove the nested levels that hold no leaf. A lock makes this a ``RuntimeError``."""
-        for key, value in list(self._outline().items()):
-            if is_branch(value):
-                if value._has_no_leaf():
-                    self._delete((key,))
-                else:
-                    Selection.filter_empty_(value)
-        return self
+        paths = self._empty_levels(())
+        return self._drop_paths(paths) if paths else self
+
+    def _empty_levels(self, above: KeyPath) -> list[KeyPath]:
+        paths: list[KeyPath] = []
+        for key, value in self._skeleton().items():
+            if type(value) is not Tensor and is_branch(value):
+                path = (*above, key)
+                paths += [path] if value._has_no_leaf() else value._empty_levels(path)
+        return paths
 
     def filter_non_tensor_data(self) -> Self:
         """Return a container without the non-tensor entries."""
@@ -170,7 +173,8 @@ class Selection(Listing):
             results.append(result)
             taken += present
         if inplace:
-            rest = self.exclude(*taken, inplace=True)
+            emptied = [] if reproduce_struct else rest._empty_levels(())
+            return (*results, self.exclude(*taken, *emptied, inplace=True))
         return (*results, rest if reproduce_struct else rest.filter_empty_())
 
     def separates(

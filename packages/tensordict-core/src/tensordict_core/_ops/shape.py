@@ -17,6 +17,7 @@ from tensordict_core._arguments import SizeLike, as_dims, as_size
 from tensordict_core._move import DimensionError, Move, batch_dim
 from tensordict_core._node.kernels import Node
 from tensordict_core._node.operands import with_ndim
+from tensordict_core._node.sharing import sharing_all_or_nothing, view_of_objects
 from tensordict_core._node.tree import is_dense_tensor
 from tensordict_core._node.walks import map_leaves
 from tensordict_core._ops.indexing import Indexing
@@ -29,6 +30,13 @@ class Shape(Indexing, WriteBack):
     def _viewed(self, move: Move, reverse: Callable[[Any], Any] | None) -> Self:
         result = self._rebatch(move)._locked_like(self)
         return result if reverse is None else result._writing_back(self, reverse)
+
+    def _merged(self, move: Move) -> Self:
+        """Act as ``_rebatch``, for a move that has to copy some leaves and not others."""
+        result = self._rebatch(move)
+        if move.met_objects and move.ndim > 1:
+            result = sharing_all_or_nothing(self, result)
+        return result._locked_like(self)
 
     def _reshaped(self, size: Size, copy_if_needed: bool = True) -> Self:
         ndim, lengths = len(self._batch_size), tuple(size)
@@ -45,7 +53,7 @@ class Shape(Indexing, WriteBack):
             move.quick = lambda leaf: torch.unflatten(leaf, 0, lengths)
         elif ndim and len(lengths) == 1 and copy_if_needed:
             move.quick = lambda leaf: leaf.flatten(0, ndim - 1)
-        return self._rebatch(move)._locked_like(self)
+        return self._merged(move) if copy_if_needed else self._viewed(move, None)
 
     def reshape(
         self,
@@ -96,7 +104,7 @@ class Shape(Indexing, WriteBack):
             RuntimeError: If the number of rows would change, or a leaf's strides forbid it.
         """
         if len(shape) == 1 and isinstance(dtype := shape[0], torch.dtype):
-            result = self._map(lambda leaf: leaf.view(dtype))
+            result = self._map(lambda leaf: leaf.view(dtype), objects=view_of_objects)
             wanted = self._batch_size if batch_size is None else as_size(batch_size)
             if self._stack_dim is None or batch_size is not None:
                 result._check_batch_size(wanted)
@@ -138,7 +146,7 @@ class Shape(Indexing, WriteBack):
         )
         if inplace:
             return self._become(self._rebatch(move))
-        return self._viewed(move, lambda td: td.unflatten(start, merged))
+        return self._merged(move)._writing_back(self, lambda td: td.unflatten(start, merged))
 
     def unflatten(
         self, dim: int, unflattened_size: Sequence[int], *, inplace: bool = False

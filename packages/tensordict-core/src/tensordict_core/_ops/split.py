@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import Size, SymInt, Tensor
 
 from tensordict_core._errors import MixedKindsError, blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
+from tensordict_core._jagged import nest
 from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._node.protocol import ORDINARY, Entry
@@ -48,7 +51,7 @@ class Split(Indexing):
         """
         dim = batch_dim(dim, len(self._batch_size))
         total = self._batch_size[dim]
-        if type(split_size) is not int and isinstance(split_size, Tensor):
+        if type(split_size) is not int and isinstance(split_size, (Tensor, np.ndarray)):
             return Split.split(self, split_size.tolist(), dim)
         if type(split_size) is not int:
             _check_integers(split_size, "split(): argument 'split_size'")
@@ -98,7 +101,7 @@ class Split(Indexing):
         """
         dim = batch_dim(dim, len(self._batch_size))
         cuts = indices_or_sections
-        cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
+        cuts = cuts.tolist() if isinstance(cuts, (Tensor, np.ndarray)) else cuts
         _check_integers(cuts, "tensor_split: indices_or_sections")
         if isinstance(cuts, Sequence):
             bounds = itertools.pairwise([None, *cuts, None])
@@ -162,6 +165,9 @@ def _cut_entry(
     leaf: Tensor = value
     if lengths is None and dim == 0 and leaf.is_nested:
         return leaf.unbind(0)
+    if lengths and len(size) == 1 and leaf.is_nested and leaf.layout is torch.strided:
+        rows = iter(leaf.unbind(0))
+        return [nest(list(itertools.islice(rows, n)), torch.strided) for n in lengths]
     return [move_entry(leaf, index, index.size) for index in piece_indices(size, dim, lengths)]
 
 

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_DEFAULT
 from tensordict_core._errors import batch_error, blame_path
-from tensordict_core._jagged import jagged_parts
+from tensordict_core._jagged import jagged_parts, without_holes
 from tensordict_core._kinds import is_tensor_class
 from tensordict_core._node.kernels import Node, check_container
 from tensordict_core._node.protocol import Stub
@@ -20,6 +20,7 @@ from tensordict_core._ops.apply import Apply
 from tensordict_core._ops.device import Device
 from tensordict_core._pytree.regions import OPERATORS
 from tensordict_core._registry import containers, torch_functions
+from tensordict_core._torch_private import is_view
 
 
 class TensorLike(Device, Apply):
@@ -124,6 +125,8 @@ class TensorLike(Device, Apply):
 
     def detach_(self) -> Self:
         """Cut every tensor from its graph, in place."""
+        # torch refuses a view, and says so before any leaf has changed.
+        self._map(lambda leaf: leaf.detach_() if leaf.requires_grad and is_view(leaf) else leaf)
         self._map(lambda leaf: leaf.detach_() if leaf.requires_grad else leaf)
         return self
 
@@ -192,7 +195,11 @@ def _elements(leaf: Any) -> int:
         return leaf.numel()
     if not isinstance(leaf, Tensor):
         return Size(leaf.shape).numel()
-    return jagged_parts(leaf)[0].numel() if leaf.layout is torch.jagged else leaf.numel()
+    return (
+        jagged_parts(without_holes(leaf))[0].numel()
+        if leaf.layout is torch.jagged
+        else leaf.numel()
+    )
 
 
 def _bytes(leaf: Any) -> int:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import torch
+from torch import Tensor
 
 from tensordict_core._errors import blame
 from tensordict_core._index import parse_index, whole
-from tensordict_core._kinds import is_non_tensor
+from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.pairs import NUMBERS
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import WriteError
 from tensordict_core._ops.admission import starts_with
@@ -29,6 +31,7 @@ from tensordict_core._ops.update_input import (
 )
 from tensordict_core._ops.update_source import as_it_is_now
 from tensordict_core._torch_private import is_compiling
+from tensordict_core._values import without_rounding
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -181,6 +184,8 @@ class Update(Indexing, Selection):
         source: Any = input_dict_or_td
         if kwargs or clone or keys_to_update is not None or type(source) is not type(self):
             source = with_keywords(source, kwargs)
+            if type(source) is dict and self._batch_size:
+                source = self._with_scalars_spread(source, ())
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
         if source is self or (self._packed is not None and self._copy_blocks(source, non_blocking)):
             return self
@@ -260,6 +265,19 @@ class Update(Indexing, Selection):
         if only is not None:
             source = source._select(only, False)
         return source._map(torch.clone) if clone else source
+
+    def _with_scalars_spread(self, source: dict[Any, Any], above: KeyPath) -> dict[Any, Any]:
+        """Return a dictionary in which each scalar for a tensor has become one for each row."""
+        spread = source.copy()
+        for key, value in source.items():
+            if type(value) is dict:
+                spread[key] = self._with_scalars_spread(value, above + key_path(key))
+            elif type(value) in NUMBERS or (type(value) is Tensor and not value.ndim):
+                target = self._look_at(above + key_path(key))
+                if class_of(target) in ORDINARY and -1 not in self._batch_size:
+                    scalar = torch.as_tensor(without_rounding(value, target))
+                    spread[key] = scalar.expand(self._batch_size)
+        return spread
 
     def _without_unshareable(self, source: Any) -> Any:
         """Leave out the objects that a buffer in shared memory has no entry for.

@@ -12,7 +12,7 @@ from torch import Size, Tensor
 from tensordict_core._dtensor import check_dtensor_write
 from tensordict_core._errors import blame
 from tensordict_core._index import Index, put_rows, whole
-from tensordict_core._jagged import leaf_shape
+from tensordict_core._jagged import jagged_rows, leaf_shape
 from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, check_container, is_branch
 from tensordict_core._node.operands import with_ndim
@@ -216,7 +216,7 @@ class Writes(Admission):
             index, aligned = whole(Size()), False
         elif not self._remote and target.is_nested:
             check_writable(target, value.requires_grad)
-            plan.add(key, target, _nested_write(key, index, target, value), value)
+            plan.add(key, target, _nested_write(key, index, target, value, aligned), value)
             return
         if type(target) is not Tensor or type(value) is not Tensor:
             check_dtensor_write(target, value, index)
@@ -338,14 +338,20 @@ def _fit(key: str, value: Tensor, shape: Size, ndim: int | None) -> Tensor:
     )
 
 
-def _nested_write(key: str, index: Index, target: Tensor, value: Tensor) -> Callable[[Any], object]:
+def _nested_write(
+    key: str, index: Index, target: Tensor, value: Tensor, aligned: bool
+) -> Callable[[Any], object]:
     """Plan a write into a nested tensor, whose rows keep their lengths."""
     if index.ndim > 1:
         raise WriteError(f"Cannot write into the nested tensor {key!r} by several dimensions.")
-    everything = target.unbind(0)
-    numbers = index.positions().reshape(-1).tolist() if index.ndim else range(len(everything))
-    rows = [everything[number] for number in numbers]
-    by_row = value.is_nested or (len(index.size) == 1 and value.ndim == target.ndim)
+    numbers = index.positions().reshape(-1).tolist() if index.ndim else range(target.size(0))
+    if target.layout is torch.jagged:
+        rows = jagged_rows(target, numbers)
+    else:
+        everything = target.unbind(0)
+        rows = [everything[number] for number in numbers]
+    has_rows = value.ndim == target.ndim or (aligned and value.ndim > 0)
+    by_row = value.is_nested or (len(index.size) == 1 and has_rows)
 
     def cut(source: Tensor) -> Sequence[Tensor]:
         return source.unbind(0) if by_row else [source] * len(rows)

@@ -10,6 +10,7 @@ from torch import Size, Tensor
 from tensordict_core._errors import blame
 from tensordict_core._jagged import cat_nested, check_fill, jagged_parts, stack_padded
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.sharing import view_of_objects
 
 
 class Placement:
@@ -59,7 +60,7 @@ def without_nested(node: Node, fill: float) -> Any:
             if is_branch(value):
                 parts[key] = without_nested(value, fill)
             elif isinstance(value, Node):
-                parts[key] = value._copy()
+                parts[key] = view_of_objects(value)
             else:
                 parts[key] = _padded(value, fill) if value.is_nested else value
         except Exception as error:

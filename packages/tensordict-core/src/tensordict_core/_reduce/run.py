@@ -14,7 +14,7 @@ from tensordict_core._arguments import NO_BATCH, NoDefault
 from tensordict_core._errors import blame_path
 from tensordict_core._move import DimensionError, batch_dim
 from tensordict_core._node.kernels import Node
-from tensordict_core._node.reading import keyed_tensors
+from tensordict_core._node.reading import flat_values, keyed_tensors
 from tensordict_core._reduce import walks
 from tensordict_core._registry import containers
 from tensordict_core._unbatched import UnbatchedTensor
@@ -169,7 +169,8 @@ def _batch(node: Node, reduction: Reduction, dims: tuple[int, ...], keepdim: boo
 
 def _elements_keeping_dims(node: Node, reduction: Reduction) -> Any:
     def fn(leaf: Tensor) -> Any:
-        return reduction.kernel(leaf, None, False).reshape((*reduction.lead, *[1] * leaf.ndim))
+        values = flat_values(leaf) if leaf.is_nested else leaf
+        return reduction.kernel(values, None, False).reshape((*reduction.lead, *[1] * leaf.ndim))
 
     return walks.keeping_dims(node, fn, reduction.lead, reduction.name)
 

@@ -1,0 +1,194 @@
+"""Rows, gradients and dtypes where torch alone would pair, share or round them otherwise."""
+
+import numpy as np
+import pytest
+import torch
+
+from tensordict import NonTensorStack, TensorDict
+
+ones, tensor = torch.ones, torch.tensor
+
+
+def rows(nested):
+    return [row.tolist() for row in nested.unbind(0)]
+
+
+def jagged(*lengths):
+    return torch.nested.nested_tensor([ones(n) for n in lengths], layout=torch.jagged)
+
+
+def with_holes():
+    buffer = torch.full((3, 4), 9.0)
+    for row, length in enumerate((1, 2, 3)):
+        buffer[row, :length] = 1
+    return torch.nested.narrow(buffer, 1, tensor([0, 0, 0]), tensor([1, 2, 3]), layout=torch.jagged)
+
+
+@pytest.mark.parametrize("name", ["mul", "add", "sub", "div"])
+def test_in_place_arithmetic_aligns_by_row(name):
+    td = TensorDict(x=tensor([[1.0, 3.0], [2.0, 6.0]]), batch_size=[2])
+    totals = td.sum("feature")
+    want = getattr(td["x"], name)(totals["x"][:, None])
+    assert getattr(td, name)(totals)["x"].equal(want)
+    assert getattr(td, name + "_")(totals)["x"].equal(want)
+
+
+def test_arithmetic_aligns_by_row_under_a_root_without_batch():
+    a = TensorDict(n=TensorDict(x=tensor([[1.0], [2.0]]), batch_size=[2]))
+    b = TensorDict(n=TensorDict(x=tensor([1.0, 2.0]), batch_size=[2]))
+    assert (a["n"] - b["n"])["x"].tolist() == [[0.0], [0.0]]
+    assert (a - b)["n", "x"].tolist() == [[0.0], [0.0]]
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_where_aligns_by_row(width):
+    td = TensorDict(x=ones(2, width), batch_size=[2])
+    other = TensorDict(x=tensor([5.0, 6.0]), batch_size=[2])
+    assert td.where(tensor([True, False]), other)["x"].tolist() == [[1.0] * width, [6.0] * width]
+
+
+@pytest.mark.parametrize("size", [[4], [4, 4]])
+def test_list_of_scalar_tensors_picks_rows(size):
+    x = torch.arange(16).view(4, 4)
+    picked = TensorDict(x=x, batch_size=size)[list(tensor([3, 1]))]
+    assert picked["x"].tolist() == x[[3, 1]].tolist()
+
+
+def test_list_of_scalar_tensors_writes_rows():
+    td = TensorDict(x=ones(3, 3), batch_size=[3, 3])
+    td[list(tensor([2, 0]))] = 0
+    assert td["x"].sum(1).tolist() == [0, 3, 0]
+
+
+def test_nested_list_indexes_the_first_dimension():
+    x = torch.arange(6).view(2, 3)
+    picked = TensorDict(x=x, batch_size=[2, 3])[[[0, 1], [1, 0]]]
+    assert picked["x"].tolist() == x[tensor([[0, 1], [1, 0]])].tolist()
+
+
+def test_in_place_on_a_slice_of_jagged_rows_with_holes_leaves_other_rows():
+    td = TensorDict(j=with_holes(), batch_size=[3])
+    td[:1].mul_(5)
+    assert rows(td["j"]) == [[5], [1, 1], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("leaf", [lambda: jagged(1, 2, 3), with_holes])
+def test_a_slice_with_a_step_is_a_view_of_jagged_rows(leaf):
+    td = TensorDict(j=leaf(), d=ones(3), batch_size=[3])
+    td[::2].mul_(5)
+    assert rows(td["j"]) == [[5], [1, 1], [5, 5, 5]]
+    assert td["d"].tolist() == [5, 1, 5]
+
+
+def test_slices_with_equal_lengths_are_combined_row_by_row():
+    leaf = torch.nested.nested_tensor_from_jagged(torch.arange(6.0), tensor([0, 1, 2, 4, 6]))
+    td = TensorDict(j=leaf, batch_size=[4])
+    assert rows((td[::2] + td[1::2])["j"]) == [[1], [6, 8]]
+    assert td[::2].clone().sum()["j"] == 5
+    assert td[::2].to_padded_tensor()["j"].tolist() == [[0, 0], [2, 3]]
+    assert rows(TensorDict.from_bytes(td[::2].to_bytes())["j"]) == [[0], [2, 3]]
+    td[::2].add_(td[1::2])
+    assert rows(td["j"]) == [[1], [1], [6, 8], [4, 5]]
+
+
+def test_sum_keepdim_leaves_out_holes():
+    td = TensorDict(j=with_holes(), batch_size=[3])
+    assert td.sum()["j"].item() == 6
+    assert td.sum(keepdim=True)["j"].item() == 6
+
+
+def test_param_count_leaves_out_holes():
+    assert TensorDict(j=with_holes(), batch_size=[3]).param_count() == 6
+
+
+def test_per_row_value_into_jagged_rows():
+    td = TensorDict(j=jagged(2, 2), d=ones(2, 2), batch_size=[2])
+    td[:] = TensorDict(j=tensor([7.0, 8.0]), d=tensor([7.0, 8.0]), batch_size=[2])
+    assert rows(td["j"]) == td["d"].tolist() == [[7, 7], [8, 8]]
+
+
+@pytest.mark.parametrize(
+    ("x", "derive"),
+    [
+        (lambda: ones(2, 2, 3).transpose(1, 2)[:, :2, 0], lambda td: td.contiguous()),
+        (lambda: ones(2, 2).t(), lambda td: td.reshape(4).view(2, 2)),
+        (lambda: ones(2, 2), lambda td: td.as_tensor()),
+        (lambda: ones(2, 2), lambda td: td.view(torch.float32)),
+        (lambda: ones(2, 2), lambda td: td.to_padded_tensor()),
+    ],
+    ids=["contiguous", "reshape", "as_tensor", "view_dtype", "to_padded_tensor"],
+)
+def test_source_sees_a_whole_row_or_none(x, derive):
+    names = NonTensorStack.from_list([["a", "b"], ["c", "d"]])
+    td = TensorDict(x=x(), s=names, batch_size=[2, 2])
+    derive(td)[0, 0] = TensorDict(x=tensor(5.0), s="z")
+    assert (td["x"][0, 0].item(), td[0, 0]["s"]) in [(1, "a"), (5, "z")]
+
+
+def test_gradient_of_a_row_written_twice():
+    td = TensorDict(x=torch.zeros(3), batch_size=[3])
+    value = ones(2, requires_grad=True)
+    td[tensor([0, 0])] = TensorDict(x=value, batch_size=[2])
+    td["x"].sum().backward()
+    assert value.grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_gradient_at_a_tie(name):
+    a, b = ones(1, requires_grad=True), ones(1, requires_grad=True)
+    getattr(TensorDict(x=a), name)(TensorDict(x=b))["x"].sum().backward()
+    assert (a.grad.item(), b.grad.item()) == (0.5, 0.5)
+
+
+def test_default_keeps_the_dtype():
+    td = TensorDict(x=ones(2, dtype=torch.bfloat16), y=ones(2), batch_size=[2])
+    result = td.add(td.select("y"), default=tensor(0.0))
+    assert result["x"].dtype is torch.bfloat16
+
+
+def test_update_in_place_with_a_number():
+    td = TensorDict(x=ones(2, 3), batch_size=[2])
+    assert td.update_({"x": 0.0})["x"].tolist() == [[0] * 3] * 2
+
+
+def test_expand_to_no_batch():
+    td = TensorDict(x=tensor(1.0))
+    assert td.expand(torch.Size([]))["x"].item() == 1
+
+
+def test_split_by_an_array():
+    pieces = TensorDict(x=ones(3), batch_size=[3]).split(np.array([1, 2]))
+    assert [len(piece) for piece in pieces] == [1, 2]
+
+
+@pytest.mark.parametrize("how", ["new_tensor", "rows", "product"])
+def test_python_floats_are_not_rounded(how):
+    td = TensorDict(x=ones(2, dtype=torch.float64), batch_size=[2])
+    if how == "rows":
+        td[:] = [0.1, 0.2]
+    else:
+        td = td.new_tensor([0.1, 0.2]) if how == "new_tensor" else td * [0.1, 0.2]
+    assert td["x"].tolist() == [0.1, 0.2]
+
+
+def test_refused_clamp_changes_nothing():
+    td = TensorDict(a=tensor([torch.inf], dtype=torch.float64), b=ones(1))
+    with pytest.raises(RuntimeError):
+        td.clamp_max_(1e300)
+    assert td["a"].item() == torch.inf
+
+
+def test_refused_split_keys_loses_nothing():
+    td = TensorDict(x=ones(2), n=TensorDict(y=ones(2), empty=TensorDict()))
+    td["n"].lock_()
+    with pytest.raises(RuntimeError, match="locked"):
+        td.split_keys(["x"], inplace=True)
+    assert "x" in td
+
+
+def test_refused_detach_changes_nothing():
+    graph = ones(2, 2, requires_grad=True) * 2
+    td = TensorDict(a=graph * 1, b=graph[0])
+    with pytest.raises(RuntimeError, match="detach"):
+        td.detach_()
+    assert td["a"].requires_grad
