@@ -4,6 +4,7 @@ import multiprocessing
 import operator
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -202,6 +203,21 @@ def test_a_pool_takes_no_option_for_making_one():
         for name, value in {"num_workers": 2, "generator": torch.Generator()}.items():
             with pytest.raises(ValueError, match=name):
                 rows(2).map(TensorDict.clone, pool=pool, **{name: value})
+
+
+def test_leaving_map_iter_early_lets_a_started_chunk_finish_and_skips_the_rest():
+    def mark(chunk):
+        chunk["started"].fill_(1)
+        time.sleep(0.1)
+        chunk["done"].fill_(1)
+        return TensorDict(large=torch.zeros(1, 50_000), batch_size=[1])
+
+    td = TensorDict(started=torch.zeros(20), done=torch.zeros(20), batch_size=[20]).share_memory_()
+    results = td.map_iter(mark, chunksize=1, **FORK)
+    next(results)
+    results.close()
+    assert torch.equal(td["started"], td["done"])
+    assert td["done"].sum() < 20
 
 
 def test_workers_do_not_run_the_parent_s_handler_when_they_are_ended(tmp_path):

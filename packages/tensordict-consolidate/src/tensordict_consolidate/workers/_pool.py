@@ -7,10 +7,11 @@ import os
 import pickle
 import queue
 import signal
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.pool import Pool
+from multiprocessing.pool import AsyncResult, Pool
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -19,6 +20,8 @@ import torch
 from tensordict_consolidate.workers import _worker
 
 _POLL_SECONDS = 0.2
+# How long the chunks that are under way get to finish, when their results are no longer wanted.
+_GRACE_SECONDS = 2
 _CHUNKS_AHEAD_PER_WORKER = 4
 
 Changed = Callable[[int, _worker.Changes], None]
@@ -70,10 +73,16 @@ def results(
     ``changed`` gets the number of a task, and the objects that ``fn`` has changed in its chunk.
     """
     window = _CHUNKS_AHEAD_PER_WORKER * options.size()
-    with ExitStack() as afterwards, _pool_for(fn, options) as pool:
+    with (
+        ExitStack() as afterwards,
+        _pool_for(fn, options) as (pool, cancelled),
+        ExitStack() as first,
+    ):
         flight = _Flight(pool, None if options.pool is None else fn, not options.shuffle, changed)
         # A chunk whose result is never taken may have written to its rows all the same.
         afterwards.callback(flight.take_in)
+        if cancelled is not None:
+            first.callback(flight.cancel, cancelled)
         for task in tasks:
             flight.submit(task)
             if flight.count >= window:
@@ -83,14 +92,16 @@ def results(
 
 
 @contextmanager
-def _pool_for(fn: _worker.Function, options: Options) -> Iterator[Pool]:
+def _pool_for(fn: _worker.Function, options: Options) -> Iterator[tuple[Pool, Any]]:
+    """Yield a pool and, if it is made here, the flag that tells its workers to skip chunks."""
     if options.pool is not None:
-        yield options.pool
+        yield options.pool, None
         return
     context = multiprocessing.get_context(options.mp_start_method)
     device = "cpu" if options.generator is None else options.generator.device
     seed = int(torch.randint(2**62, (), generator=options.generator, device=device))
-    arguments = (fn, seed, context.Value("q", 0), options.worker_threads)
+    cancelled = context.RawValue("b", 0)
+    arguments = (fn, seed, context.Value("q", 0), options.worker_threads, cancelled)
     with ExitStack() as afterwards:
         if context.get_start_method() == "fork":
             # Until a worker has dropped the parent's handler, the signal that ends it has to wait.
@@ -98,7 +109,7 @@ def _pool_for(fn: _worker.Function, options: Options) -> Iterator[Pool]:
             afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         pool = context.Pool(options.size(), _worker.start, arguments, options.max_tasks_per_child)
     try:
-        yield pool
+        yield pool, cancelled
     finally:
         pool.terminate()
         pool.join()
@@ -120,6 +131,7 @@ class _Flight:
         self._arrived: dict[int, bytes | BaseException] = {}
         self._workers = set(_processes_of(pool))
         self._sent = self._taken = 0
+        self._running: list[AsyncResult[Any]] = []
 
     @property
     def count(self) -> int:
@@ -131,8 +143,16 @@ class _Flight:
         def arrive(outcome: tuple[Any, bytes] | BaseException) -> None:
             self._arrivals.put((number, outcome))
 
-        self._pool.apply_async(_worker.run, (self._fn, *task), {}, arrive, arrive)
+        result = self._pool.apply_async(_worker.run, (self._fn, *task), {}, arrive, arrive)
+        self._running = [*(other for other in self._running if not other.ready()), result]
         self._sent += 1
+
+    def cancel(self, cancelled: Any) -> None:
+        """Let the workers fall idle. Ending a pool while one sends a result can hang for good."""
+        cancelled.value = 1
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for result in self._running:
+            result.wait(max(deadline - time.monotonic(), 0))
 
     def take(self) -> Any:
         while not (self._taken in self._arrived if self._in_order else self._arrived):

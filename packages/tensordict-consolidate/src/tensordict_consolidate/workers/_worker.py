@@ -25,9 +25,13 @@ Changes = dict[int, Any]
 
 # The function of a pool that was made for one call. It is sent once, not with every chunk.
 _installed: list[Function] = []
+# The flag by which the caller of such a pool says that it wants no more results.
+_cancelled: list[Any] = []
 
 
-def start(fn: Function, base_seed: int, started: Synchronized[int], threads: int) -> None:
+def start(
+    fn: Function, base_seed: int, started: Synchronized[int], threads: int, cancelled: Any
+) -> None:
     """Prepare a new worker. One that replaces another gets a new number, and so a new seed."""
     # A handler of the parent would keep the pool from ending, or clean up the parent's files.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -40,7 +44,7 @@ def start(fn: Function, base_seed: int, started: Synchronized[int], threads: int
     torch.manual_seed(base_seed + number)
     random.seed(base_seed + number)
     np.random.seed(np.random.SeedSequence([base_seed, number]).generate_state(4))
-    _installed[:] = [fn]
+    _installed[:], _cancelled[:] = [fn], [cancelled]
 
 
 def run(fn: Function | None, chunk: TensorCollection, out: Any) -> tuple[Any, bytes]:
@@ -49,6 +53,8 @@ def run(fn: Function | None, chunk: TensorCollection, out: Any) -> tuple[Any, by
     The result goes back by value. Shared memory would cost the caller a descriptor per tensor,
     and could not be fetched from a worker that has retired in the meantime.
     """
+    if fn is None and _cancelled[0].value:
+        return b"", b""
     # Objects in a plain list came as a copy, although the tensors of their rows may be shared.
     columns = dict(enumerate(chunk._columns()))
     before = {n: list(c._flat()) for n, c in columns.items() if isinstance(c._own_cells(), list)}
@@ -56,6 +62,8 @@ def run(fn: Function | None, chunk: TensorCollection, out: Any) -> tuple[Any, by
         result = (_installed[0] if fn is None else fn)(chunk)
         if out is not None and result is not None:
             out.update_(result)
+            result = None
+        if fn is None and _cancelled[0].value:
             result = None
         outcome = pickle.dumps(_compact(result), pickle.HIGHEST_PROTOCOL)
     except (Exception, SystemExit) as error:
