@@ -1,5 +1,8 @@
 """Rows, gradients and dtypes where torch alone would pair, share or round them otherwise."""
 
+import pickle
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -72,23 +75,42 @@ def test_in_place_on_a_slice_of_jagged_rows_with_holes_leaves_other_rows():
     assert rows(td["j"]) == [[5], [1, 1], [1, 1, 1]]
 
 
-@pytest.mark.parametrize("leaf", [lambda: jagged(1, 2, 3), with_holes])
-def test_a_slice_with_a_step_is_a_view_of_jagged_rows(leaf):
-    td = TensorDict(j=leaf(), d=ones(3), batch_size=[3])
-    td[::2].mul_(5)
-    assert rows(td["j"]) == [[5], [1, 1], [5, 5, 5]]
-    assert td["d"].tolist() == [5, 1, 5]
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda part: part.mul_(5),
+        lambda part: part.add_(part.clone()),
+        lambda part: part.update_(part * 5),
+        lambda part: part.set_("j", part["j"] * 5),
+        lambda part: part.fill_("j", 5),
+        lambda part: part.__setitem__(0, 5),
+    ],
+)
+@pytest.mark.parametrize(
+    ("layout", "cut"),
+    [
+        (torch.jagged, lambda td: td[::2]),
+        (torch.strided, lambda td: td[:2]),
+        (torch.strided, lambda td: td.split(2)[0]),
+    ],
+)
+def test_a_slice_that_had_to_copy_nested_rows_refuses_a_write(layout, cut, write):
+    nested = torch.nested.nested_tensor([ones(n) for n in (1, 2, 3)], layout=layout)
+    td = TensorDict(d=ones(3), j=nested, batch_size=[3])
+    with pytest.raises(RuntimeError, match="no view of these rows"):
+        write(cut(td))
+    assert td["d"].tolist() == [1, 1, 1]
+    for copy in (cut(td).clone(), pickle.loads(pickle.dumps(cut(td))), deepcopy(cut(td))):
+        assert rows(copy.mul_(5)["j"])[0] == [5]
 
 
-def test_slices_with_equal_lengths_are_combined_row_by_row():
-    leaf = torch.nested.nested_tensor_from_jagged(torch.arange(6.0), tensor([0, 1, 2, 4, 6]))
-    td = TensorDict(j=leaf, batch_size=[4])
-    assert rows((td[::2] + td[1::2])["j"]) == [[1], [6, 8]]
-    assert td[::2].clone().sum()["j"] == 5
-    assert td[::2].to_padded_tensor()["j"].tolist() == [[0, 0], [2, 3]]
-    assert rows(TensorDict.from_bytes(td[::2].to_bytes())["j"]) == [[0], [2, 3]]
-    td[::2].add_(td[1::2])
-    assert rows(td["j"]) == [[1], [1], [6, 8], [4, 5]]
+def test_slices_with_holes_and_equal_lengths_are_combined_row_by_row():
+    starts, lengths = tensor([0, 2, 4]), tensor([1, 1])
+    leaf = torch.nested.nested_tensor_from_jagged(torch.arange(1.0, 5), starts, lengths)
+    td = TensorDict(j=leaf, batch_size=[2])
+    assert rows((td[:1] + td[1:])["j"]) == [[4]]
+    td[:1].add_(td[1:])
+    assert rows(td["j"]) == [[4], [3]]
 
 
 def test_sum_keepdim_leaves_out_holes():

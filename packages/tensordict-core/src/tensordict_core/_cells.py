@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+from torch.compiler import is_dynamo_compiling
 
 _ROWS_AT_ONCE = 4096
 
@@ -70,6 +73,9 @@ class StoredCells:
 
 Cells: TypeAlias = list[Any] | StoredCells
 
+# By the id of a list, the cells that now share it with other processes. Older views hold the list.
+shared_lists: WeakValueDictionary[int, StoredCells] = WeakValueDictionary()
+
 
 def read_cells(cells: Cells, positions: Sequence[int]) -> list[Any]:
     """Return the objects at some positions, in a new list."""
@@ -82,6 +88,8 @@ def read_cells(cells: Cells, positions: Sequence[int]) -> list[Any]:
 
 def write_cells(cells: Cells, positions: Sequence[int], values: Sequence[Any]) -> None:
     """Store one object at each position."""
+    if not is_dynamo_compiling() and shared_lists:
+        cells = shared_lists.get(id(cells), cells)
     if isinstance(cells, list) and type(positions) is range and len(positions) == len(values):
         cells[positions.start : positions.stop : positions.step] = values
     elif isinstance(cells, list):

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tensordict_core._index import Index, slice_bounds
 from tensordict_core._move import Move
+from tensordict_core._stand_ins import stand_in
 from tensordict_core._torch_private import (
     in_transform,
     is_compiling,
@@ -22,6 +23,11 @@ from tensordict_core._torch_private import (
 )
 
 _offsets_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
+
+SLICE_IS_A_COPY = (
+    "torch has no view of these rows of a nested tensor, so a write would not reach their source. "
+    "Assign to the rows of the source, or write into a clone()."
+)
 
 
 class FillError(RuntimeError, ValueError):
@@ -144,9 +150,8 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
         # These cost the same however many rows the leaf has.
         if isinstance(item := move.items[0], Tensor) and item.ndim == 1:
             return _take(leaf, move.positions())
-        if isinstance(item, slice) and move.size[0]:
-            start, _, step = slice_bounds(item, count)
-            return _narrow(leaf, start, move.size[0], step)
+        if isinstance(item, slice) and item.step in (None, 1) and move.size[0]:
+            return _narrow(leaf, slice_bounds(item, count)[0], move.size[0])
         if type(item) is int:
             return jagged_rows(leaf, [item % count])[0]
     numbers = torch.arange(count, device="cpu")
@@ -160,12 +165,15 @@ def move_nested(leaf: Tensor, move: Move) -> Tensor:
             f"A nested tensor has exactly one batch dimension, and cannot take the batch size "
             f"{list(move.size)}. Pad it first with to_padded_tensor(), or use a lazy stack."
         )
-    if leaf.layout is not torch.jagged:
-        pieces = leaf.unbind(0)
-        return nest([pieces[row] for row in rows.tolist()], torch.strided)
-    if same_memory(rows, numbers) and rows.numel() and rows.is_contiguous():
+    is_view = same_memory(rows, numbers) and rows.numel() > 0
+    if is_view and rows.is_contiguous() and (leaf.layout is torch.jagged or len(rows) == count):
         return _narrow(leaf, int(rows[0]), rows.numel())
-    return _take(leaf, rows)
+    if leaf.layout is torch.jagged:
+        copy = _take(leaf, rows)
+    else:
+        pieces = leaf.unbind(0)
+        copy = nest([pieces[row] for row in rows.tolist()], torch.strided)
+    return stand_in(copy, SLICE_IS_A_COPY) if is_view else copy
 
 
 def cat_nested(leaves: Sequence[Tensor], dim: int) -> Tensor:
@@ -258,20 +266,18 @@ def jagged_rows(leaf: Tensor, numbers: Sequence[int]) -> list[Tensor]:
     return rows
 
 
-def _narrow(leaf: Tensor, start: int, count: int, step: int = 1) -> Tensor:
-    """Return evenly spaced rows as a view."""
+def _narrow(leaf: Tensor, start: int, count: int) -> Tensor:
+    """Return consecutive rows as a view."""
     if start == 0 and count == leaf.size(0):
         return leaf
     values, offsets, lengths, dim = jagged_parts(leaf)
-    stop = start + (count - 1) * step + 1
-    offsets = offsets[start : stop + 1]
-    if lengths is None and stop == start + count:
-        first, last = cast(list[int], offsets[[0, -1]].tolist())
-        return with_new_offsets(values.narrow(dim - 1, first, last - first), offsets - first, dim)
-    lengths = (offsets.diff() if lengths is None else lengths[start:stop])[::step].clone()
-    offsets = torch.cat([offsets[:-1:step], offsets[-1:]])
-    # torch combines the buffers of leaves that have the same lengths, wherever their rows lie.
-    return jagged_from_parts(values, offsets, _interned(lengths, offsets), dim)
+    offsets = offsets[start : start + count + 1]
+    if lengths is not None:
+        # torch combines the buffers of leaves that have the same lengths, wherever their rows lie.
+        lengths = _interned(lengths[start : start + count], offsets)
+        return jagged_from_parts(values, offsets, lengths, dim)
+    first, last = cast(list[int], offsets[[0, -1]].tolist())
+    return with_new_offsets(values.narrow(dim - 1, first, last - first), offsets - first, dim)
 
 
 def _take(leaf: Tensor, rows: Tensor) -> Tensor:

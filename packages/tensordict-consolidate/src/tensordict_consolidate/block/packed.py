@@ -210,7 +210,7 @@ class PackedBlock(Builder):
         if moved is not block:
             return PackedBlock(with_own_cells(description), moved).root()
         # It is there already, and its leaves stay the same tensors.
-        if block is not self.block or description.layout.ragged:
+        if block is not self.block or description.layout.ragged or self.has_objects:
             return None
         description, leaves = capture(root)
         twin = PackedBlock(description.with_frames(device=device), block, self.file)

@@ -37,7 +37,7 @@ from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_core._unbatched import UnbatchedTensor
-from tensordict_keys import NestedKey
+from tensordict_keys import NestedKey, key_path
 
 
 class _PerMember(list[Entry]):
@@ -172,6 +172,13 @@ class LazyStackedTensorDict(StackBuilders):
         list.__setitem__(held, slice(None), new)
         self._packed = None
         self._hold(held)
+
+    def _takes_as_it_is(self, member: Any) -> bool:
+        """Tell whether a member can replace another with no change to the stack's own state."""
+        self._check_unlocked()
+        self._refuse_cycle("a member", member)
+        fits = is_branch(member) and member._batch_size == self._member_size()
+        return fits and member._device == self._device and self._packed is None
 
     @property
     def stack_dim(self) -> int:
@@ -414,9 +421,13 @@ class LazyStackedTensorDict(StackBuilders):
         return _PerMember([member._admit(key, item, transfer) for member, item in pairs])
 
     def _as_source(self, values: Mapping[Any, Any], size: Size) -> Any:
-        columns = [items for items in map(self._by_member, values.values()) if items is not None]
-        if size != self._batch_size or not columns or len(columns) != len(values):
+        columns: list[Any] = list(map(self._by_member, values.values()))
+        if size != self._batch_size or not any(columns):
             return super()._as_source(values, size)
+        for at, (key, value) in enumerate(values.items()):
+            if columns[at] is None:
+                entry = super()._as_source({key: value}, size)._lookup(key_path(key))
+                columns[at] = entry.unbind(0)
         rows = [
             member._as_source(dict(zip(values, row, strict=True)), member._batch_size)
             for member, *row in zip(self._stacked_members, *columns, strict=True)

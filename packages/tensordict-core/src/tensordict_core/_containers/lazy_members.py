@@ -18,6 +18,8 @@ def _through_stack(method: Callable[..., Any]) -> Any:
             return method(self, *args, **kwargs)
         if method is list.append and getattr(args[0], "batch_size", None) == stack._member_size():
             return stack.append(args[0])  # Which costs the same however many members there are.
+        if method is list.__setitem__ and type(args[0]) is int and stack._takes_as_it_is(args[1]):
+            return method(self, *args)
         members = list(self)
         result = method(members, *args, **kwargs)
         stack.tensordicts = members

@@ -435,9 +435,9 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         self[...] = NonTensorData(value)
 
     @property
-    def tensordicts(self) -> list[Any]:
-        """The entries along the first dimension."""
-        return self._unbind(0)
+    def tensordicts(self) -> tuple[Any, ...]:
+        """The entries along the first dimension. To change one, assign to that row."""
+        return tuple(self._unbind(0))
 
     @property
     def stack_dim(self) -> int:
@@ -474,7 +474,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         """
         rows = self._unbind(0)
         rows.insert(index, tensordict)
-        self._hold(rows)
+        self._hold(NonTensorStack(*rows))
 
     def append(self, tensordict: Any) -> None:
         """Add a row at the end. The errors are those of ``insert``.
@@ -482,7 +482,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         Args:
             tensordict: The row, as ``insert`` takes it.
         """
-        self.insert(self._batch_size[0], tensordict)
+        self.extend([tensordict])
 
     def extend(self, tensordict: Iterable[Any]) -> None:
         """Add rows at the end. The errors are those of ``insert``.
@@ -490,18 +490,22 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         Args:
             tensordict: The rows, each as ``insert`` takes it.
         """
-        self._hold([*self._unbind(0), *tensordict])
+        items = list(tensordict)
+        new = NonTensorStack(*items)
+        if new._batch_size[1:] == self._batch_size[1:]:
+            self._hold(self._cat([self, new], 0))
+        else:
+            self._hold(NonTensorStack(*self._unbind(0), *items))
 
     if not TYPE_CHECKING:  # Type checkers go by the overloads of the general method.
 
         def __getitem__(self, index):
             return super().__getitem__(allow_backwards(index, len(self)))
 
-    def _hold(self, rows: list[Any]) -> None:
+    def _hold(self, stack: Any) -> None:
         self._check_unlocked()
         if not isinstance(self._cells, (list, RowCells)):
             raise RuntimeError("A stored or shared column keeps its rows. Add to a clone() of it.")
-        stack = NonTensorStack(*rows)
         self._cells, self._rows, self._batch_size = stack._cells, None, stack._batch_size
         self._alike = None
 
@@ -513,8 +517,11 @@ class NonTensorStack(ObjectColumn, StackBuilders):
 
     def _own_cells(self) -> Cells:
         self._settle()
-        if type(self._cells) is RowCells:
-            self._cells = list(self._cells)
+        if type(cells := self._cells) is RowCells:
+            if cells.entry._is_shared_object or cells.entry._rows is not None:
+                # The views of this column go through the same object, and so follow.
+                cells.entry = NonTensorStack._of(list(cells), cells.entry._batch_size)
+            self._cells = cells.entry._own_cells()
         return self._cells
 
     def _move_cells(self, cells: Cells) -> None:

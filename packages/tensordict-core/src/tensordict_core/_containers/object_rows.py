@@ -23,6 +23,8 @@ class RowCells(StoredCells):
         repeats: Whether it shows some rows of its source several times.
     """
 
+    shows_one_object = True
+
     def __init__(self, entry: Any, repeats: bool) -> None:
         self.entry, self.repeats = entry, repeats
 

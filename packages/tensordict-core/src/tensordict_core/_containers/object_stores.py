@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from tensordict_core._cells import Cells, StoredCells, read_cells
+from tensordict_core._cells import Cells, StoredCells, read_cells, shared_lists
 from tensordict_core._containers.object_values import same_object
 from tensordict_core._registry import containers
 
@@ -228,7 +228,7 @@ def share_objects(columns: Sequence[Any]) -> None:
             shared[id(cells)] = FixedCells(cells, _NOT_ON_WINDOWS)
         elif id(cells) not in shared:
             heap = heap or _Heap()
-            shared[id(cells)] = SharedCells(heap, cells)
+            shared[id(cells)] = shared_lists[id(cells)] = SharedCells(heap, cells)
         column._move_cells(shared[id(cells)])
 
 

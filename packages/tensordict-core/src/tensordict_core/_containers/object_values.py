@@ -70,6 +70,8 @@ class LinkedList(list[Any]):
     sort = _unlinking(list.sort)
     reverse = _unlinking(list.reverse)
     __delitem__ = _unlinking(list.__delitem__)
+    __iadd__ = _unlinking(list.__iadd__)
+    __imul__ = _unlinking(list.__imul__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

@@ -300,9 +300,16 @@ class TensorDictParams(TreeModule):
         twins: dict[int, Tensor] = {}
         for old, new in zip(self._leaves(), tree._leaves(), strict=True):
             if id(old) not in twins:
-                twins[id(old)] = old if new is old else _in_role_of(old, new)
+                twins[id(old)] = old if new is old else self._in_role_of(old, new)
         leaves = iter([twins[id(old)] for old in self._leaves()])
         return self._over(tree._map(lambda _: next(leaves), objects=same_objects))
+
+    @staticmethod
+    def _in_role_of(old: Tensor, new: Tensor) -> Tensor:
+        if isinstance(old, nn.Parameter):
+            can_train = new.is_floating_point() or new.is_complex()
+            return as_parameter(new, old.requires_grad and can_train)
+        return as_buffer(new)
 
     def __copy__(self) -> Self:
         return self.copy()
@@ -356,14 +363,6 @@ def _as_source(parameters: Any, entries: dict[str, Any]) -> Any:
     if not isinstance(parameters, Mapping):
         raise TypeError(f"Expected a tensordict or a mapping, got {type(parameters).__name__}.")
     return TensorDict(parameters)
-
-
-def _in_role_of(old: Tensor, new: Tensor) -> Tensor:
-    if isinstance(old, nn.Parameter):
-        return as_parameter(
-            new, old.requires_grad and (new.is_floating_point() or new.is_complex())
-        )
-    return as_buffer(new)
 
 
 def _cast(grad: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

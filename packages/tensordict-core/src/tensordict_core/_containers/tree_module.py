@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Self, cast
 
@@ -17,6 +18,7 @@ from tensordict_core._torch_private import replace_module_tables, takes_data_of
 
 # Keys that older PyPI releases wrote into a state dict beside the tensors.
 _OLD_METADATA = ("__batch_size", "__device")
+_OBJECTS = "_objects"
 
 
 class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
@@ -85,9 +87,22 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         _note_move(self._source)
         return self
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Act as :meth:`TensorDict.state_dict`."""
-        return self._source.state_dict(*args, **kwargs)
+    def state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        flatten: bool = True,
+    ) -> Any:
+        """Act as :meth:`TensorDict.state_dict`, without the buffers that are not persistent."""
+        tree, passing = self._source, self._non_persistent_buffers_set
+        tree = tree.exclude(*passing) if passing else tree
+        state = tree.state_dict(destination, prefix, keep_vars, flatten)
+        if prefix and hasattr(state, "_metadata") and (objects := _objects_of(tree)):
+            # When the owner loads, torch gives this module its own record alone.
+            record = state._metadata[prefix.removesuffix(".")]
+            record[_OBJECTS] = tree.select(*objects).state_dict()._metadata
+        return state
 
     def _load_from_state_dict(
         self,
@@ -104,11 +119,19 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         cast(Any, nn.Module._load_from_state_dict)(
             self, state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
+        if _OBJECTS in local_metadata:
+            objects: Any = OrderedDict()
+            objects._metadata = local_metadata[_OBJECTS]
+            self._source.load_state_dict(objects, strict=False)
         parameters, buffers = self._register.named(True), self._register.named(False)
         for key in unknown:
             name = key.removeprefix(prefix)
             if not (name in parameters or name in buffers or name.endswith(_OLD_METADATA)):
                 unexpected_keys.append(key)
+
+
+def _objects_of(tree: Any) -> list[Any]:
+    return [key for key, _ in tree.non_tensor_items(True)]
 
 
 def _converted_in_place(old: Tensor, new: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Size, Tensor
@@ -15,7 +15,7 @@ from tensordict_core._convert.state import PER_ROW, SHARED
 from tensordict_core._errors import ExclusiveKeysError, batch_error, blame_path, locked_error
 from tensordict_core._index import whole
 from tensordict_core._jagged import leaf_shape
-from tensordict_core._kinds import class_of
+from tensordict_core._kinds import class_of, is_non_tensor
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.pairs import copy_each
 from tensordict_core._node.protocol import ORDINARY, Stub
@@ -25,8 +25,8 @@ from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_keys import shortest_key
 
 Path = tuple[str, ...]
-# A level, the path of one of its tensors, that tensor or its stub, and the new values.
-_Copy = tuple[Any, Path, Any, Tensor]
+# A level, the path of one of its leaves, that leaf or its stub, and the new values.
+_Copy = tuple[Any, Path, Any, Any]
 _OBJECT_CLASSES = ("NonTensorData", "MetaData")
 _LEGACY_KEYS = ("__batch_size", "__device")
 
@@ -51,21 +51,31 @@ def load_state(
         _check_keys(node, saved)
     copies: list[_Copy] = []
     _check_writes(node, saved, assign, (), copies)
-    others = partial(_write, node, saved, assign, ())
+    columns = [copy for copy in copies if isinstance(copy[3], Node)]
+    tensors = [copy for copy in copies if not isinstance(copy[3], Node)] if columns else copies
+
+    def write_others() -> None:
+        if columns:
+            node._run_plan(partial(_plan_copies, columns), False, False)
+        _write(node, saved, assign, ())
 
     def fill(plan: Any) -> None:
-        for level, path, entry, value in copies:
-            try:
-                level._plan_entry(path[-1], whole(level._batch_size), value, plan, True)
-            except Exception as error:
-                blame_path(error, path, entry)
-                raise
-        others()
+        _plan_copies(tensors, plan)
+        write_others()
 
     with torch.no_grad():
-        pairs = [pair for copy in copies for pair in _stored_pairs(*copy)]
-        if not copy_each([old for old, _ in pairs], [new for _, new in pairs], False, others):
+        pairs = [pair for copy in tensors for pair in _stored_pairs(*copy)]
+        if not copy_each([old for old, _ in pairs], [new for _, new in pairs], False, write_others):
             node._run_plan(fill, False, False)
+
+
+def _plan_copies(copies: list[_Copy], plan: Any) -> None:
+    for level, path, entry, value in copies:
+        try:
+            level._plan_entry(path[-1], whole(level._batch_size), value, plan, True)
+        except Exception as error:
+            blame_path(error, path, entry)
+            raise
 
 
 def _stored_pairs(level: Any, path: Path, entry: Any, value: Tensor) -> list[tuple[Any, Tensor]]:
@@ -201,13 +211,21 @@ def _shape(entry: Any) -> Size:
     return leaf_shape(entry) if isinstance(entry, Tensor) else Size(entry.shape)
 
 
-def _check_writes(node: Any, saved: Saved, assign: bool, above: Path, copies: list[_Copy]) -> None:
-    """Raise what writing would. A tensor for an entry that exists moves to ``copies``."""
+def _check_writes(
+    node: Any, saved: Saved, assign: bool, above: Path, copies: list[_Copy], in_role_of: Any = None
+) -> None:
+    """Raise what writing would. What is written into a leaf that exists moves to ``copies``.
+
+    Below a module, ``in_role_of`` makes an assigned tensor a parameter or a buffer as the old is.
+    """
+    in_role_of = getattr(type(node), "_in_role_of", in_role_of)
     size = node._batch_size if saved.batch_size is None else saved.batch_size
     held, fits_as_before = node._outline(), size == node._batch_size and not assign
     for key, entry in held.items():
         if key not in saved.entries and _is_tensor(entry):
             _check_batch((*above, key), size, entry)
+        elif key not in saved.entries and key not in saved.unset and isinstance(entry, Node):
+            cast(Any, entry)._under(key, size)
     for key, value in list(saved.entries.items()):
         path, entry = (*above, key), held.get(key)
         if fits_as_before and _same_shape(entry, value):
@@ -218,7 +236,7 @@ def _check_writes(node: Any, saved: Saved, assign: bool, above: Path, copies: li
                 continue
             raise RuntimeError(f"{shortest_key(path)!r} is a leaf on one side only.")
         if is_branch(entry):
-            _check_writes(entry, value, assign, path, copies)
+            _check_writes(entry, value, assign, path, copies, in_role_of)
         elif node.is_locked and (entry is None or (assign and _is_tensor(entry))):
             raise locked_error()
         elif isinstance(value, Tensor):
@@ -226,9 +244,14 @@ def _check_writes(node: Any, saved: Saved, assign: bool, above: Path, copies: li
             if _is_tensor(entry) and not assign:
                 _check_fit(path, entry, value)
                 copies.append((node, path, entry, saved.entries.pop(key)))
+            elif in_role_of and isinstance(entry, Tensor):
+                saved.entries[key] = in_role_of(entry, value)
 
 
 def _same_shape(first: Any, second: Any) -> bool:
+    """Tell whether these are two ordinary tensors, or two columns of objects, of one shape."""
+    if isinstance(second, Node) and second._is_objects and is_non_tensor(class_of(first)):
+        return bool(first.shape == second._batch_size)
     if type(first) not in ORDINARY or type(second) not in ORDINARY:
         return False
     return not (first.is_nested or second.is_nested) and first.shape == second.shape

@@ -19,6 +19,7 @@ from tensordict_core._index import EVERYTHING, Index
 from tensordict_core._node.overlap import are_apart, are_separate, file_of
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import any_replaced, take_any_write
+from tensordict_core._stand_ins import any_stand_in, stand_ins
 from tensordict_core._torch_private import any_requires_grad, foreach, in_transform, is_compiling
 
 NUMBERS = (bool, int, float, complex)
@@ -115,6 +116,8 @@ def write_plainly(
                 return False
             other = node if is_number else source
             if not pair_plain(node, other, targets, values, objects, exact, not rows.items):
+                return False
+            if stand_ins and any_stand_in(targets[start:]):
                 return False
             if is_number:
                 values[start:] = _scalars(source, targets[start:])
@@ -242,7 +245,7 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
                 return False
             if read is not written and (file := file_of(read)) and file == file_of(written):
                 return False
-        if target.is_inference() or any_replaced(written, (target,)):
+        if target.is_inference() or any_replaced(written, (target,)) or id(target) in stand_ins:
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False

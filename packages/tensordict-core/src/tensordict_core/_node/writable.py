@@ -10,7 +10,8 @@ from torch import Size, Tensor
 
 from tensordict_core._node.overlap import has_addresses, overlaps_itself
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._torch_private import forbids_recorded_writes
+from tensordict_core._stand_ins import any_stand_in, stand_ins
+from tensordict_core._torch_private import forbids_recorded_writes, is_compiling
 
 
 class WriteError(RuntimeError, ValueError):
@@ -25,6 +26,8 @@ def any_replaced(first: Any, leaves: Iterable[Tensor]) -> bool:
 
 def take_any_write(leaves: list[Tensor]) -> bool:
     """Tell quickly whether ordinary tensors pass ``check_writable``, gradients aside."""
+    if stand_ins and any_stand_in(leaves):
+        return False
     if leaves and any_replaced(leaves[0].untyped_storage(), leaves):
         return False
     if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, leaves)):
@@ -42,6 +45,8 @@ def check_writable(leaf: Tensor, needs_grad: bool, whole: bool = True) -> None:
         needs_grad: Whether what is written requires gradients.
         whole: Whether all of its elements are written by one kernel.
     """
+    if not is_compiling() and id(leaf) in stand_ins:
+        raise WriteError(stand_ins[id(leaf)][1])
     if not has_addresses():
         return
     if leaf.is_inference() and not torch.is_inference_mode_enabled():

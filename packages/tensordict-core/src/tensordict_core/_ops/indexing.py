@@ -120,6 +120,8 @@ class Indexing(Listing):
         """
         if ragged and key in self:
             return self.get(key, **ragged)[index]
+        if self._stack_dim == 0 and (member := _member_with(self, key, index)) is not None:
+            return member.get(key).clone()
         parent, name = self._parent_of(key)
         is_remote = parent is not None and parent._remote
         entry = (
@@ -147,6 +149,9 @@ class Indexing(Listing):
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit.
         """
+        if self._stack_dim == 0 and (member := _member_with(self, key, index)) is not None:
+            member.set_at_(key, value, ..., non_blocking=non_blocking)
+            return self
         parent, name = self._parent_of(key)
         data = None if parent is None else parent._data
         if data and is_basic(index) and copy_one(data.get(name), index, value, non_blocking):
@@ -283,6 +288,14 @@ class Indexing(Listing):
         _check_replaceable(self, result)
         replace_leaves(self, result)
         return self._on_exit(None)
+
+
+def _member_with(stack: Any, key: NestedKey, index: Any) -> Any:
+    """Return the member that an integer picks, if it has such a tensor. No other is looked at."""
+    if type(index) is not int or not -len(stack) <= index < len(stack):
+        return None
+    member = stack._unwrapped()[index]
+    return member if member._data and type(member._look_at(key_path(key))) is Tensor else None
 
 
 def _check_replaceable(node: Any, new: Any) -> None:

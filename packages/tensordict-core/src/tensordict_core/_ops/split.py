@@ -12,12 +12,13 @@ from torch import Size, SymInt, Tensor
 
 from tensordict_core._errors import MixedKindsError, blame
 from tensordict_core._index import EVERYTHING, Index, parse_index
-from tensordict_core._jagged import nest
+from tensordict_core._jagged import SLICE_IS_A_COPY, nest
 from tensordict_core._move import DimensionError, Names, batch_dim, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._node.protocol import ORDINARY, Entry
 from tensordict_core._ops.indexing import Indexing
 from tensordict_core._registry import containers
+from tensordict_core._stand_ins import stand_in
 
 
 class Split(Indexing):
@@ -167,7 +168,8 @@ def _cut_entry(
         return leaf.unbind(0)
     if lengths and len(size) == 1 and leaf.is_nested and leaf.layout is torch.strided:
         rows = iter(leaf.unbind(0))
-        return [nest(list(itertools.islice(rows, n)), torch.strided) for n in lengths]
+        pieces = [nest(list(itertools.islice(rows, n)), torch.strided) for n in lengths]
+        return [stand_in(piece, SLICE_IS_A_COPY) for piece in pieces]
     return [move_entry(leaf, index, index.size) for index in piece_indices(size, dim, lengths)]
 
 

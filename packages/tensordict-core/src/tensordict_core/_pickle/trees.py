@@ -217,17 +217,24 @@ def _reduce_lazy(node: Any, protocol: int) -> tuple[Any, ...]:
     kind = None if type(node) is containers.lazy else name_of_class(type(node), protocol)
     directory = _directory_of(node, protocol)
     layout = (node._stack_dim, node._stack_dim_name, node._batch_size, node._device)
-    return rebuild_lazy, (kind, node._members(), layout, node._locked_itself, directory)
+    state = (kind, node._members(), layout, node._locked_itself, directory)
+    return rebuild_lazy, (*state, own_attributes(node))
 
 
 def rebuild_lazy(
-    kind: Any, members: list[Any], layout: tuple[Any, ...], locked: bool, directory: str | None
+    kind: Any,
+    members: list[Any],
+    layout: tuple[Any, ...],
+    locked: bool,
+    directory: str | None,
+    attributes: Any = (),
 ) -> Any:
     """Return a lazy stack of ``members``."""
     dim, name, size, device = layout
     names = tuple([name if at == dim else None for at in range(len(size))])
     stack = build(Level(Kind.LAZY, size, names, device, dim, kind), dict(enumerate(members)))
     stack._directory = None if directory is None else Path(directory)
+    stack.__dict__.update(attributes)
     if locked:
         stack._lock()
     return stack
@@ -246,7 +253,9 @@ def _reduce_objects(column: Any, protocol: int) -> tuple[Any, ...]:
     layout = (tuple(column._batch_size), column._device, column._names)
     kind = name_of_class(cls, protocol)
     rows = (lambda: [column.data]) if column._is_shared_object else column._flat
-    if protocol <= _TORCH_SAVE_PROTOCOL or isinstance(cells := column._own_cells(), list):
+    # Asking a view of one object for its cells would cut it from its source.
+    is_view = getattr(column._cells, "shows_one_object", False)
+    if is_view or protocol <= _TORCH_SAVE_PROTOCOL or type(cells := column._own_cells()) is list:
         return rebuild_objects, (kind, rows(), layout)
     to_process = _pickling_module() == "multiprocessing.reduction"
     if (chosen := cells.for_pickle(rows, to_process)) is not None:

@@ -56,6 +56,8 @@ class Layout(NamedTuple):
         return (
             isinstance(other, Layout)
             and self.keys == other.keys
+            # Members are paired by position, which means another thing along another dimension.
+            and (self.keys[:1] != [0] or self.stack_dim == other.stack_dim)
             and _same_entries(self.fixed, other.fixed)
         )
 

@@ -53,7 +53,8 @@ class Change:
     def names_of(self, names: Names | None) -> Names | None:
         """Return what becomes of dimension names. Those that cannot be placed are lost."""
         if names is None or len(self.old) == len(self.new):
-            return names
+            is_permuted = names and self.old != self.new and sorted(self.old) == sorted(self.new)
+            return None if is_permuted else names
         if self.dropped is not None:
             return names_or_none(names[: self.dropped] + names[self.dropped + 1 :])
         if len(self.added) == 1:

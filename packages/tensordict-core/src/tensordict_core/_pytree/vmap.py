@@ -19,6 +19,7 @@ from tensordict_core._node.reading import all_entries
 from tensordict_core._pytree.flatten import kept
 from tensordict_core._pytree.rows import Change
 from tensordict_core._pytree.unflatten import as_asked_by_vmap
+from tensordict_core._stand_ins import stand_in
 from tensordict_core._torch_private import (
     add_batch_dim,
     innermost_vmap,
@@ -31,6 +32,10 @@ from tensordict_core._unshaped import Unshaped
 
 # Set on the dense level that a lazy stack became. If the function returns it, it is lazy again.
 _WAS_LAZY = "_was_lazy_before_vmap"
+_MEMBERS_ARE_COPIED = (
+    "Along the dimension of a lazy stack, vmap runs over a copy of the members, which a write in "
+    "place would not reach. Call contiguous() first, or return the values."
+)
 
 
 class Mapped:
@@ -129,6 +134,8 @@ def _crossed(node: Any, dim: int, level: int, count: int | None, top: bool = Tru
                 continue
         if count is None:
             entries[key] = add_batch_dim(value, dim, level)
+            if stack_dim is not None:
+                stand_in(entries[key], _MEMBERS_ARE_COPIED)
         else:  # Of a tensor that depends on no row, torch can only expand the front.
             rows = remove_batch_dim(value, level, count, 0)
             entries[key] = rows.movedim(0, dim) if dim else rows
