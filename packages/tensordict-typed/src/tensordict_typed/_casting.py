@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from tensordict_typed._schema import Field, Schema
 
 _NUMBERS = (bool, int, float)
 _NUMERIC_KINDS = "biufc"
+# No list is one of these, so a list given for one has an item for each row.
+_SCALARS = (*_NUMBERS, Enum)
+_COLLECTIONS = (list, tuple, set, frozenset, Sequence)
 
 
 def storable(field: Field, value: Any, options: Options, size: Size) -> Any:
@@ -86,20 +90,47 @@ def _as_annotated(field: Field, value: Any, size: Size) -> Any | None:
     target: Any = field.classes[0]
     try:
         if issubclass(target, Tensor):
-            return value if isinstance(value, Tensor) else torch.as_tensor(value)
+            dtype = stated[0].dtype if isinstance(stated[0], type(torch.FloatTensor)) else None
+            return value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=dtype)
         if issubclass(target, Node):
             return _as_container(target, value, size)
         if target is np.ndarray:
             return NonTensorData(np.asarray(value), batch_size=size)
+        if target is object and isinstance(value, (Tensor, Node)):
+            return value
         if not isinstance(stated[0], type):  # Such as ``list[int]``, whose items are left alone.
-            return NonTensorData(value) if type(value) is target and not size else None
+            if target not in _COLLECTIONS or not isinstance(value, (list, tuple)):
+                return NonTensorData(value) if type(value) is target and not size else None
+            if size and isinstance(value, list) and isinstance(value, target):
+                return None  # Its items are the rows.
         if target is str and size and (isinstance(value, list) or _is_column(value, size)):
             return None  # One string for each row, which ``str`` would make one string of.
+        if size and isinstance(value, list) and _lists_rows(target, value, size):
+            return _converted_rows(target, value, len(size))
         return NonTensorData(value if isinstance(value, target) else target(value), batch_size=size)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CastError(
             f"Failed to cast the value of {field.name!r} to {target.__name__}: {error}"
         ) from error
+
+
+def _lists_rows(target: type, value: Any, size: Sequence[int]) -> bool:
+    """Tell whether a list has a value for each row, as a field gives where the rows differ."""
+    if issubclass(target, _SCALARS):
+        return True
+    if not size:
+        return value is None or isinstance(value, target)
+    if not isinstance(value, list) or len(value) != size[0] or isinstance(value, target):
+        return False
+    return all(_lists_rows(target, row, size[1:]) for row in value)
+
+
+def _converted_rows(target: type, value: Any, depth: int) -> Any:
+    if depth and isinstance(value, list):
+        return [_converted_rows(target, row, depth - 1) for row in value]
+    if isinstance(value, Node):
+        return value
+    return NonTensorData(value if value is None or isinstance(value, target) else target(value))
 
 
 def _as_container(target: Any, value: Any, size: Size) -> Any:
