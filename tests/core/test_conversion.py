@@ -425,3 +425,9 @@ def test_an_open_hdf5_file_is_wrapped(tmp_path):
         td = tensordict.from_any(file, batch_dims=1)
         assert (type(td), td.batch_size) == (tensordict.PersistentTensorDict, (2,))
         assert td[1]["x"].tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("defaults", [(), (5,)])
+def test_a_field_that_is_none_returns_to_its_named_tuple(defaults):
+    step = collections.namedtuple("Step", "obs info", defaults=defaults)
+    assert TensorDict.from_namedtuple(step(torch.ones(2), None)).to_namedtuple(step).info is None

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tensordict import TensorClass, TensorDict, TypedTensorDict, lazy_stack, maybe_dense_stack
+from tensordict import (
+    TensorClass,
+    TensorDict,
+    TypedTensorDict,
+    group_by,
+    lazy_stack,
+    maybe_dense_stack,
+)
 
 
 def define(base, name, module, **fields):
@@ -127,3 +134,11 @@ def test_a_column_of_strings_follows_the_rows(options):
         assert data[[2, 0]].label == ["c", "a"]
         data.label = column[::-1]
         assert data[0].label == "c"
+
+
+def test_rows_are_grouped_where_a_field_hides_shape():
+    class Item(TensorClass, shadow=True):
+        shape: Tensor
+
+    values, groups = group_by(Item(torch.tensor([4, 3, 4]), batch_size=[3]), "shape")
+    assert (values.tolist(), [len(group) for group in groups]) == ([3, 4], [1, 2])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict import TensorClass, TensorClassModuleBase, TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential, set_skip_existing
 
 T = TypeVar("T")
 
@@ -81,3 +81,22 @@ def test_mistakes():
         Plain().as_td_module()
     with pytest.raises(TypeError, match="abstract"):
         Commanding()
+
+
+def test_a_tensorclass_for_the_only_output_key_is_stored_whole():
+    module = TensorDictModule(lambda x: Pose(x), "x", "angle")
+    assert type(module(TensorDict(x=1.0))["angle"]) is Pose
+
+
+def test_modules_take_a_class_whose_field_hides_keys():
+    class Cache(TensorClass, shadow=True):
+        keys: Tensor
+        values: Tensor | None = None
+
+    double = TensorDictModule(lambda keys: keys * 2, "keys", "values")
+    cache = TensorDictSequential(double, selected_out_keys=["values"])(Cache(torch.ones(())))
+    assert cache.values == 2
+    with set_skip_existing():
+        assert double(Cache(torch.ones(()), torch.zeros(()))).values == 0
+    unpack = TensorDictModule(lambda x: Cache(x, x + 1), "x", ["keys", "values"])
+    assert unpack(TensorDict(x=1))["values"] == 2

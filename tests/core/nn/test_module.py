@@ -1,8 +1,10 @@
 """A module reads its inputs by key and writes its results by key."""
 
 import copy
+import dataclasses
 import io
 import pickle
+from collections import namedtuple
 
 import pytest
 import torch
@@ -306,3 +308,33 @@ def test_a_saved_module_computes_the_same():
     torch.save(module, file)
     file.seek(0)
     assert torch.equal(torch.load(file, weights_only=False)(ONES), module(ONES))
+
+
+State = namedtuple("State", "h c")
+Memory = dataclasses.make_dataclass("Memory", ["h", "c"])
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("pack", "second"),
+    [
+        (lambda h, c: (h, c), "1"),
+        (lambda h, c: State(h, c), "c"),
+        (lambda h, c: Memory(h, c), "c"),
+        (lambda h, c: {"inner": (h, c)}, ("inner", "1")),
+    ],
+)
+def test_an_output_with_several_tensors_keeps_its_rows(pack, second, compiled, rows):
+    module = TensorDictModule(lambda x: (x, pack(x + 10, x + 20), "tag"), "x", ["y", "state", "t"])
+    if compiled:
+        torch.compiler.reset()
+        module = torch.compile(module, fullgraph=True, backend="eager")
+    result = module(TensorDict(x=torch.arange(rows), batch_size=[rows]))
+    assert result[1]["state", second].tolist() == 21
+    assert result[1]["t"] == "tag"
+
+
+def test_an_output_tuple_without_tensors_is_one_entry():
+    module = TensorDictModule(lambda x: (x, ("a", "b")), "x", ["y", "tags"])
+    assert module(TensorDict(x=1))["tags"] == ("a", "b")

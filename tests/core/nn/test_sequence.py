@@ -161,3 +161,18 @@ def test_adding_and_popping_keep_the_keys_true():
     assert (sequence.in_keys, sequence(a=0)) == (["a"], (1, 2, 3))
     with pytest.raises(TypeError, match="have names"):
         TensorDictSequential({"first": step(["a"], "x")}).append(step(["x"], "y"))
+
+
+@pytest.mark.parametrize("given", [None, ["a"]])
+@pytest.mark.parametrize(
+    "modules",
+    [
+        (TensorDictModule(lambda a: TensorDict(c=a + 1), "a", "n"), step([("n", "c")], "z")),
+        (step(["a"], ("n", "c")), TensorDictModule(lambda n: n["c"] + 1, "n", "z")),
+    ],
+)
+def test_a_subsequence_follows_levels_and_their_entries(modules, given):
+    whole = TensorDictSequential(step(["a"], ("other", "c")), *modules)
+    part = whole.select_subsequence(given, ["z"])
+    assert list(part) == list(modules)
+    assert part(data())["z"].tolist() == [3, 3]

@@ -70,7 +70,7 @@ def to_namedtuple(node: Node, wanted: Any, *, is_root: bool = True) -> Any:
     for key, value in all_entries(node, "to_namedtuple").items():
         if is_branch(value):
             fields[key] = to_namedtuple(value, wanted, is_root=False)
-        elif not is_none(value):
+        elif not is_none(value) or key in getattr(wanted, "_fields", ()):
             fields[key] = python_value(value) if isinstance(value, Node) else value
     if wanted is not None and (is_root or _takes(wanted, set(fields))):
         return wanted(**fields)

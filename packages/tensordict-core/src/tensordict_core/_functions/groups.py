@@ -42,7 +42,8 @@ def group_by(tensordict: T, key: NestedKey) -> tuple[Tensor | list[Any], tuple[T
     if not tensordict._batch_size:
         raise ValueError("group_by needs a batch dimension, along which it takes the rows.")
     entry = tensordict._require(key_path(key))
-    if is_branch(entry) or (isinstance(entry, Tensor) and entry.shape[:1] != tensordict.shape[:1]):
+    rows = tensordict._batch_size[:1]
+    if is_branch(entry) or (isinstance(entry, Tensor) and entry.shape[:1] != rows):
         raise TypeError(f"Cannot group by {key!r}, which is no leaf with a value for each row.")
     if isinstance(entry, Tensor):
         values, groups = unique_slices(entry, 0)

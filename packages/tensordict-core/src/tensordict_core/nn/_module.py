@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tensordict_core import TensorCollection, TensorDict
 from tensordict_core._arguments import NO_DEFAULT
+from tensordict_core._convert.build import fields_of
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._torch_private import module_tables
 from tensordict_core.nn._base import TensorDictModuleBase
@@ -43,7 +44,8 @@ class TensorDictModule(TensorDictModuleBase):
 
     Args:
         module: Any callable. It returns one value per output key, as a tuple if there are
-            several, or a dict or tensordict that has all the output keys.
+            several, or a dict or tensordict that has all the output keys. A value that is itself
+            a tuple or a dataclass of tensors becomes a nested level.
         in_keys: The entries to pass by position, or a dict from parameter name to key. A
             non-tensor entry arrives as its Python value.
         out_keys: Where the results go. A result whose key is ``"_"`` is dropped.
@@ -176,8 +178,10 @@ class TensorDictModule(TensorDictModuleBase):
             return result
         if isinstance(result, dict) or is_branch(result):
             keys = self.out_keys_source
-            present = result if isinstance(result, dict) else result.keys(True)
-            if all(key in present for key in keys):
+            present = result if isinstance(result, dict) else result._unwrapped().keys(True)
+            # A tensorclass is one value, also where a field has the name of the only key.
+            is_one = len(keys) == 1 and not isinstance(result, dict) and result._is_tensorclass
+            if not is_one and all(key in present for key in keys):
                 return [result.get(key) for key in keys]
         return () if result is None else (result,)
 
@@ -193,7 +197,8 @@ class TensorDictModule(TensorDictModuleBase):
             tensordict_out = tensordict if self.inplace is True else self._destination(tensordict)
         for position, key in enumerate(keys):
             if key != DISCARD:
-                tensordict_out.set(key, tensors[position])
+                value = tensors[position]
+                tensordict_out.set(key, value if type(value) is Tensor else _as_output(value))
         return tensordict_out
 
     def _destination(self, tensordict: TensorCollection) -> Any:
@@ -224,6 +229,17 @@ class TensorDictModule(TensorDictModuleBase):
             if name == "module" or name.startswith("_") or not hasattr(self.module, name):
                 raise
         return getattr(self.module, name)
+
+
+def _as_output(value: Any) -> Any:
+    """Make a level of a tuple or dataclass of tensors. Stacked or kept whole, it loses its rows."""
+    if type(value) is dict:
+        return {key: _as_output(part) for key, part in value.items()}
+    if isinstance(value, Mapping) or (parts := fields_of(value)) is None:
+        return value
+    entries = {name: _as_output(part) for name, part in parts.items()}
+    has_rows = any(isinstance(part, Tensor) or is_branch(part) for part in entries.values())
+    return TensorDict(entries) if has_rows else value
 
 
 def _named_inputs(in_keys: Any, out_to_in_map: bool | None) -> tuple[list[str] | None, Any]:

@@ -16,7 +16,7 @@ from tensordict_core.nn._keys import Keys, absent_keys, key_list, shortest_keys
 from tensordict_core.nn._module import InPlace, TensorDictModule
 from tensordict_core.nn._skipping import is_skipped
 from tensordict_core.nn._wrappers import WrapModule
-from tensordict_keys import NestedKey
+from tensordict_keys import KeyPath, NestedKey, key_path
 
 # The modules in order, each under its name, or under its position if they have no names.
 Steps: TypeAlias = dict[Any, Any]
@@ -135,7 +135,7 @@ class TensorDictSequential(TensorDictModule):
             elif self._all_out_keys is None:
                 return result
             else:
-                keys = [*keys, *iter(tensordict.keys(True, True))]
+                keys = [*keys, *iter(tensordict._unwrapped().keys(True, True))]
                 if result.batch_size != tensordict.batch_size:
                     return result.select(*keys, strict=False)
                 tensordict_out = tensordict
@@ -172,7 +172,7 @@ class TensorDictSequential(TensorDictModule):
         """
         given = shortest_keys(self.in_keys if in_keys is None else in_keys)
         wanted = shortest_keys(self.out_keys if out_keys is None else out_keys)
-        steps = _needed(_runnable(self._steps(), set(given)), set(wanted))
+        steps = _needed(_runnable(self._steps(), _KeySet(given)), _KeySet(wanted))
         if not steps:
             raise ValueError(
                 f"No modules left after selection: none leads from {given} to {wanted}."
@@ -306,27 +306,45 @@ def _cut_down(sequence: TensorDictSequential, steps: Steps) -> TensorDictSequent
     return sequence if steps == sequence._steps() else sequence._with_steps(steps)
 
 
-def _runnable(steps: Steps, available: set[NestedKey]) -> Steps:
+class _KeySet:
+    """Keys, each of which also stands for the levels above it and the entries below it."""
+
+    def __init__(self, keys: Iterable[NestedKey]) -> None:
+        self.paths: set[KeyPath] = set()
+        self.levels: set[KeyPath] = set()
+        self.update(keys)
+
+    def update(self, keys: Iterable[NestedKey]) -> None:
+        for path in map(key_path, keys):
+            self.paths.add(path)
+            self.levels.update(path[:depth] for depth in range(1, len(path)))
+
+    def __contains__(self, key: NestedKey) -> bool:
+        path = key_path(key)
+        return path in self.levels or any(path[: at + 1] in self.paths for at in range(len(path)))
+
+
+def _runnable(steps: Steps, available: _KeySet) -> Steps:
     """Keep the modules whose inputs will exist. ``available`` grows by what they write."""
     kept = {}
     for name, module in steps.items():
         if isinstance(module, TensorDictSequential):
             if inner := _runnable(module._steps(), available):
                 kept[name] = _cut_down(module, inner)
-        elif available.issuperset(shortest_keys(module.in_keys)):
+        elif all(key in available for key in module.in_keys):
             kept[name] = module
-            available.update(shortest_keys(module.out_keys))
+            available.update(module.out_keys)
     return kept
 
 
-def _needed(steps: Steps, wanted: set[NestedKey]) -> Steps:
+def _needed(steps: Steps, wanted: _KeySet) -> Steps:
     """Keep the modules that lead to a wanted key. ``wanted`` grows by what they read."""
     kept = {}
     for name, module in reversed(steps.items()):
         if isinstance(module, TensorDictSequential):
             if inner := _needed(module._steps(), wanted):
                 kept[name] = _cut_down(module, inner)
-        elif wanted.intersection(shortest_keys(module.out_keys)):
+        elif any(key in wanted for key in module.out_keys):
             kept[name] = module
-            wanted.update(shortest_keys(module.in_keys))
+            wanted.update(module.in_keys)
     return dict(reversed(kept.items()))

@@ -87,7 +87,7 @@ def is_skipped(
     mode = skipping.get()
     if not mode:
         return False
-    in_keys, present = getattr(module, in_key_attr), tensordict.keys(True)
+    in_keys, present = getattr(module, in_key_attr), tensordict._unwrapped().keys(True)
     return all(
         key in present and key not in in_keys and (isinstance(mode, bool) or key in mode)
         for key in getattr(module, out_key_attr)
