@@ -26,6 +26,7 @@ T = TypeVar("T", bound=TensorCollection)
 
 MASKS = "masks"
 _LARGE_SAMPLE = 8192
+_RECENT_PLACEMENTS = 8
 
 
 class _Job(NamedTuple):
@@ -40,7 +41,7 @@ class _Job(NamedTuple):
     placements: list[tuple[list[int], Placement]]
 
     def placement(self, lengths: list[int], device: torch.device) -> Placement:
-        for known, placement in self.placements:
+        for known, placement in self.placements[-_RECENT_PLACEMENTS:]:
             if known == lengths and placement.mask.device == device:
                 return placement
         placement = Placement(torch.tensor(lengths, device=device), max(lengths), self.side)

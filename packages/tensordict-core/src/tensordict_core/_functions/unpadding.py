@@ -104,11 +104,14 @@ def _cut(level: Node, spans: dict[KeyPath, Span], pad_dim: int, outer: Span | No
         if any(other != span for other in spans.values()):
             raise ValueError("The masks differ between entries, but pad_dim is a batch dimension.")
         size = Size([*size[:dim], span[1], *size[dim + 1 :]])
+    below: dict[str, dict[KeyPath, Span]] = {}
+    for path, found in spans.items():
+        if len(path) > 1:
+            below.setdefault(path[0], {})[path[1:]] = found
 
     def cut_entry(key: str, value: Any) -> Any:
         if is_branch(value):
-            below = {path[1:]: found for path, found in spans.items() if path[0] == key}
-            return _cut(value, below, pad_dim, span)
+            return _cut(value, below.get(key, {}), pad_dim, span)
         if has_rows(value):
             return value.narrow(pad_dim, *spans[(key,)])
         if isinstance(value, Tensor):

@@ -70,15 +70,15 @@ class TensorDictSequential(TensorDictModule):
 
     @staticmethod
     def _compute_in_and_out_keys(modules: Iterable[Any]) -> tuple[list[NestedKey], list[NestedKey]]:
-        read: list[NestedKey] = []
-        written: list[NestedKey] = []
+        read: dict[NestedKey, None] = {}
+        written: dict[NestedKey, None] = {}
         for module in modules:
             for key in shortest_keys(module.in_keys):
-                if key not in written and key not in read:
-                    read.append(key)
+                if key not in written:
+                    read[key] = None
             for key in shortest_keys(module.out_keys):
-                written = [*[other for other in written if other != key], key]
-        return read, written
+                written[key] = written.pop(key, None)  # It counts where it is last written.
+        return list(read), list(written)
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: Any, tensordict_out: Any = None, **kwargs: Any) -> Any:
