@@ -138,6 +138,11 @@ VALUES = {
         np.float32(2),
         np.array(["é"]),
         np.ones(()),
+        np.ones((0, 2)),
+        np.ones((1, 3))[::-1],
+        np.ones(2, ">f4"),
+        np.ones(1, "u1,f4")["f1"],
+        np.array([2**63], np.ulonglong),
     ],
     "dtypes": [grid(3).to(d) for d in (torch.bool, torch.bfloat16, torch.complex128, torch.int8)],
     "shapes": [torch.empty(0, 3), torch.empty(0, dtype=torch.complex128), grid(2, 3).T, grid(1)[0]],
@@ -193,17 +198,19 @@ def test_ragged_data_and_objects_are_restored(path):
 
 def test_tensors_parameters_and_generators_are_restored_in_place(path):
     def parts(seed):
+        (numpy := np.random.default_rng(seed)).spawn(seed)
         return {
             "alpha": nn.Parameter(torch.full((), float(seed))),
             "params": TensorDictParams(TensorDict(w=torch.full((2,), float(seed)), note=f"{seed}")),
             "torch": torch.Generator().manual_seed(seed),
-            "numpy": np.random.default_rng(seed),
+            "numpy": numpy,
             "legacy": np.random.RandomState(seed),
             "python": random.Random(seed),
         }
 
     def draws(p):
         numbers = [p[name].random() for name in ("numpy", "legacy", "python")]
+        numbers.append(p["numpy"].spawn(1)[0].random())
         held = [p["alpha"].item(), p["params"]["w"].tolist(), p["params"]["note"]]
         return [*numbers, *held, torch.rand((), generator=p["torch"]).item()]
 
@@ -517,3 +524,58 @@ def test_named_parameters_do_not_get_each_others_moments(path):
     with pytest.raises(CheckpointMismatchError, match=r"another order, \['weight', 'bias'\]"):
         load_checkpoint(path, {"optimizer": optim.Adam(named[::-1])})
     load_checkpoint(path, {"optimizer": optim.Adam([(f"new.{name}", p) for name, p in named])})
+
+
+def test_an_optimizer_keeps_its_state_at_any_depth(path):
+    def optimizer():
+        weight = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
+        return weight, optim.SGD([weight])
+
+    weight, first = optimizer()
+    first.state[weight] = state = {
+        "factors": [torch.tensor([1.0001]), (torch.tensor([1001]), None)],
+        "phase": "warm",
+        "window": collections.deque([torch.tensor(0.1)], maxlen=2),
+        "seen": collections.Counter(a=2),
+        "blocks": collections.defaultdict(list, a=[torch.tensor(0.1)]),
+    }
+    save_checkpoint(path, {"optimizer": first})
+    weight, second = optimizer()
+    load_checkpoint(path, {"optimizer": second})
+    assert_same(second.state[weight], state)
+    assert second.state[weight]["window"].maxlen == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lazy_module_resumes_with_its_optimizer(path, order):
+    def step(run):
+        run["optimizer"].zero_grad()
+        run["model"](torch.ones(3)).square().sum().backward()
+        run["optimizer"].step()
+        return run["model"].weight
+
+    first, second = run_of(model=nn.LazyLinear(2)), run_of(model=nn.LazyLinear(2))
+    step(first)
+    save_checkpoint(path, first)
+    load_checkpoint(path, dict(list(second.items())[::order]))
+    assert torch.equal(step(second), step(first))
+
+
+def test_an_expanded_buffer_is_refused_before_any_weight_changes(path):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    for model in (first, second):
+        model.register_buffer("mask", torch.ones(1).expand(3))
+    save_checkpoint(path, {"model": first})
+    with pytest.raises(CheckpointMismatchError, match="'mask', it is expanded"):
+        load_checkpoint(path, {"model": second})
+    assert not torch.equal(second.weight, first.weight)
+
+
+def test_the_command_line_looks_into_a_deque(path, tmp_path):
+    frames, losses = collections.deque([grid(2), grid(3)]), collections.deque([0.5, 0.25])
+    save_checkpoint(path, {"frames": frames, "losses": losses})
+    assert main(["diff", str(path), str(path)]) == 0
+    assert main(["convert", str(path), str(tmp_path / "run.td")]) == 0
+    frames[1][0] += 1
+    save_checkpoint(path, {"frames": frames, "losses": losses})
+    assert main(["diff", str(path), str(tmp_path / "run.td")]) == 1

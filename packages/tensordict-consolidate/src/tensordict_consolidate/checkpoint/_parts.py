@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import random
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tensordict_consolidate.common.errors import KeyPath, brief, show_key
 from tensordict_core.backend import Node, Stub, is_branch, is_dense_tensor, local_part
@@ -81,11 +83,11 @@ class _Module(Part):
 
     def backup(self) -> Any:
         state = self.read()
-        lazy = {id(value): value for value in state.values() if nn.parameter.is_lazy(value)}
+        lazy = {id(value): value for value in state.values() if is_lazy(value)}
         return copy.deepcopy(state, lazy)
 
     def layout(self) -> Any:
-        return {key: value for key, value in self.read().items() if not nn.parameter.is_lazy(value)}
+        return {key: value for key, value in self.read().items() if not is_lazy(value)}
 
     def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
         own = self.layout()
@@ -97,8 +99,16 @@ class _Module(Part):
             theirs: Any = state.get(name)
             if not self.stage and not (is_dense_tensor(mine) and is_dense_tensor(theirs)):
                 continue
+            if self.stage and _is_expanded(mine):
+                raise mismatch((*key, name), "it is expanded, and so cannot be filled. Clone it")
             if self.stage or mine.shape == theirs.shape:
                 _check_entry(mine, theirs, (*key, name), ties)
+
+
+def _is_expanded(value: Any) -> bool:
+    if not is_dense_tensor(value) or value.layout is not torch.strided or not value.numel():
+        return False
+    return any(size > 1 and not step for size, step in zip(value.shape, value.stride()))
 
 
 def _loads_plainly(module: nn.Module) -> bool:
@@ -119,13 +129,10 @@ class _Optimizer(Part):
 
     def write(self, state: Any) -> None:
         super().write(state)
-        # torch casts the state to the dtype of its parameter, which would round a wider one.
+        own, saved = self.target.state, state.get("state", {})
         for at, param in enumerate(self._params()):
-            own = self.target.state.get(param, {})
-            for name, saved in state.get("state", {}).get(at, {}).items():
-                mine = own.get(name)
-                if is_dense_tensor(saved) and is_dense_tensor(mine) and mine.dtype != saved.dtype:
-                    own[name] = saved.to(mine.device)
+            if param in own and at in saved:
+                own[param] = _uncast(own[param], saved[at])
 
     def backup(self) -> Any:
         # torch's own method replaces the tensors, and does not write to them.
@@ -133,11 +140,12 @@ class _Optimizer(Part):
         return self.read() if replaces else super().backup()
 
     def layout(self) -> Any:
-        return {"state": dict(enumerate(map(_LikeParameter, self._params())))}
+        params = enumerate(self._params())
+        return {"state": {at: _LikeParameter(p) for at, p in params if not is_lazy(p)}}
 
     def facts(self) -> Any:
-        groups = self.target.param_groups
-        return [super().facts(), [[list(p.shape) for p in group["params"]] for group in groups]]
+        groups = [group["params"] for group in self.target.param_groups]
+        return [super().facts(), [[None if is_lazy(p) else [*p.shape] for p in g] for g in groups]]
 
     def check(self, state: Any, facts: Any, key: KeyPath, ties: Ties) -> None:
         if type(facts) is not list:
@@ -148,7 +156,7 @@ class _Optimizer(Part):
             raise mismatch((*key, "param_groups"), cause)
         shapes, saved_shapes = ([s for group in g for s in group] for g in (groups, saved_groups))
         for at, (mine, theirs) in enumerate(zip(shapes, saved_shapes, strict=True)):
-            if mine != theirs and not nn.parameter.is_lazy(self._params()[at]):
+            if mine != theirs and None not in (mine, theirs):
                 cause = f"the parameter has shape {mine} here, and {theirs} in the checkpoint"
                 raise mismatch((*key, "state", at), cause)
         names, saved_names = (
@@ -161,6 +169,27 @@ class _Optimizer(Part):
         for group in state["param_groups"] if kind != saved_kind else ():
             saved = f"the {saved_kind} that was saved"
             _check_none_missing(self.target.defaults, group, (*key, "param_groups"), saved)
+
+
+def _uncast(own: Any, saved: Any) -> Any:
+    """Undo what torch does to an optimizer's state as it loads, at any depth.
+
+    It rounds each tensor to the dtype of the parameter, and builds each iterable anew from its
+    items. That garbles a string, and loses the class of a mapping and the bound of a deque.
+    """
+    if is_dense_tensor(own) and is_dense_tensor(saved):
+        return own if own.dtype == saved.dtype else saved.to(own.device)
+    if isinstance(own, dict) and isinstance(saved, dict):
+        for name in own.keys() & saved.keys():
+            own[name] = _uncast(own[name], saved[name])
+        if type(own) is dict and type(saved) is not dict:
+            own, items = copy.copy(saved), own
+            own.clear()
+            own.update(items)
+    elif type(own) is type(saved) in (list, tuple, collections.deque) and len(own) == len(saved):
+        bound = [saved.maxlen] if type(saved) is collections.deque else []
+        return type(saved)(map(_uncast, own, saved), *bound)
+    return saved if type(own) is type(saved) is str else own
 
 
 class _LikeParameter(dict[str, Any]):
@@ -197,7 +226,8 @@ class _Generator(Part):
 
     def read(self) -> Any:
         if isinstance(self.target, np.random.Generator):
-            return self.target.bit_generator.state
+            bits = self.target.bit_generator  # ``spawn`` draws from its seeds, not from its state.
+            return {**bits.state, "seeds": getattr(bits.seed_seq, "state", None)}
         if self.target is np.random or isinstance(self.target, np.random.RandomState):
             return self.target.get_state(legacy=False)
         return (getattr(self.target, "get_state", None) or self.target.getstate)()
@@ -205,6 +235,9 @@ class _Generator(Part):
     def write(self, state: Any) -> None:
         if isinstance(self.target, np.random.Generator):
             self.target.bit_generator.state = state
+            seeds = self.target.bit_generator.seed_seq
+            if state.get("seeds") and isinstance(seeds, np.random.SeedSequence):
+                np.random.SeedSequence.__init__(seeds, **state["seeds"])  # It has no setters.
         else:
             (getattr(self.target, "set_state", None) or self.target.setstate)(state)
 

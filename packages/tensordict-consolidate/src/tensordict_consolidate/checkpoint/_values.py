@@ -15,7 +15,7 @@ from tensordict_consolidate.common.checks import check_write_depth
 from tensordict_consolidate.common.dtypes import DTYPES, as_bytes, check_storable, is_wrapper
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError, show_key
 from tensordict_consolidate.common.streaming import Source, source_of, unread_entries
-from tensordict_consolidate.common.values import decode_value, encode_value
+from tensordict_consolidate.common.values import decode_value, encode_value, is_numpys_own
 from tensordict_consolidate.formats.safetensors_file import METADATA, check_tensor
 from tensordict_consolidate.formats.safetensors_structure import tree_of_names
 from tensordict_core import NonTensorData, TensorDict
@@ -75,9 +75,10 @@ class Encoder:
             return self._tensor(value, key)
         if isinstance(value, (Node, Tensor)):
             return self._level(value, key)
-        if kind is np.ndarray and value.dtype.isnative and f"torch.{value.dtype}" in DTYPES:
-            tensor = torch.from_numpy(np.require(value, None, ["C", "W"]))
-            return ["array", self._tensor(tensor, key)]
+        if kind is np.ndarray and f"torch.{value.dtype}" in DTYPES and is_numpys_own(value.dtype):
+            # An array that is contiguous may still have strides, or a C type, that torch refuses.
+            flat = np.frombuffer(np.require(value, None, ["C", "A", "W"]), value.dtype.str)
+            return ["array", self._tensor(torch.from_numpy(flat).view(value.shape), key)]
         if kind in (list, tuple) and _ATOMS.issuperset(map(type, value)):
             return ["value", encode_value(value, key)]
         if _SEQUENCES.get(name) is kind:
@@ -233,7 +234,7 @@ def _empty(shape: Size, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _items_of(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Node):
         return {} if value._is_objects or value._remote else value._parts()
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, collections.deque)):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}
 
@@ -253,7 +254,7 @@ def as_tensordict(value: Any) -> Any:
         return value.to_dense() if isinstance(value, Tensor) and value.is_sparse else value
     items = _items_of(value)
     if not isinstance(value, Mapping) and _ATOMS.issuperset(map(type, items.values())):
-        return NonTensorData(value)
+        return NonTensorData(list(value) if type(value) is collections.deque else value)
     entries = {key if type(key) is str else repr(key): item for key, item in items.items()}
     if len(entries) < len(items):  # Such as 0 beside "0".
         entries = {repr(key): item for key, item in items.items()}

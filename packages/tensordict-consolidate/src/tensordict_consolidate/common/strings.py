@@ -57,7 +57,6 @@ def encode_row(value: Any, path: KeyPath = (), *, allow_pickle: bool = False) ->
             return value.encode()
         except UnicodeEncodeError:
             pass
-    # With escapes, JSON would join two lone surrogates that happen to be neighbours.
     encoded = encode_value(value, path, allow_pickle=allow_pickle)
     text = json.dumps(encoded, ensure_ascii=False, separators=(",", ":"))
     data = text.encode(errors="surrogatepass")

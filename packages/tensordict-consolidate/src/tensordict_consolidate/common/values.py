@@ -9,9 +9,11 @@ from __future__ import annotations
 import base64
 import collections
 import datetime
+import itertools
 import math
 import pathlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,9 @@ from tensordict_consolidate.common.errors import (
 from tensordict_consolidate.common.pickles import pickled, unpickled
 
 _ATOMS = frozenset({str, bool, type(None)})
+# Between two lone surrogates whose escapes JSON would read as one character.
+_SEAM = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
+_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 # Past this, Python refuses to convert between an integer and its decimal digits.
 _MAX_INT_BITS = 2000
 _ARRAY_KINDS = "biufcSUVmM"
@@ -43,13 +48,19 @@ def _data(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
+def is_numpys_own(dtype: np.dtype[Any]) -> bool:
+    """Tell a dtype from one that a library has added, whose type string names only raw bytes."""
+    return dtype.isbuiltin != 2
+
+
 def _array_parts(array: Any) -> list[Any]:
     if array.dtype.names:
         fields = {name: np.asarray(array)[name] for name in array.dtype.names}
         return ["records", list(array.shape), fields]
     if array.dtype.kind == "O":
         return ["objects", list(array.shape), array.reshape(-1).tolist()]
-    if array.dtype.kind not in _ARRAY_KINDS or (array.shape and not array.itemsize):
+    is_known = array.dtype.kind in _ARRAY_KINDS and is_numpys_own(array.dtype)
+    if not is_known or (array.shape and not array.itemsize):
         raise LookupError
     return [array.dtype.str, list(array.shape), _text(array.tobytes())]
 
@@ -98,14 +109,20 @@ def _unpaired(items: list[Any]) -> Any:
     return zip(items[::2], items[1::2], strict=True)
 
 
-def _iso(moment: Any) -> str:
+def _iso(moment: Any) -> Any:
     if not isinstance(getattr(moment, "tzinfo", None), datetime.timezone | None):
         raise LookupError  # Its text would keep the offset and lose the zone.
-    return str(moment.isoformat())
+    return [moment.isoformat(), 1] if getattr(moment, "fold", 0) else moment.isoformat()
+
+
+def _datetime(payload: Any) -> datetime.datetime:
+    text, fold = (payload, 0) if type(payload) is str else payload
+    return datetime.datetime.fromisoformat(text).replace(fold=fold)
 
 
 # tag: (type, to its payload, from its payload). A payload is encoded in its turn.
 _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "str": (str, _SEAM.split, "".join),
     "int": (int, hex, lambda text: int(text, 16)),
     "float": (float, repr, float),
     "complex": (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
@@ -124,7 +141,7 @@ _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "slice": (slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts)),
     "path": (type(pathlib.Path()), str, pathlib.Path),
     "date": (datetime.date, _iso, datetime.date.fromisoformat),
-    "datetime": (datetime.datetime, _iso, datetime.datetime.fromisoformat),
+    "datetime": (datetime.datetime, _iso, _datetime),
     "size": (torch.Size, list, torch.Size),
     "dtype": (torch.dtype, str, DTYPES.__getitem__),
     "device": (torch.device, str, lambda name: torch.device(str(name))),
@@ -135,18 +152,35 @@ _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 _TAG_OF = {kind: tag for tag, (kind, _, _) in _TAGGED.items()}
 
 
+def has_surrogate_pair(text: str) -> bool:
+    """Tell whether two lone surrogates are neighbours that JSON's escapes would join."""
+    return not text.isascii() and _PAIR.search(text) is not None
+
+
+def are_plain_atoms(values: Collection[Any]) -> bool:
+    """Tell, with no Python call for each, whether all are ``None``, booleans or plain strings."""
+    if not _ATOMS.issuperset(map(type, values)):
+        return False
+    texts = filter(str.__instancecheck__, values)
+    return not any(map(_PAIR.search, itertools.filterfalse(str.isascii, texts)))
+
+
 def is_plain_json(value: Any, depth: int = 0) -> bool:
     """Tell whether Python's ``json`` gives a value back unchanged. It writes ``NaN`` bare."""
     kind = type(value)
     if kind in _ATOMS or kind is float:
-        return True
+        return kind is not str or not has_surrogate_pair(value)
     if kind is int:
         return bool(value.bit_length() <= _MAX_INT_BITS)
     if depth >= MAX_DEPTH:
         return False
     if kind is dict:
-        return all(type(k) is str and is_plain_json(v, depth + 1) for k, v in value.items())
+        return _has_plain_keys(value) and all(is_plain_json(v, depth + 1) for v in value.values())
     return kind is list and all(is_plain_json(item, depth + 1) for item in value)
+
+
+def _has_plain_keys(mapping: dict[Any, Any]) -> bool:
+    return all(type(key) is str and not has_surrogate_pair(key) for key in mapping)
 
 
 def encode_value(value: Any, path: KeyPath = (), allow_pickle: bool = False, depth: int = 0) -> Any:
@@ -163,7 +197,7 @@ def encode_value(value: Any, path: KeyPath = (), allow_pickle: bool = False, dep
     """
     kind = type(value)
     if (
-        kind in _ATOMS
+        (kind in _ATOMS and (kind is not str or not has_surrogate_pair(value)))
         or (kind is int and value.bit_length() <= _MAX_INT_BITS)
         or (kind is float and math.isfinite(value))
     ):
@@ -175,7 +209,7 @@ def encode_value(value: Any, path: KeyPath = (), allow_pickle: bool = False, dep
         )
     if kind is list:
         return [encode_value(item, path, allow_pickle, depth + 1) for item in value]
-    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+    if kind is dict and "$" not in value and _has_plain_keys(value):
         return {k: encode_value(v, path, allow_pickle, depth + 1) for k, v in value.items()}
     try:
         tag = "scalar" if isinstance(value, np.generic) else _TAG_OF[kind]
@@ -192,7 +226,7 @@ def encode_value(value: Any, path: KeyPath = (), allow_pickle: bool = False, dep
 
 def encode_values(values: Sequence[Any], path: KeyPath = ()) -> list[Any]:
     """Encode each value of a column. A column of strings costs one pass."""
-    if _ATOMS.issuperset(map(type, values)):
+    if are_plain_atoms(values):
         return list(values)
     return [encode_value(value, path) for value in values]
 

@@ -15,11 +15,13 @@ from tensordict_consolidate.common.errors import (
     ForeignDataError,
     MetadataError,
     TruncatedError,
+    UnstorableError,
     brief,
 )
 from tensordict_consolidate.common.files import PathLike, is_url
 from tensordict_consolidate.common.sources import Source, open_source
 from tensordict_consolidate.common.streaming import Progress
+from tensordict_consolidate.common.values import has_surrogate_pair
 from tensordict_consolidate.formats.safetensors_file import TensorFile, write_tensors
 from tensordict_consolidate.formats.safetensors_structure import (
     StructureReader,
@@ -92,7 +94,9 @@ def write_safetensors(
         if key == _STRUCTURE:
             raise ValueError(f"The metadata {key!r} holds the structure. Choose another name.")
     writer = StructureWriter()
-    structure = json.dumps({"version": VERSION, "root": writer.root(data)})
+    structure = json.dumps(record := {"version": VERSION, "root": writer.root(data)})
+    if "\\ud" in structure and has_surrogate_pair(json.dumps(record, ensure_ascii=False)):
+        raise UnstorableError("Cannot store a key or a name with two lone surrogates in a row.")
     items = {**_FRAMEWORK, **(metadata or {}), _STRUCTURE: structure}
     write_tensors(path, writer.tensors, items, progress)
 

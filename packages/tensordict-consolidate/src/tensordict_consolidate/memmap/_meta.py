@@ -14,6 +14,7 @@ from tensordict_consolidate.common.checks import (
 )
 from tensordict_consolidate.common.checksums import altered_metadata, json_checksum
 from tensordict_consolidate.common.errors import ForeignDataError, KeyPath, brief
+from tensordict_consolidate.common.values import has_surrogate_pair
 from tensordict_consolidate.memmap._names import EXTENSION
 from tensordict_core.backend import Kind
 
@@ -53,6 +54,8 @@ def type_items(kind: str) -> Json:
 def encoded(meta: Json, path: KeyPath) -> bytes:
     """Return the text of a ``meta.json``, unless a reader would refuse its size."""
     text = json.dumps(meta).encode()
+    if b"\\ud" in text and has_surrogate_pair(raw := json.dumps(meta, ensure_ascii=False)):
+        text = raw.encode(errors="surrogatepass")  # It is in a key or a name.
     check_write_size(len(text), path)
     return text
 

@@ -18,7 +18,12 @@ from tensordict_consolidate.common.checksums import crc32, damaged_leaf, json_ch
 from tensordict_consolidate.common.errors import KeyPath, UnstorableError
 from tensordict_consolidate.common.pickles import pickled, unpickled
 from tensordict_consolidate.common.strings import Rows, encode_row
-from tensordict_consolidate.common.values import decode_values, encode_values, is_plain_json
+from tensordict_consolidate.common.values import (
+    are_plain_atoms,
+    decode_values,
+    encode_values,
+    is_plain_json,
+)
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._folder import Folder
 from tensordict_consolidate.memmap._meta import TEXT, Json, encoded, type_items
@@ -88,7 +93,7 @@ def json_files(objects: Objects, path: KeyPath, checksum: bool) -> dict[str, byt
         meta = {"_type": meta["_type"], "_metadata": None, "_is_non_tensor": True}
     if is_column or objects.size:
         extension["batch_size" if is_column else "extra_dims"] = list(objects.size)
-    if set(map(type, values)) <= {str} or all(map(is_plain_json, values)):
+    if are_plain_atoms(values) or all(map(is_plain_json, values)):
         meta["data"] = data
     else:
         dump = pickled(data if is_column else {"data": data}, path, 4)
