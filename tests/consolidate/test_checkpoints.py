@@ -579,3 +579,35 @@ def test_the_command_line_looks_into_a_deque(path, tmp_path):
     frames[1][0] += 1
     save_checkpoint(path, {"frames": frames, "losses": losses})
     assert main(["diff", str(path), str(tmp_path / "run.td")]) == 1
+
+
+def test_each_rank_gets_back_the_random_states_that_it_saved(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        torch.manual_seed(rank)
+        save_checkpoint(tmp_path / f"{rank}.ckpt", {})
+        expected = torch.rand(2)
+        load_checkpoint(tmp_path / f"{rank}.ckpt")
+        assert torch.equal(torch.rand(2), expected)
+        torch.distributed.barrier()
+        own = torch.get_rng_state()
+        load_checkpoint(tmp_path / f"{1 - rank}.ckpt")
+        assert torch.equal(torch.get_rng_state(), own)
+
+    load_checkpoint(tmp_path / "1.ckpt")
+    assert torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(1)))
+
+
+def test_a_signal_handler_saves_in_the_middle_of_a_save(path, monkeypatch):
+    chunks_of = _file.streaming.chunks_of
+
+    def preempted(source):
+        monkeypatch.setattr(_file.streaming, "chunks_of", chunks_of)
+        save_checkpoint(path, {"by": "handler"})
+        sys.exit()
+
+    monkeypatch.setattr(_file.streaming, "chunks_of", preempted)
+    with pytest.raises(SystemExit):
+        save_checkpoint(path, {"by": "loop"})
+    assert load_checkpoint(path) == {"by": "handler"}
+    assert list(path.parent.iterdir()) == [path]

@@ -231,3 +231,16 @@ def test_the_example_of_the_robot_logger():
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "whole and in order" in done.stdout
+
+
+def test_an_append_from_a_signal_handler_does_not_wait_for_its_own_thread(tmp_path, monkeypatch):
+    steps(0, 2).save(tmp_path)
+    with monkeypatch.context() as patch:
+        module = sys.modules[append_memmap.__module__]
+        patch.setattr(
+            module, "write_file", lambda *args, **kwargs: append_memmap(tmp_path, steps(9, 10))
+        )
+        with pytest.raises(OSError, match="in the middle of writing"):
+            append_memmap(tmp_path, steps(2, 3))
+    append_memmap(tmp_path, steps(2, 4))
+    assert content(load_memmap(tmp_path)) == content(steps(0, 4))

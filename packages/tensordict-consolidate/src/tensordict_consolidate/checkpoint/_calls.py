@@ -80,12 +80,13 @@ def save_checkpoint(
     for name, part in (chosen | ({RANDOM: RandomStates()} if random_state else {})).items():
         state = encoder.encode(parts[name] if part is None else part.read(), (name,))
         saved[name] = {"state": state, "object": None if is_value(part) else part and part.facts()}
+    structure = {"parts": saved, "rank": _rank_and_size()[0]}
     job: Callable[[], None]
     if encoder.sharded or is_checkpoint(target, None):
         group = _sharded().own_group() if encoder.sharded and background else None
-        job = functools.partial(_sharded().write_shards, target, {"parts": saved}, encoder, group)
+        job = functools.partial(_sharded().write_shards, target, structure, encoder, group)
     else:
-        job = functools.partial(write_file, target, {"parts": saved}, encoder.tensors)
+        job = functools.partial(write_file, target, structure, encoder.tensors)
     return _in_background(job, target) if background else job()
 
 
@@ -133,8 +134,7 @@ def load_checkpoint(
     _check_names(parts)
     _wait_for_background()
     files = open_files(os.fsdecode(path))
-    is_group = dist.is_available() and dist.is_initialized()
-    rank, size = (dist.get_rank(), dist.get_world_size()) if is_group else (0, 1)
+    rank, size = _rank_and_size()
     file = files[rank % len(files)]
     with _as_format_error(file.name):
         saved = {name: (p["state"], p["object"]) for name, p in file.structure["parts"].items()}
@@ -147,7 +147,8 @@ def load_checkpoint(
             held = "a value" if saved[name][1] is None else "the state of an object"
             raise mismatch((name,), f"it holds {held}, and this is a {type(parts[name]).__name__}")
     # A rank that saved nothing keeps its own stream, or two would draw the same numbers.
-    if random_state and RANDOM in saved and rank < len(files):
+    is_own = size == 1 or rank == file.structure.get("rank", rank % len(files))
+    if random_state and RANDOM in saved and is_own:
         targets[RANDOM] = RandomStates()
     layouts = {name: part.layout() for name, part in targets.items()}
     decoder = Decoder(file)
@@ -183,6 +184,11 @@ def read_states(files: list[CheckpointFile], outline_only: bool) -> dict[str, An
     if decoder.sharded and not outline_only:
         _sharded().read_shards(files, decoder.sharded)
     return states
+
+
+def _rank_and_size() -> tuple[int, int]:
+    is_group = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if is_group else (0, 1)
 
 
 def _check_names(parts: Any) -> None:

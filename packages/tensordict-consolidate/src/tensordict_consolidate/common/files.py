@@ -14,6 +14,7 @@ import re
 import shutil
 import stat
 import sys
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,8 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(/|:)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _ACL = "system.posix_acl_access"
 _TOKEN_LENGTH = 12
+# The process, the thread and the file of each lock that is held or awaited.
+_claims: set[tuple[int, int, Identity | None]] = set()
 
 
 def is_url(path: PathLike) -> bool:
@@ -87,7 +90,7 @@ def replacing(path: PathLike, *, sync: bool | None = None) -> Iterator[Path]:
         BlockingIOError: If the old file is open for writing, under a lock as HDF5 takes it.
     """
     target = Path(os.path.realpath(local_path(path)))
-    with drafting(target, path) as draft:
+    with drafting(target, path, may_interrupt=True) as draft:
         old = _replaceable(target, path)
         # Private from the start: whoever opens a file keeps it open when its mode changes.
         flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
@@ -104,26 +107,29 @@ def replacing(path: PathLike, *, sync: bool | None = None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def drafting(target: Path, shown: PathLike) -> Iterator[Path]:
+def drafting(target: Path, shown: PathLike, may_interrupt: bool = False) -> Iterator[Path]:
     """Wait for the other writers of ``target``, and yield an unused name beside it.
 
     Whatever has that name when the block ends is removed: by the next writer, if this one dies.
-    Errors name ``shown``.
+    Errors name ``shown``. With ``may_interrupt``, a signal handler goes ahead of the write that it
+    has interrupted.
     """
     name = os.fsencode(target.name)
     stem = f".{name[:100].decode(errors='ignore')}.{zlib.crc32(name):08x}"
+    # The name is random, so that no two writers share a draft even where locks do nothing.
+    token = os.urandom(_TOKEN_LENGTH // 2).hex()
     with contextlib.ExitStack() as stack:
         try:
             lock = stack.enter_context(lock_file(target.with_name(f"{stem}.lock")))
         except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(shown)) from None
-        # The name is random, so that no two writers share a draft even where locks do nothing.
-        left = os.read(lock, _TOKEN_LENGTH).decode("ascii", "replace")
-        if left.isalnum():
-            remove(target.with_name(f"{stem}.{left}.tmp"))
-        token = os.urandom(_TOKEN_LENGTH // 2).hex()
-        os.lseek(lock, 0, os.SEEK_SET)
-        os.write(lock, token.encode())
+            if not (may_interrupt and error.errno == errno.EDEADLK):
+                raise OSError(error.errno, error.strerror, os.fspath(shown)) from None
+        else:
+            left = os.read(lock, _TOKEN_LENGTH).decode("ascii", "replace")
+            if left.isalnum():
+                remove(target.with_name(f"{stem}.{left}.tmp"))
+            os.lseek(lock, 0, os.SEEK_SET)
+            os.write(lock, token.encode())
         draft = target.with_name(f"{stem}.{token}.tmp")
         stack.callback(remove, draft)
         yield draft
@@ -137,9 +143,15 @@ def lock_file(path: PathLike) -> Iterator[int]:
     """
     while True:
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR | getattr(os, "O_NOFOLLOW", 0), 0o666)
+        claim = os.getpid(), threading.get_ident(), (identity := identity_of(descriptor))
+        if claim in _claims:  # As in a signal handler, which would wait for ever.
+            os.close(descriptor)
+            cause = "This thread is in the middle of writing it"
+            raise OSError(errno.EDEADLK, cause, os.fspath(path))
         try:
+            _claims.add(claim)
             flock(descriptor, "LOCK_EX")
-            if identity_of(descriptor) != identity_of(os.fspath(path)):
+            if identity != identity_of(os.fspath(path)):
                 continue  # The writer before this one has removed it.
             with contextlib.suppress(OSError):
                 os.chmod(path, 0o666)  # If this writer dies, the next may be another user.
@@ -152,6 +164,7 @@ def lock_file(path: PathLike) -> Iterator[int]:
                 flock(descriptor, "LOCK_UN")
             return
         finally:
+            _claims.discard(claim)
             os.close(descriptor)
 
 
