@@ -332,3 +332,25 @@ def test_an_operation_in_place_loses_no_write_of_another(redis_address, reopen, 
     monkeypatch.setattr(type(store._session), "fetch", fetch_and_be_overtaken)
     store.add_(1) if way == "arithmetic" else store.apply_(lambda x: x + 1)
     assert other["x"].tolist() == [6, 1]
+
+
+def test_a_level_can_be_replaced_by_what_is_read_from_it(redis_address):
+    td = TensorDict({"n": {"x": torch.ones(2), "k": {"y": torch.ones(2)}}}, [2])
+    store = td.to_store(**redis_address)
+    for container in (td, store):
+        container["n"] += 1
+    assert plain(store) == plain(td)
+    for container in (td, store):
+        container["n"] = container["n", "k"]
+    assert plain(store) == plain(td)
+    for container in (td, store):
+        container["n"] = {"old": container["n"]}
+    assert plain(store) == plain(td)
+
+
+def test_a_removed_level_is_not_copied_as_an_empty_one(store):
+    level = store["n"]
+    del store["n"]
+    with pytest.raises(KeyError, match="no longer a container"):
+        store["m"] = level
+    assert "m" not in store.keys()

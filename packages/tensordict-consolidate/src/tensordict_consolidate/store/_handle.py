@@ -258,6 +258,8 @@ class StoreHandle(TensorDictBase):
     def _read(self, index: Index) -> Self:
         def rows() -> Any:
             catalog, branch = self._session.known, self._known()
+            if catalog.find(self._path) is not branch:
+                raise KeyError(f"{show_key(self._path)} is no longer a container in this store.")
             reading = Reading(self._session, _against(index, branch.batch_size))
             return reading.tree(branch, catalog)
 

@@ -27,8 +27,9 @@ def put_entry(transaction: Transaction, path: Path, value: Entry) -> None:
     if level.kind in Kind.OBJECTS:
         transaction.put_objects(path, level.kind, parts["cells"], level.batch_size)
     else:
+        node = value._snapshot()._copy()  # Any level may be a handle on the entry that it replaces.
         transaction.put_branch(path, branch_of(level))
-        put_entries(transaction, path, value._snapshot())
+        put_entries(transaction, path, node)
 
 
 def branch_of(level: Level) -> Branch:
