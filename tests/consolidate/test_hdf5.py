@@ -377,3 +377,16 @@ def test_a_damaged_heap_never_hangs_a_reader(file, holder, mode):
             from_h5(file, mode=mode)[1:]["text"]
 
     assert in_fork(read) == 0
+
+
+def test_a_handle_on_a_group_outlives_an_assignment(tmp_path):
+    with TensorDict({"n": {"x": torch.ones(2)}}, [2]).to_h5(tmp_path / "t.h5") as stored:
+        group = stored["n"]
+        stored["n"] = group
+        group["y"] = torch.zeros(2)
+        assert list(stored["n"].keys()) == ["x", "y"]
+        stored["n"] = {"z": torch.ones(2)}
+        group["y"] = torch.arange(2)
+        group.rename_key_("x", "w")
+        assert (group["y"].tolist(), group["w"].tolist()) == ([0, 1], [1, 1])
+        assert list(stored["n"].keys()) == ["z"]

@@ -261,7 +261,8 @@ class Hdf5File(ArrayFile):
         dataset.flush()
 
     def can_move(self, group: Any, target: Any) -> bool:
-        return bool(group.id.fileno == target.id.fileno)
+        # HDF5 crashes on a move in a group that has been unlinked, and so has no name.
+        return bool(group.id.fileno == target.id.fileno and group.name and target.name)
 
     def move(self, group: Any, name: str, target: Any, new_name: str) -> None:
         self.delete(target, new_name)

@@ -199,6 +199,8 @@ class Group(Remote):
 
     def _set_entry(self, key: str, value: Entry) -> None:
         file, link = self._file, self._link(key)
+        if isinstance(value, Group) and value is self._item(key, link):
+            return  # A copy in its place would cut the caller's handle off from the file.
         if link is not None and not file.can_move(self._node, self._node):
             # The old entry has to go first, and the new one may be read from it.
             value = value.clone() if isinstance(value, TensorDictBase) else value
