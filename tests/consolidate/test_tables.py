@@ -517,3 +517,20 @@ def test_tables_go_to_the_pypi_release_and_back(pypi_release, tmp_path):
         back = getattr(TensorDict, f"from_{kind}")(tmp_path / f"theirs.{kind}", separator=".")
         assert content(back) == content(td), kind
     assert content(from_parquet(tmp_path / "their_tree.parquet")) == content(tree.rename(None))
+
+
+def test_a_directory_gives_the_columns_of_all_its_files(tmp_path):
+    pq.write_table(pa.table({"a": [1]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"a": [2.5], "b": ["x"]}), tmp_path / "1.parquet")
+    td = from_parquet(tmp_path)
+    assert (td["a"].tolist(), td["b"]) == ([1.0, 2.5], [None, "x"])
+    assert from_parquet(tmp_path, columns=["b"])["b"] == [None, "x"]
+
+
+def test_a_file_is_not_decoded_by_the_note_of_another(tmp_path):
+    for number, cells in enumerate([[(1, 2), (3, 4)], ["1", "2"]]):
+        td = TensorDict(s=NonTensorStack(*cells), x=[5, 6], batch_size=[2])
+        td.to_parquet(tmp_path / f"{number}.parquet")
+    with pytest.raises(FormatError, match="'s' in different ways"):
+        from_parquet(tmp_path)
+    assert from_parquet(tmp_path, columns=["x"])["x"].tolist() == [5, 6, 5, 6]

@@ -320,3 +320,30 @@ def test_options_of_json_change_no_value():
 def test_json_that_is_no_table_is_refused_with_its_cause(text, lines, words):
     with pytest.raises(FormatError, match=words):
         read(text, from_json, lines=lines)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n"])
+def test_an_added_row_has_its_own_line_and_the_order_of_the_header(tmp_path, encoding, end):
+    td, path = TensorDict(b=[20], a=[10], batch_size=[1]), tmp_path / "t"
+    path.write_bytes(f"a,b\n1,2{end}".encode(encoding))
+    td.to_csv(path, mode="a", header=False, encoding=encoding)
+    assert columns(from_csv(path)) == repr({"a": [1, 10], "b": [2, 20]})
+    path.write_bytes(f'{{"a":1,"b":2}}{end}'.encode(encoding))
+    td.to_json(path, mode="a", lines=True, encoding=encoding)
+    assert columns(from_json(path, lines=True)) == repr({"a": [1, 10], "b": [2, 20]})
+
+
+def test_versions_and_telephone_numbers_are_not_thousands():
+    td = read("version;phone;rupees\n1.10.100;+49 30 123;12,34,567.5\n")
+    assert columns(td) == repr(
+        {"version": ["1.10.100"], "phone": ["+49 30 123"], "rupees": [1234567.5]}
+    )
+
+
+@pytest.mark.parametrize("value", [["x", None], [{"b": None}], [["x"], [None]]])
+def test_a_null_is_refused_at_any_depth(value):
+    text = json.dumps([{"a": value}])
+    assert read(text, from_json)["a"] == [value]
+    with pytest.raises(ValueError, match="1 null"):
+        read(text, from_json, nulls="raise")

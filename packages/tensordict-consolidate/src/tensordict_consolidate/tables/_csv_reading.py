@@ -37,8 +37,13 @@ from tensordict_consolidate.tables._json import numbers_of
 _SPACES = r" '\x{2019}\x{a0}\x{202f}"
 # By decimal mark, what may stand between thousands, and a number. With a leading zero it is a code.
 _GROUP_MARKS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
+# Only commas set off two digits, as in India. With dots or spaces that is a version or a telephone.
+_HIGH_GROUPS = {
+    ".": rf"(?:,\d\d|{_GROUP_MARKS['.']}\d\d\d)",
+    ",": rf"(?:{_GROUP_MARKS[',']}\d\d\d)",
+}
 _NUMBERS = {
-    mark: rf"[+\-\x{{2212}}]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:{group}\d\d\d?)*{group}\d\d\d)"
+    mark: rf"[+\-\x{{2212}}]?(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}{_HIGH_GROUPS[mark]}*{group}\d\d\d)"
     rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{NOT_FINITE}"
     for mark, group in _GROUP_MARKS.items()
 }

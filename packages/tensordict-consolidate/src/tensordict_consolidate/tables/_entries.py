@@ -180,7 +180,8 @@ class Reader:
         if isinstance(column, Tensor):
             return self._cast(column, path)
         if isinstance(column, list):
-            self._note_nulls(pa.array([row is not None or None for row in column]), path)
+            is_null = _holds_null if self.nulls == "raise" else lambda row: row is None
+            self._note_nulls(pa.array([not is_null(row) or None for row in column]), path)
             return build(Level(Kind.COLUMN, size), {"cells": column})
         if isinstance(column, dict):
             return self._level([(k, c, {}) for k, c in column.items()], size, None, path)
@@ -355,6 +356,12 @@ def _count_nulls(column: Any) -> int:
     elif _is_list(kind) or pa.types.is_fixed_size_list(kind):
         inner = [pc.list_flatten(column)]
     return int(column.null_count + sum(map(_count_nulls, inner)))
+
+
+def _holds_null(value: Any) -> bool:
+    if type(value) in (list, dict):
+        return any(map(_holds_null, value.values() if type(value) is dict else value))
+    return value is None
 
 
 def _python_values(column: Any) -> list[Any]:

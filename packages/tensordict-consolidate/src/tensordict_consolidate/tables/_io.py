@@ -111,9 +111,13 @@ def write_text(
         with replacing(path) as draft:
             draft.write_bytes(_deflated(text.encode(encoding), codec, name))
     else:
-        with open(local_path(path), "ab", buffering=0) as file:
+        with open(local_path(path), "a+b", buffering=0) as file:
             # Only the start of a file has a byte order mark.
             mark = "".encode(encoding) if (size := file.tell()) else b""
+            ends = [end.encode(encoding).removeprefix(mark) for end in "\n\r"]
+            file.seek(max(size - len(ends[0]), 0))
+            if size > len(mark) and not codec and file.read() not in ends:
+                text = f"\n{text}"  # The last row was saved without a line end.
             data = _deflated(text.encode(encoding).removeprefix(mark), codec, name)
             try:
                 while data:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensordict_consolidate.common.errors import TruncatedError
+from tensordict_consolidate.common.errors import FormatError, TruncatedError, show_key
 from tensordict_consolidate.tables._columns import Path, to_table
-from tensordict_consolidate.tables._entries import Reader
-from tensordict_consolidate.tables._io import name_of, pa, pq, reading, writing
+from tensordict_consolidate.tables._entries import Reader, note_of
+from tensordict_consolidate.tables._io import name_of, named_errors, pa, pq, reading, writing
 from tensordict_keys import NestedKey, key_path
 
 _GROUP_BYTES, _GROUP_ROWS = 128 << 20, 1 << 20
@@ -72,7 +72,19 @@ def check_rows(found: int, listed: int, source: str) -> None:
 def _read_dataset(
     source: Any, reader: Reader, columns: Sequence[NestedKey] | None, options: dict[str, Any]
 ) -> Any:
-    chosen = _choose(reader, pq.ParquetDataset(source).schema, columns)
+    dataset = pq.ParquetDataset(source)
+    # Left to itself, pyarrow takes the columns and the notes of the first file for those of all.
+    schemas = [dataset.schema, *[part.physical_schema for part in dataset.fragments]]
+    if len(schemas) > 2 and "schema" not in options:
+        with named_errors(reader.source):
+            options["schema"] = pa.unify_schemas(schemas, promote_options="permissive")
+    chosen = _choose(reader, options.get("schema") or dataset.schema, columns)
+    notes: dict[Path, Any] = {}
+    for path, field in [pair for schema in schemas for pair in _fields(schema, ())]:
+        note = note_of(field, reader.source, path) | {"kind": None}
+        if (chosen is None or path in chosen) and notes.setdefault(path, note) != note:
+            cause = f"its files store {show_key(path)} in different ways. Read them one by one"
+            raise FormatError(reader.source, cause)
     names = _dotted(chosen and [path[:1] for path in chosen])
     return reader.table(pq.read_table(source, columns=names, **options))
 
@@ -103,7 +115,7 @@ def _choose(reader: Reader, schema: Any, columns: Sequence[NestedKey] | None) ->
     separator = reader.separator
     known = {
         (*(path[0].split(separator) if separator else path[:1]), *path[1:]): path
-        for path in _paths(schema, ())
+        for path, _ in _fields(schema, ())
     }
     reader.wanted, chosen = [], []
     for column in columns:
@@ -122,8 +134,8 @@ def _dotted(paths: list[Path] | None) -> list[str] | None:
     return None if paths is None else list(dict.fromkeys(map(".".join, paths)))
 
 
-def _paths(fields: Any, above: Path) -> Iterator[Path]:
+def _fields(fields: Any, above: Path) -> Iterator[tuple[Path, Any]]:
     for field in fields:
-        yield (*above, field.name)
+        yield (*above, field.name), field
         if pa.types.is_struct(field.type):
-            yield from _paths(field.type, (*above, field.name))
+            yield from _fields(field.type, (*above, field.name))
