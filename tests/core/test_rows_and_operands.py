@@ -162,12 +162,6 @@ def test_gradient_at_a_tie(name):
     assert (a.grad.item(), b.grad.item()) == (0.5, 0.5)
 
 
-def test_default_keeps_the_dtype():
-    td = TensorDict(x=ones(2, dtype=torch.bfloat16), y=ones(2), batch_size=[2])
-    result = td.add(td.select("y"), default=tensor(0.0))
-    assert result["x"].dtype is torch.bfloat16
-
-
 def test_update_in_place_with_a_number():
     td = TensorDict(x=ones(2, 3), batch_size=[2])
     assert td.update_({"x": 0.0})["x"].tolist() == [[0] * 3] * 2

@@ -77,6 +77,13 @@ Cells: TypeAlias = list[Any] | StoredCells
 shared_lists: WeakValueDictionary[int, StoredCells] = WeakValueDictionary()
 
 
+def as_shared(cells: Cells) -> Cells:
+    """Return the cells through which other processes see this list, if there are any."""
+    if is_dynamo_compiling() or not shared_lists:
+        return cells
+    return shared_lists.get(id(cells), cells)
+
+
 def read_cells(cells: Cells, positions: Sequence[int]) -> list[Any]:
     """Return the objects at some positions, in a new list."""
     if not isinstance(cells, list):
@@ -88,8 +95,7 @@ def read_cells(cells: Cells, positions: Sequence[int]) -> list[Any]:
 
 def write_cells(cells: Cells, positions: Sequence[int], values: Sequence[Any]) -> None:
     """Store one object at each position."""
-    if not is_dynamo_compiling() and shared_lists:
-        cells = shared_lists.get(id(cells), cells)
+    cells = as_shared(cells)
     if isinstance(cells, list) and type(positions) is range and len(positions) == len(values):
         cells[positions.start : positions.stop : positions.step] = values
     elif isinstance(cells, list):

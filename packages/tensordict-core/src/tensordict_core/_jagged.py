@@ -300,7 +300,7 @@ def check_fill(fill: float, leaf: Tensor, places: int) -> None:
 def stack_padded(rows: list[Tensor], fill: float, dim: int = 0, left: bool = False) -> Tensor:
     """Stack tensors that may differ in any dimension, filled up to the largest."""
     rows = like_the_others(rows)
-    alike = () if is_compiling() or type(fill) not in (int, float) else rows
+    alike = () if is_compiling() or in_transform() or type(fill) not in (int, float) else rows
     kinds = {(row.dtype, row.device, row.requires_grad, row.shape[1:]) for row in alike}
     # torch's loop takes the fill value as a float, and its backward pass is quadratic.
     if len(kinds) == 1 and rows[0].ndim and not rows[0].requires_grad and abs(fill) < 2**53:

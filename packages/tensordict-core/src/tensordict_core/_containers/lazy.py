@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -37,7 +38,7 @@ from tensordict_core._ops.writes import Plan
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_core._unbatched import UnbatchedTensor
-from tensordict_keys import NestedKey, key_path
+from tensordict_keys import NestedKey
 
 
 class _PerMember(list[Entry]):
@@ -426,8 +427,8 @@ class LazyStackedTensorDict(StackBuilders):
             return super()._as_source(values, size)
         for at, (key, value) in enumerate(values.items()):
             if columns[at] is None:
-                entry = super()._as_source({key: value}, size)._lookup(key_path(key))
-                columns[at] = entry.unbind(0)
+                whole = super()._as_source({key: value}, size)
+                columns[at] = [row.get(key) for row in whole._unbind(0)]
         rows = [
             member._as_source(dict(zip(values, row, strict=True)), member._batch_size)
             for member, *row in zip(self._stacked_members, *columns, strict=True)
@@ -549,10 +550,15 @@ class LazyStackedTensorDict(StackBuilders):
 
 def _refuse_cycles(key: str, members: list[Any], rows: Sequence[Entry]) -> None:
     """Raise if any of the rows holds any of the members. Each row is walked once."""
-    held = {member._unwrapped() for member in members}
-    for row in rows:
-        for level in levels(row) if is_branch(row) else ():
-            if level._unwrapped() in held:
+    branches = [row for row in rows if is_branch(row)]
+    if is_dynamo_compiling():  # It has no ids of new objects.
+        for member, row in itertools.product(members, branches):
+            member._refuse_cycle(key, row)
+        return
+    held = {id(member._unwrapped()) for member in members}
+    for row in branches:
+        for level in levels(row):
+            if id(level._unwrapped()) in held:
                 level._refuse_cycle(key, row)
 
 

@@ -20,7 +20,7 @@ from tensordict_core._arguments import (
     as_names,
     as_size,
 )
-from tensordict_core._cells import Cells, read_cells, write_cells
+from tensordict_core._cells import Cells, as_shared, read_cells, write_cells
 from tensordict_core._containers.lazy_builders import StackBuilders
 from tensordict_core._containers.lazy_rows import allow_backwards
 from tensordict_core._containers.object_fields import DataField
@@ -389,7 +389,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
             stack = cls._of([NO_CONSTANT, *cells], numbers.shape)
             stack._rows, stack._unsettled = numbers + (numbers >= 0), True
             return stack
-        positions = numbers.reshape(-1).tolist()
+        cells, positions = as_shared(cells), numbers.reshape(-1).tolist()
         if not isinstance(cells, list):
             positions = [at % len(cells) for at in positions]
         rows = read_cells(cells, positions)
@@ -510,7 +510,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         self._alike = None
 
     def _flat(self) -> list[Any]:
-        cells, rows = self._cells, self._rows
+        cells, rows = as_shared(self._cells), self._rows
         if rows is None:
             return cells if isinstance(cells, list) else cells.read(range(len(cells)))
         return read_cells(cells, rows if isinstance(rows, range) else rows.reshape(-1).tolist())
@@ -586,7 +586,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
                 return self._view(run[item])
             if isinstance(item, Tensor) and item.ndim and not is_dynamo_compiling():
                 # Numbering every row would cost more than a small sample of a long column.
-                return self._of(read_cells(self._cells, _picks(run, item)), item.shape)
+                return self._of(read_cells(as_shared(self._cells), _picks(run, item)), item.shape)
         if type(move) is Index and self._rows is None and not is_dynamo_compiling():
             return self._few_rows(move.over(self._batch_size))
         old = self._cell_numbers()
@@ -623,7 +623,7 @@ class NonTensorStack(ObjectColumn, StackBuilders):
         return view
 
     def _cell(self, at: int) -> NonTensorData:
-        row = NonTensorData._of(self._cells, NO_BATCH)
+        row = NonTensorData._of(as_shared(self._cells), NO_BATCH)
         row._at = at
         return row
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import datetime
+import decimal
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
@@ -15,6 +17,8 @@ from tensordict_core._base import TensorCollection
 from tensordict_core._registry import containers
 
 IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
+# Two of these can be equal and still differ: in the sign of a zero, a time zone or their digits.
+_EQUAL_YET_DISTINCT = (float, complex, datetime.datetime, datetime.time, decimal.Decimal)
 
 
 def _unlinking(method: Callable[..., Any]) -> Any:
@@ -96,6 +100,8 @@ def same_object(first: Any, second: Any, exact: bool = False) -> bool:
         return True
     if exact and type(first) is not type(second):
         return False
+    if exact and isinstance(first, _EQUAL_YET_DISTINCT):
+        return repr(first) == repr(second)
     if isinstance(first, (np.ndarray, Tensor)) or isinstance(second, (np.ndarray, Tensor)):
         alike = type(first) is type(second) and first.shape == second.shape
         return (

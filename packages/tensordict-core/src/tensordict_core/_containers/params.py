@@ -311,6 +311,17 @@ class TensorDictParams(TreeModule):
             return as_parameter(new, old.requires_grad and can_train)
         return as_buffer(new)
 
+    def _role_giver(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return ``_in_role_of`` for one load. It keeps ties, and a parameter that fits."""
+        made: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def give(old: Tensor, new: Tensor) -> Tensor:
+            if type(new) is type(old) is nn.Parameter and new.requires_grad == old.requires_grad:
+                return new
+            return made.setdefault(id(new), (new, self._in_role_of(old, new)))[1]
+
+        return give
+
     def __copy__(self) -> Self:
         return self.copy()
 

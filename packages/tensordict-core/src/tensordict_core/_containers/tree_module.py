@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 from torch import Tensor, nn
@@ -103,6 +104,20 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
             record = state._metadata[prefix.removesuffix(".")]
             record[_OBJECTS] = tree.select(*objects).state_dict()._metadata
         return state
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        assign: bool = False,
+        from_flatten: bool | None = None,
+    ) -> Self:
+        """Act as :meth:`TensorDict.load_state_dict`. Buffers that are not persistent stay."""
+        if passing := self._non_persistent_buffers_set:
+            state: Any = copy.copy(state_dict)
+            state.update({name: self._source.get(name) for name in passing if name not in state})
+            state_dict = state
+        return super().load_state_dict(state_dict, strict, assign, from_flatten)
 
     def _load_from_state_dict(
         self,

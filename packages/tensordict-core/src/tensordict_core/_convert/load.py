@@ -218,7 +218,8 @@ def _check_writes(
 
     Below a module, ``in_role_of`` makes an assigned tensor a parameter or a buffer as the old is.
     """
-    in_role_of = getattr(type(node), "_in_role_of", in_role_of)
+    if in_role_of is None and isinstance(node, containers.params):
+        in_role_of = cast(Any, node)._role_giver()
     size = node._batch_size if saved.batch_size is None else saved.batch_size
     held, fits_as_before = node._outline(), size == node._batch_size and not assign
     for key, entry in held.items():

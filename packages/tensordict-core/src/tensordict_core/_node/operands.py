@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tensordict_core._errors import blame
-from tensordict_core._jagged import has_holes, on_offsets_of, without_holes
+from tensordict_core._jagged import has_holes, jagged_parts, on_offsets_of, without_holes
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import ORDINARY, Stub
 from tensordict_core._node.walks import counterparts, walk
@@ -98,6 +98,10 @@ def _aligned(mine: list[Tensor], position: int, partner: Tensor, ndim: int) -> T
         return partner
     if leaf.is_nested and partner.is_nested:
         if has_holes(leaf):
+            # Equal shapes mean that they share their lengths.
+            is_alike = has_holes(partner) and leaf.shape == partner.shape
+            if is_alike and jagged_parts(leaf)[1].equal(jagged_parts(partner)[1]):
+                return partner
             leaf = mine[position] = without_holes(leaf)
         return on_offsets_of(leaf, without_holes(partner) if has_holes(partner) else partner)
     if not ndim:

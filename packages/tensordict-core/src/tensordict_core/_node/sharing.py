@@ -21,7 +21,7 @@ def sharing_all_or_nothing(source: Node, result: Any) -> Any:
     if not has_addresses():
         return result
     held = set(map(_memory, source._leaves()))
-    if held.issuperset(map(_memory, result._leaves())):
+    if held.issuperset(map(_memory, result._leaves())) and _cells(result) <= _cells(source):
         return result
     return result._map(lambda leaf: leaf.clone() if _memory(leaf) in held else leaf)
 
@@ -29,6 +29,11 @@ def sharing_all_or_nothing(source: Node, result: Any) -> Any:
 def view_of_objects(column: Any) -> Any:
     """Return another entry over the same rows, which can take a batch size of its own."""
     return column._read(whole(column._batch_size))
+
+
+def _cells(node: Any) -> set[int]:
+    columns = [column for column in node._columns() if not column._is_shared_object]
+    return {id(column._cells) for column in columns}
 
 
 def _memory(leaf: Tensor) -> object:

@@ -111,7 +111,7 @@ class Listing(Entries):
         """How many levels lie above the deepest leaf, not counting this one."""
         paths: list[KeyPath] = []
         _leaf_keys(self, (), paths)
-        return max(map(len, paths), default=1) - 1
+        return max([1, *[len(path) for path in paths]]) - 1
 
     def is_empty(self) -> bool:
         """Tell whether there is no leaf at any level."""

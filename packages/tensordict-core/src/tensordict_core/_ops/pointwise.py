@@ -36,7 +36,7 @@ def _tensor_for(leaf: Tensor, other: Any) -> Tensor:
 
 
 def _clamp(leaf: Tensor, low: Any, high: Any) -> Tensor:
-    if isinstance(low, Tensor) == isinstance(high, Tensor):
+    if not (isinstance(low, Tensor) or isinstance(high, Tensor)):
         return leaf.clamp(low, high)
     return leaf.clamp_min(low).clamp_max(high)
 

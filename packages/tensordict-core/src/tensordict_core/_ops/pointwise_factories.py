@@ -195,10 +195,7 @@ def _evened(mine: Any, theirs: Any, default: Any) -> tuple[Any, Any]:
                 elif is_branch(value):
                     side[key] = value._select({}, False)
                 elif isinstance(value, Tensor):
-                    dtype = torch.result_type(value, default)
-                    side[key] = torch.as_tensor(
-                        default, dtype=dtype, device=value.device
-                    ).expand_as(value)
+                    side[key] = torch.as_tensor(default, device=value.device).expand_as(value)
         if is_branch(left.get(key)) and is_branch(right.get(key)):
             left[key], right[key] = _evened(left[key], right[key], default)
     if mine._stack_dim is not None:

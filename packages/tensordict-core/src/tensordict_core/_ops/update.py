@@ -31,7 +31,6 @@ from tensordict_core._ops.update_input import (
 )
 from tensordict_core._ops.update_source import as_it_is_now
 from tensordict_core._torch_private import is_compiling
-from tensordict_core._values import without_rounding
 from tensordict_keys import KeyPath, KeyTree, NestedKey, key_path, key_tree
 
 Source = Node | Mapping[Any, Any]
@@ -184,7 +183,7 @@ class Update(Indexing, Selection):
         source: Any = input_dict_or_td
         if kwargs or clone or keys_to_update is not None or type(source) is not type(self):
             source = with_keywords(source, kwargs)
-            if type(source) is dict and self._batch_size:
+            if type(source) is dict:
                 source = self._with_scalars_spread(source, ())
             source = self._prepared(source, self._batch_size, clone, keys_to_update)
         if source is self or (self._packed is not None and self._copy_blocks(source, non_blocking)):
@@ -270,12 +269,14 @@ class Update(Indexing, Selection):
         """Return a dictionary in which each scalar for a tensor has become one for each row."""
         spread = source.copy()
         for key, value in source.items():
-            if type(value) is dict:
-                spread[key] = self._with_scalars_spread(value, above + key_path(key))
+            if type(value) is dict and self._branch(path := above + key_path(key)) is not None:
+                spread[key] = self._with_scalars_spread(value, path)
             elif type(value) in NUMBERS or (type(value) is Tensor and not value.ndim):
-                target = self._look_at(above + key_path(key))
+                target: Any = self._look_at(above + key_path(key))
                 if class_of(target) in ORDINARY and -1 not in self._batch_size:
-                    scalar = torch.as_tensor(without_rounding(value, target))
+                    # A number that the dtype cannot hold is refused here, where a copy would wrap.
+                    is_number = type(value) is not Tensor
+                    scalar = torch.tensor(value, dtype=target.dtype) if is_number else value
                     spread[key] = scalar.expand(self._batch_size)
         return spread
 
