@@ -534,3 +534,8 @@ def test_a_file_is_not_decoded_by_the_note_of_another(tmp_path):
     with pytest.raises(FormatError, match="'s' in different ways"):
         from_parquet(tmp_path)
     assert from_parquet(tmp_path, columns=["x"])["x"].tolist() == [5, 6, 5, 6]
+
+
+def test_a_time_of_day_keeps_its_nanoseconds():
+    table = pa.table({"at": pa.array([1001, None], pa.time64("ns"))})
+    assert TensorDict.from_arrow(table)["at"] == [np.timedelta64(1001, "ns"), None]

@@ -365,6 +365,10 @@ def _holds_null(value: Any) -> bool:
 
 
 def _python_values(column: Any) -> list[Any]:
+    if column.type == pa.time64("ns"):
+        counts = column.cast(pa.int64()).to_pylist()
+        if any(count and count % 1000 for count in counts):  # ``datetime.time`` would cut them.
+            return [None if count is None else np.timedelta64(count, "ns") for count in counts]
     is_text = column.type in (pa.string(), pa.large_string())
     # NumPy makes strings several times as fast.
     values: list[Any] = column.to_numpy().tolist() if is_text else column.to_pylist()
