@@ -538,4 +538,4 @@ def test_a_file_is_not_decoded_by_the_note_of_another(tmp_path):
 
 def test_a_time_of_day_keeps_its_nanoseconds():
     table = pa.table({"at": pa.array([1001, None], pa.time64("ns"))})
-    assert TensorDict.from_arrow(table)["at"] == [np.timedelta64(1001, "ns"), None]
+    assert from_arrow(table, nulls="keep")["at"] == [np.timedelta64(1001, "ns"), None]
