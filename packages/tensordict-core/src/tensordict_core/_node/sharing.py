@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ def sharing_all_or_nothing(source: Node, result: Any) -> Any:
     """
     if not has_addresses():
         return result
-    held = set(map(_memory, source._leaves()))
-    if held.issuperset(map(_memory, result._leaves())) and _cells(result) <= _cells(source):
+    held = _memories(source)
+    if held >= _memories(result):
         return result
     return result._map(lambda leaf: leaf.clone() if _memory(leaf) in held else leaf)
 
@@ -31,9 +31,17 @@ def view_of_objects(column: Any) -> Any:
     return column._read(whole(column._batch_size))
 
 
-def _cells(node: Any) -> set[int]:
-    columns = [column for column in node._columns() if not column._is_shared_object]
-    return {id(column._cells) for column in columns}
+def _memories(node: Any) -> set[object]:
+    """Return the storages of the tensors of a tree, and the ids of the cells of its columns."""
+    found: set[object] = set()
+    for value in node._parts().values():
+        if type(value) is Tensor or not isinstance(value, Node):
+            found.add(_memory(value))
+        elif not value._is_objects:
+            found |= _memories(value)
+        elif not cast(Any, value)._is_shared_object:
+            found.add(id(cast(Any, value)._cells))
+    return found
 
 
 def _memory(leaf: Tensor) -> object:

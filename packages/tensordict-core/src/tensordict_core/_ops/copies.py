@@ -118,14 +118,17 @@ class Copies(Join, Device, Apply):
         fn = _canonical if canonical else Tensor.contiguous
         if inplace:
             return self._become(self._map(fn, NO_DEFAULT, _contiguous_objects))
-        columns: list[Any] = []
+        are_kept: list[bool] = []
 
         def contiguous_objects(column: Any) -> Any:
-            columns.append(column)
-            return _contiguous_objects(column)
+            new = column._contiguous()
+            are_kept.append(new is column)
+            return new
 
         result = self._stacked(fn, contiguous_objects)
-        return sharing_all_or_nothing(self, result) if columns and self._data else result
+        if are_kept and self._data and (canonical or not (all(are_kept) and self.is_contiguous())):
+            result = sharing_all_or_nothing(self, result)
+        return result
 
     def is_contiguous(self) -> bool:
         """Tell whether every entry is stored as one contiguous tensor in memory."""
