@@ -431,3 +431,11 @@ def test_an_open_hdf5_file_is_wrapped(tmp_path):
 def test_a_field_that_is_none_returns_to_its_named_tuple(defaults):
     step = collections.namedtuple("Step", "obs info", defaults=defaults)
     assert TensorDict.from_namedtuple(step(torch.ones(2), None)).to_namedtuple(step).info is None
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_tensor_in_a_list_of_numbers_keeps_its_gradient(depth):
+    weight = torch.tensor(2.0, requires_grad=True)
+    values = [0.0, weight * 3]
+    TensorDict.from_dict({"x": [values] if depth else values})["x"].sum().backward()
+    assert weight.grad == 3

@@ -26,7 +26,7 @@ def as_entry(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return _from_list(value)
-    tensor = value if _is_instance(value, "functorch.dim", "Tensor") else _as_tensor(value)
+    tensor = value if _is_instance(value, "functorch.dim", "Tensor") else as_tensor(value)
     if tensor is not None:
         return tensor
     array = _as_array(value)
@@ -148,7 +148,7 @@ def _holds_numbers(value: Any) -> bool:
     return type(value) in (bool, int, float, complex)
 
 
-def _as_tensor(value: Any) -> Tensor | None:
+def as_tensor(value: Any) -> Tensor | None:
     """Return the tensor that holds exactly ``value``, if there is one."""
     if isinstance(value, Tensor):
         return value
@@ -163,7 +163,7 @@ def _as_tensor(value: Any) -> Tensor | None:
         return torch.tensor(value)
     rows: list[Tensor] = []
     for item in value:
-        row = _as_tensor(item)
+        row = as_tensor(item)
         if row is None or (rows and row.shape != rows[0].shape):
             return None
         rows.append(row)
@@ -184,5 +184,5 @@ def _from_array(array: np.ndarray[Any, Any]) -> Tensor | None:
 def _from_list(items: list[Any]) -> Any:
     if items and all(is_branch(item) for item in items):
         return items[0]._stack(items, 0, lazily_if_needed=True)
-    tensor = _as_tensor(items)
+    tensor = as_tensor(items)
     return containers.object_column.from_list(items) if tensor is None else tensor

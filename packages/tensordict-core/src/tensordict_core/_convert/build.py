@@ -19,6 +19,7 @@ from tensordict_core._errors import blame
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.reading import all_entries
 from tensordict_core._registry import containers
+from tensordict_core._values import as_tensor
 
 _dataclass_converters: list[Callable[..., Any]] = []
 
@@ -218,7 +219,17 @@ def _tensor_of(values: list[Any]) -> Tensor | None:
         first = first[0]
     try:
         if isinstance(first, (int, float, complex, np.number, np.bool_, list, tuple)):
-            return torch.tensor(values)
+            return as_tensor(values) if _needs_grad(values) else torch.tensor(values)
     except (TypeError, ValueError, RuntimeError):  # Ragged, or not all of it is numbers.
         pass
     return None
+
+
+def _needs_grad(values: Sequence[Any]) -> bool:
+    """Tell whether ``torch.tensor`` would cut one of these off from its graph."""
+    if {*map(type, values)} <= {bool, int, float}:
+        return False
+    return any(
+        _needs_grad(item) if isinstance(item, (list, tuple)) else getattr(item, "requires_grad", 0)
+        for item in values
+    )
