@@ -334,6 +334,24 @@ def test_an_added_row_has_its_own_line_and_the_order_of_the_header(tmp_path, enc
     assert columns(from_json(path, lines=True)) == repr({"a": [1, 10], "b": [2, 20]})
 
 
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".zst", ".xz"])
+def test_added_rows_follow_the_header_or_are_refused(tmp_path, suffix):
+    path = tmp_path / f"t.csv{suffix}"
+    TensorDict(a=[1], b=[2], batch_size=[1]).to_csv(path)
+    TensorDict(b=[20], a=[10], batch_size=[1]).to_csv(path, mode="a", header=False)
+    for names in ("ac", "b", "abc"):
+        with pytest.raises(ValueError, match=r"which has \['a', 'b'\]"):
+            TensorDict({name: [0] for name in names}, [1]).to_csv(path, mode="a", header=False)
+    assert columns(from_csv(path)) == repr({"a": [1, 10], "b": [2, 20]})
+
+
+@pytest.mark.parametrize("sep", ";,\t")
+def test_addresses_are_not_thousands(sep):
+    td = read(f"host{sep}load\n192.168.100.200{sep}1\n172.116.254.101{sep}2\n")
+    assert columns(td) == repr({"host": ["192.168.100.200", "172.116.254.101"], "load": [1, 2]})
+    assert read("sum;n\n1.168.100.200;1\n1.999.100.200;2\n")["sum"][1] == 1_999_100_200
+
+
 def test_versions_and_telephone_numbers_are_not_thousands():
     td = read("version;phone;rupees\n1.10.100;+49 30 123;12,34,567.5\n")
     assert columns(td) == repr(

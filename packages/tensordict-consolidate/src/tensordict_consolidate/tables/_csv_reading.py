@@ -47,6 +47,8 @@ _NUMBERS = {
     rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?|{NOT_FINITE}"
     for mark, group in _GROUP_MARKS.items()
 }
+# An IPv4 address is text, although its dots may stand where those between thousands would.
+_ADDRESS = r"\.".join([r"(?:25[0-5]|(?:2[0-4]|1\d|[1-9])?\d)"] * 4)
 _BOOLEAN = "(?i:true|false)"
 # So many cells tell that a column is text, which spares matching the others.
 _FIRST_CELLS = 64
@@ -234,6 +236,8 @@ class _Column:
         else:
             self._present = _present(text)
             self.marks = [m for m in decimal or _NUMBERS if _all(self._present, _NUMBERS[m])]
+            if self.marks == [","] and len(first) and _all(self._present, _ADDRESS):
+                self._is_text, self.marks = True, []
 
     def values(self, sep: str, settled: set[str]) -> Any:
         """Return numbers, booleans or text. ``settled`` has the marks that other columns need."""

@@ -6,8 +6,6 @@ apostrophe, which reading takes off again.
 
 from __future__ import annotations
 
-import contextlib
-import csv
 import functools
 import os
 from typing import Any
@@ -16,9 +14,9 @@ from torch import Tensor
 
 from tensordict_consolidate.common.files import local_path
 from tensordict_consolidate.tables._columns import Path, no_column, with_rows
-from tensordict_consolidate.tables._csv_layout import SEPARATORS
+from tensordict_consolidate.tables._csv_layout import SEPARATORS, first_rows
 from tensordict_consolidate.tables._frames import flat_entries, single_values
-from tensordict_consolidate.tables._io import pa, pc, take_file_options, write_text
+from tensordict_consolidate.tables._io import first_line, pa, pc, take_file_options, write_text
 from tensordict_consolidate.tables._json import plain_value
 
 TOTAL = "(?i:(?:grand )?totals?:?|sum:?)"
@@ -39,8 +37,11 @@ def write_csv(
     """Write a header and the rows. With ``options``, pandas lays them out."""
     found, file_options = flat_entries(with_rows(td), separator), take_file_options(options)
     if file_options.get("mode") == "a" and isinstance(options.get("header", True), bool):
-        stored = _stored_names(path, sep, file_options.get("encoding", "utf-8"))
-        found = {name: found[name] for name in stored} if {*stored} == {*found} else found
+        stored = _stored_names(path, sep, file_options)
+        if {*stored} == {*found}:
+            found = {name: found[name] for name in stored}
+        elif options == {"header": False} and any(n in found and not n.isdigit() for n in stored):
+            raise ValueError(f"Cannot add the columns {[*found]} to {path}, which has {stored}.")
     columns = [_cells(single_values(entry, path), path) for path, entry in found.values()]
     # The numbers of the columns are what pandas writes for a frame with no names.
     is_numbered = list(found) == list(map(str, range(len(found))))
@@ -62,15 +63,14 @@ def write_csv(
     write_text(path, "\n".join(lines) + "\n", **file_options)
 
 
-def _stored_names(path: Any, sep: str, encoding: str) -> list[str]:
+def _stored_names(path: Any, sep: str, file_options: dict[str, Any]) -> list[str]:
     """Return the first row of a file: rows that are added must follow the order of its header."""
     if hasattr(path, "write") or not os.path.isfile(path := local_path(path)):
         return []
-    with contextlib.suppress(UnicodeError, csv.Error):  # It is compressed.
-        with open(path, encoding=encoding, errors="replace") as file:
-            cells = next(csv.reader([file.readline().removeprefix("\ufeff")], delimiter=sep[0]), [])
-        return list(unguarded(pa.array(cells, pa.string())).to_pylist())
-    return []
+    how = {key: value for key, value in file_options.items() if key != "mode"}
+    line = first_line(path, **how) if os.path.getsize(path) else ""
+    cells = [cell for row in first_rows(line, sep[0], 0) for cell in row.cells]
+    return list(unguarded(pa.array(cells, pa.string())).to_pylist())
 
 
 def _cells(values: Tensor | list[Any], path: Path) -> Any:

@@ -82,6 +82,19 @@ def read_text(path: Any, encoding: str | None = None, compression: str | None = 
         raise FormatError(name_of(path), cause) from None
 
 
+def first_line(path: Any, encoding: str = "utf-8", compression: str | None = "infer") -> str:
+    """Return the first line of a local text file, without inflating the rest."""
+    if (codec := _codec(path, compression)) == "zip":
+        return read_text(path, encoding, codec).partition("\n")[0]
+    with reading(path) as file:
+        if codec == "xz":
+            file = lzma.open(file)  # noqa: SIM115
+        elif codec:
+            file = pa.input_stream(file, codec)
+        with io.TextIOWrapper(file, encoding, errors="replace") as text:
+            return text.readline().removeprefix("\ufeff")
+
+
 @contextlib.contextmanager
 def writing(path: Any) -> Iterator[Any]:
     """Yield where pyarrow is to write: a draft that then replaces ``path``."""
