@@ -152,6 +152,15 @@ def test_rows_that_do_not_fit_are_refused_by_key_and_change_nothing(tmp_path, ke
     assert files_in(tmp_path) == before
 
 
+def test_rows_whose_dimensions_have_other_names_are_refused(tmp_path):
+    rows = TensorDict(x=torch.eye(2), batch_size=[2, 2], names=["time", "env"])
+    rows.save(tmp_path)
+    with pytest.raises(ValueError, match="time"):
+        append_memmap(tmp_path, rows.transpose(0, 1))
+    append_memmap(tmp_path, rows.rename(None, None))
+    assert TensorDict.load(tmp_path).batch_size == (4, 2)
+
+
 def test_what_cannot_grow_is_refused(tmp_path):
     td = TensorDict(x=torch.zeros(2), batch_size=[2])
     td.save(tmp_path / "a.tdz"), lazy_stack([td[0], td[1]]).save(tmp_path / "lazy")

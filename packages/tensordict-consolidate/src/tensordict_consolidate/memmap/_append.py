@@ -230,6 +230,10 @@ class _Append:
         for key in entries.keys() ^ set(keys):
             where = "in the rows" if key in entries else "there"
             raise self._misfit((*folder.path, key), f"it is not {where}")
+        names = folder.meta.get("_names")
+        pairs = zip(names, rows._names) if type(names) is list and rows._names else ()
+        if any(stored and given and stored != given for stored, given in pairs):
+            raise self._misfit(folder.path, f"its dimensions are {names}, not {list(rows._names)}")
         for key in entries:
             entry = folder.entry(key)
             if isinstance(entry, Folder):
