@@ -249,6 +249,30 @@ def test_levels_can_be_swapped_by_an_update(make_open, method, as_dict):
     assert (td["a", "x"].item(), td["b", "x"].item()) == (2, 1)
 
 
+@pytest.mark.parametrize("other", [("a",), ("a", "n")], ids=["level", "level below"])
+def test_levels_that_are_swapped_by_assignment_lose_nothing(make_open, request, other):
+    before = TensorDict(a={"x": [1.0], "n": {"x": [1.0]}}, b={"x": [2.0]}, batch_size=[1])
+    kind = request.node.callspec.params["make_open"]
+    if kind in ("view", "sqlite"):
+        pytest.skip("Its levels are windows, which show each write as a tensor's rows do.")
+    td = make_open(before.clone())
+    if kind in ("zarr", "store", "lazy_store"):
+        with pytest.raises(RuntimeError, match="'a'.*update"):
+            td["a"], td["b"] = td["b"], td[other]
+        assert_holds(td, before)
+        td["a"] = td["b"]
+    else:
+        td["a"], td["b"] = td["b"], td[other]
+        assert td["b", "x"].item() == 1
+    assert td["a", "x"].item() == 2
+
+
+def test_a_level_can_be_replaced_by_one_below_it(make_open):
+    td = make_open(TensorDict(a={"x": [1.0], "n": {"x": [2.0]}}, batch_size=[1]))
+    td["a"] = td["a", "n"]
+    assert td["a", "x"].item() == 2
+
+
 def test_a_lazy_stack_can_be_updated_with_its_rows_reversed():
     stack = lazy_stack([TensorDict(x=at, n={"y": at}) for at in range(4)])
     stack.update(stack[[3, 2, 1, 0]])

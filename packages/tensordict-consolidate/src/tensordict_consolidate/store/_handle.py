@@ -11,7 +11,7 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.common.errors import TruncatedError, level_in_use, show_key
 from tensordict_consolidate.store._reading import Reading
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
@@ -226,7 +226,9 @@ class StoreHandle(TensorDictBase):
             if found is None or not isinstance(parent, Branch):
                 return None
             if isinstance(found, Branch):
-                return self._over(session, full, found)._as_class(found.typed)
+                handle = self._over(session, full, found)
+                session.handed_out[id(handle)] = handle
+                return handle._as_class(found.typed)
             reading = Reading(session, whole(parent.batch_size))
             return reading.leaves(parent, full[-1:], None)[full[-1]]
 
@@ -276,7 +278,16 @@ class StoreHandle(TensorDictBase):
         return self._session.atomically(action)
 
     def _put(self, key: str, value: Entry) -> None:
-        self._session.write(lambda transaction: put_entry(transaction, (*self._path, key), value))
+        session, path = self._session, (*self._path, key)
+
+        def put(transaction: Transaction) -> None:
+            if getattr(value, "_remote", False) and isinstance(session.known.find(path), Branch):
+                held = [h for h in session.handed_out.values() if h._path[: len(path)] == path]
+                if held and not any(handle is value._unwrapped() for handle in held):
+                    raise level_in_use(path)
+            put_entry(transaction, path, value)
+
+        session.write(put)
 
     def _put_at(self, key: str, index: Index, value: Entry) -> None:
         path = (*self._path, key)

@@ -12,6 +12,7 @@ import re
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,6 +36,9 @@ _jitter = random.SystemRandom()
 
 class _PerThread(threading.local):
     transaction: Transaction | None = None
+
+    def __init__(self) -> None:
+        self.handed_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _PerThread, ()
@@ -90,6 +94,11 @@ class Session:
         """The open transaction of this thread, for code that runs under ``atomically``."""
         assert self._thread.transaction is not None
         return self._thread.transaction
+
+    @property
+    def handed_out(self) -> weakref.WeakValueDictionary[int, Any]:
+        """The handles on nested containers that this thread has read and still holds, by id."""
+        return self._thread.handed_out
 
     def current(self) -> Catalog:
         """Return the present layout. In a transaction it is checked at the end instead."""

@@ -51,6 +51,7 @@ class ZarrStore(ArrayFile):
     """Consolidated metadata is never trusted, and is dropped before it would become stale."""
 
     backend, title, escape = "zarr", "Zarr", "%key="
+    keeps_replaced_nodes = False
     reserved = re.compile(r"^(\.*|(?i:zarr\.json)|\.z(array|group|attrs|metadata))\Z|[/\\]")
     known_options = (  # noqa: SIM905
         "chunk_key_encoding chunks compressors config filters serializer shards"

@@ -74,6 +74,8 @@ class ArrayFile(ABC):
     # What starts the name of a key that cannot be its own name, and which keys those are.
     escape: ClassVar[str]
     reserved: ClassVar[re.Pattern[str]]
+    # Whether a handle on a group can still read it once another has taken its name.
+    keeps_replaced_nodes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if unknown := sorted(self.options.keys() - self.known_options):

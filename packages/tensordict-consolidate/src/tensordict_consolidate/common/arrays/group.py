@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -21,7 +22,7 @@ from tensordict_consolidate.common.arrays.rows import write_rows
 from tensordict_consolidate.common.arrays.writing import Plan, Planner, size_of, write
 from tensordict_consolidate.common.checks import check_batch, check_depth
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.errors import KeyPath, level_in_use
 from tensordict_core import NonTensorStack, TensorDictBase
 from tensordict_core.backend import (
     Entry,
@@ -201,6 +202,8 @@ class Group(Remote):
         file, link = self._file, self._link(key)
         if isinstance(value, Group) and value is self._item(key, link):
             return  # A copy in its place would cut the caller's handle off from the file.
+        if not file.keeps_replaced_nodes and getattr(value, "_remote", False):
+            self._refuse_held(key, value)
         if link is not None and not file.can_move(self._node, self._node):
             # The old entry has to go first, and the new one may be read from it.
             value = value.clone() if isinstance(value, TensorDictBase) else value
@@ -213,6 +216,24 @@ class Group(Remote):
                 self._put_at(key, whole(value.shape), value)
                 return
         self._replace(key, planned)
+
+    def _refuse_held(self, key: str, value: Any) -> None:
+        """Raise if the caller holds the level at ``key``, or one below it, other than ``value``."""
+        stamp, item = self._open.get(key, (None, None))
+        if not isinstance(item, Group):
+            return
+        sizes, below = item._batch_sizes(), [weakref.ref(group) for group in item._open_groups()]
+        del item, self._open[key]  # Now only the caller keeps any of them alive.
+        held = [group for ref in below if (group := ref()) is not None]
+        if held and not any(group is value._unwrapped() for group in held):
+            level: Any = self._describe(key) if below[0]() is None else below[0]()
+            level._take_batch_sizes(sizes)
+            self._open[key] = stamp, level
+            raise level_in_use((*self._path, key))
+
+    def _open_groups(self) -> list[Group]:
+        groups = [item for _, item in self._open.values() if isinstance(item, Group)]
+        return [self, *[below for group in groups for below in group._open_groups()]]
 
     def _replace(self, key: str, planned: Plan) -> None:
         """Write the new entry whole before the old one goes."""
