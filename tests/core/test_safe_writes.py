@@ -267,6 +267,12 @@ def test_levels_that_are_swapped_by_assignment_lose_nothing(make_open, request, 
     assert td["a", "x"].item() == 2
 
 
+def test_a_level_can_be_replaced_by_its_own_rows(make_open):
+    td = make_open(TensorDict(a={"x": [1.0, 2.0]}, batch_size=[2]))
+    td["a"] = td["a"][[1, 0]]
+    assert td["a", "x"].tolist() == [2, 1]
+
+
 def test_a_level_can_be_replaced_by_one_below_it(make_open):
     td = make_open(TensorDict(a={"x": [1.0], "n": {"x": [2.0]}}, batch_size=[1]))
     td["a"] = td["a", "n"]

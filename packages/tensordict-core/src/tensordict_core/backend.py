@@ -164,10 +164,10 @@ _OPERATIONS = """
     _check_unlocked _check_write _checks_leaf_membership _columns _constructed _content _convert
     _deep_copy _dense_entries _fill _finds_nested_keys _first_rows _fitted _flat _hold _is_held
     _is_shared_object _joined _lock _locked_like _missing _model_of _move_entry _of _on_exit _origin
-    _own_cells _plan _plan_tensor _release _rename_dims _renames_keys _require _reshape_batch _rows
-    _run _run_job _set_batch_size _set_names _set_path _settle _share_objects _source _stack
-    _stack_lazily _stacked _take _take_over _takes_twins _unpickle_block _update _wrap _write
-    _write_rows _written
+    _own_cells _parent _plan _plan_tensor _release _rename_dims _renames_keys _require
+    _reshape_batch _rows _run _run_job _set_batch_size _set_names _set_path _settle _share_objects
+    _source _stack _stack_lazily _stacked _take _take_over _takes_twins _unpickle_block _update
+    _wrap _write _write_rows _written
 """
 # The private members of containers that a sibling may call or override.
 PRIVATE_MEMBERS = frozenset(f"{_PROTOCOL} {_KERNELS} {_OPERATIONS}".split())

@@ -77,12 +77,3 @@ def show_key(path: Sequence[str | int]) -> str:
     if not path:
         return "the root"
     return brief(path[0] if len(path) == 1 else tuple(path), 200)
-
-
-def level_in_use(path: KeyPath) -> RuntimeError:
-    """Return the error for the first half of ``td[a], td[b] = td[b], td[a]``, where it loses a."""
-    return RuntimeError(
-        f"Cannot put another stored level in the place of {show_key(path)} while a handle on it is "
-        "held: that handle would lose its values. To swap levels, use update({a: td[b], b: td[a]})."
-        " To replace this one, drop the handle, or assign a to_tensordict() copy."
-    )

@@ -11,7 +11,8 @@ import torch
 from torch import Size, Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import TruncatedError, level_in_use, show_key
+from tensordict_consolidate.common.errors import TruncatedError, show_key
+from tensordict_consolidate.common.handles import refuse_held
 from tensordict_consolidate.store._reading import Reading
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
@@ -283,8 +284,7 @@ class StoreHandle(TensorDictBase):
         def put(transaction: Transaction) -> None:
             if getattr(value, "_remote", False) and isinstance(session.known.find(path), Branch):
                 held = [h for h in session.handed_out.values() if h._path[: len(path)] == path]
-                if held and not any(handle is value._unwrapped() for handle in held):
-                    raise level_in_use(path)
+                refuse_held(path, held, value)
             put_entry(transaction, path, value)
 
         session.write(put)

@@ -22,7 +22,8 @@ from tensordict_consolidate.common.arrays.rows import write_rows
 from tensordict_consolidate.common.arrays.writing import Plan, Planner, size_of, write
 from tensordict_consolidate.common.checks import check_batch, check_depth
 from tensordict_consolidate.common.dtypes import CPU
-from tensordict_consolidate.common.errors import KeyPath, level_in_use
+from tensordict_consolidate.common.errors import KeyPath
+from tensordict_consolidate.common.handles import refuse_held
 from tensordict_core import NonTensorStack, TensorDictBase
 from tensordict_core.backend import (
     Entry,
@@ -225,11 +226,12 @@ class Group(Remote):
         sizes, below = item._batch_sizes(), [weakref.ref(group) for group in item._open_groups()]
         del item, self._open[key]  # Now only the caller keeps any of them alive.
         held = [group for ref in below if (group := ref()) is not None]
-        if held and not any(group is value._unwrapped() for group in held):
+        try:
+            refuse_held((*self._path, key), held, value)
+        finally:
             level: Any = self._describe(key) if below[0]() is None else below[0]()
             level._take_batch_sizes(sizes)
             self._open[key] = stamp, level
-            raise level_in_use((*self._path, key))
 
     def _open_groups(self) -> list[Group]:
         groups = [item for _, item in self._open.values() if isinstance(item, Group)]
