@@ -19,7 +19,7 @@ SIBLINGS = nodes_of("tensordict-typed", "tensordict-consolidate", "tensordict")
 CONTAINERS = [core.TensorDict, core.LazyStackedTensorDict, core.NonTensorData, core.NonTensorStack]
 MEMBERS = {
     name
-    for container in [*CONTAINERS, backend.Wrapper]
+    for container in [*CONTAINERS, backend.Wrapper, backend.IndexView]
     for cls in container.__mro__
     for name in [*vars(cls), *vars(cls).get("__annotations__", ())]
     if cls.__module__.startswith("tensordict_core") and re.match("_[a-z]", name)

@@ -41,6 +41,7 @@ class IndexView(TensorDictBase):
     """
 
     _remote = True
+    _parent: Any
 
     def __init__(self, parent: Any, index: Any) -> None:
         self._parent = parent
@@ -88,14 +89,14 @@ class IndexView(TensorDictBase):
         entry = self._parent._describe(key)
         if entry is None:
             return None
-        return self._level(entry) if is_branch(entry) else self._parent._get_at(key, self._rows)
+        return self._view_of(entry) if is_branch(entry) else self._parent._get_at(key, self._rows)
 
     def _describe(self, key: str) -> Entry | Stub | None:
         entry = self._parent._describe(key)
         if entry is None or isinstance(entry, UnbatchedTensor):
             return entry
         if is_branch(entry):
-            return self._level(entry)
+            return self._view_of(entry)
         if isinstance(entry, Node):
             return Stub(type(entry), self._rows.size_of(entry._batch_size), None, self._device)
         shape = leaf_shape(entry) if isinstance(entry, Tensor) else entry.shape
@@ -153,9 +154,9 @@ class IndexView(TensorDictBase):
             rows._set_names(names)
         return rows
 
-    def _level(self, entry: Any) -> Any:
+    def _view_of(self, entry: Any) -> Any:
         if entry._is_tensorclass:
-            return entry._wrap(self._level(entry._source))
+            return entry._wrap(self._view_of(entry._source))
         """Return the same window on a nested level, with the names that this one was given."""
         view = IndexView(entry, self._rows)
         if self._names is not None or view._names is not None:
