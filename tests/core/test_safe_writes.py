@@ -254,7 +254,7 @@ def test_levels_that_are_swapped_by_assignment_lose_nothing(make_open, request, 
     before = TensorDict(a={"x": [1.0], "n": {"x": [1.0]}}, b={"x": [2.0]}, batch_size=[1])
     kind = request.node.callspec.params["make_open"]
     if kind in ("view", "sqlite"):
-        pytest.skip("Its levels are windows, which show each write as a tensor's rows do.")
+        pytest.skip("Its levels show each later write, so such a swap leaves one of them twice.")
     td = make_open(before.clone())
     if kind in ("zarr", "store", "lazy_store"):
         with pytest.raises(RuntimeError, match="'a'.*update"):
@@ -265,6 +265,16 @@ def test_levels_that_are_swapped_by_assignment_lose_nothing(make_open, request, 
         td["a"], td["b"] = td["b"], td[other]
         assert td["b", "x"].item() == 1
     assert td["a", "x"].item() == 2
+
+
+@pytest.mark.parametrize("make_open", ["zarr", "store", "lazy_store"], indirect=True)
+def test_a_swap_of_levels_from_a_listing_is_refused_too(make_open):
+    before = TensorDict(a={"x": [1.0]}, b={"x": [2.0]}, batch_size=[1])
+    td = make_open(before.clone())
+    a, b = td.values()
+    with pytest.raises(RuntimeError, match="'a'.*update"):
+        td["a"], td["b"] = b, a
+    assert_holds(td, before)
 
 
 def test_a_level_can_be_replaced_by_its_own_rows(make_open):

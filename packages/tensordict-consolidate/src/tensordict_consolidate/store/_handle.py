@@ -206,6 +206,12 @@ class StoreHandle(TensorDictBase):
             return Stub(kind, entry.shape, entry.dtype, device)
         return Stub(Tensor, parent.batch_size, None, device)
 
+    def _hand_out(self, path: Path, branch: Branch) -> Any:
+        """Return a handle that the caller may keep, and that ``_put`` then looks out for."""
+        handle = self._over(self._session, path, branch)
+        self._session.handed_out[id(handle)] = handle
+        return handle._as_class(branch.typed)
+
     def _as_class(self, name: str | None) -> Any:
         # With the class itself, no keys have to be fetched to choose among several.
         return self if name is None else restore_class(self, find_class(name) or name)
@@ -227,9 +233,7 @@ class StoreHandle(TensorDictBase):
             if found is None or not isinstance(parent, Branch):
                 return None
             if isinstance(found, Branch):
-                handle = self._over(session, full, found)
-                session.handed_out[id(handle)] = handle
-                return handle._as_class(found.typed)
+                return self._hand_out(full, found)
             reading = Reading(session, whole(parent.batch_size))
             return reading.leaves(parent, full[-1:], None)[full[-1]]
 
@@ -241,7 +245,12 @@ class StoreHandle(TensorDictBase):
             keys = [key for key, entry in branch.entries.items() if isinstance(entry, Leaf)]
             reading = Reading(self._session, whole(branch.batch_size))
             read = reading.leaves(branch, keys, catalog)
-            return {k: read[k] if k in read else self._stand_in(branch, k) for k in branch.entries}
+            return {
+                key: self._hand_out((*self._path, key), item)
+                if isinstance(item, Branch)
+                else read[key]
+                for key, item in branch.entries.items()
+            }
 
         return self._session.read(entries)
 
