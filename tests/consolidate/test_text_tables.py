@@ -349,6 +349,8 @@ def test_added_rows_follow_the_header_or_are_refused(tmp_path, suffix):
 def test_addresses_are_not_thousands(sep):
     td = read(f"host{sep}load\n192.168.100.200{sep}1\n172.116.254.101{sep}2\n")
     assert columns(td) == repr({"host": ["192.168.100.200", "172.116.254.101"], "load": [1, 2]})
+    late = read("host;n\n" + ";1\n" * 70 + "192.168.100.200;2\n", nulls="keep")
+    assert late["host"][-1] == "192.168.100.200"
     assert read("sum;n\n1.168.100.200;1\n1.999.100.200;2\n")["sum"][1] == 1_999_100_200
 
 

@@ -236,7 +236,7 @@ class _Column:
         else:
             self._present = _present(text)
             self.marks = [m for m in decimal or _NUMBERS if _all(self._present, _NUMBERS[m])]
-            if self.marks == [","] and len(first) and _all(self._present, _ADDRESS):
+            if self.marks == [","] and pc.all(matches(self._present, _ADDRESS)).as_py():
                 self._is_text, self.marks = True, []
 
     def values(self, sep: str, settled: set[str]) -> Any:
