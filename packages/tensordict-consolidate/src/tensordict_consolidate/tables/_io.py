@@ -85,7 +85,7 @@ def read_text(path: Any, encoding: str | None = None, compression: str | None = 
 def first_line(path: Any, encoding: str = "utf-8", compression: str | None = "infer") -> str:
     """Return the first line of a local text file, without inflating the rest."""
     if (codec := _codec(path, compression)) == "zip":
-        return read_text(path, encoding, codec).partition("\n")[0]
+        return ""  # Only an append asks, and a zip refuses it.
     with reading(path) as file:
         if codec == "xz":
             file = lzma.open(file)  # noqa: SIM115

@@ -155,9 +155,9 @@ class IndexView(TensorDictBase):
         return rows
 
     def _view_of(self, entry: Any) -> Any:
+        """Return the same window on a nested level, with the names that this one was given."""
         if entry._is_tensorclass:
             return entry._wrap(self._view_of(entry._source))
-        """Return the same window on a nested level, with the names that this one was given."""
         view = IndexView(entry, self._rows)
         if self._names is not None or view._names is not None:
             view._names = view._names_under(self._names, len(self._batch_size))
