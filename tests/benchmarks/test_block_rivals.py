@@ -2,20 +2,26 @@
 
 ``hatch run bench tests/benchmarks/test_block_rivals.py -s`` prints our CPU time over the rival's,
 and the growth of resident memory on each side, mapped pages included. It needs Linux and 4 GiB.
+A job named ``floor_*`` makes only the calls that our format cannot do without, and checks nothing
+but checksums.
 """
 
 import itertools
+import mmap
 import pickle
 import statistics
 import sys
 import time
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from tensordict import NonTensorStack, TensorDict, from_consolidated
+from tensordict_consolidate.common.dtypes import ALIGNMENT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -153,8 +159,12 @@ def write_rows(scale, folder):
     return lambda: block.__setitem__(next(rows), new), rival
 
 
+def texts(scale):
+    return [f"task {n}: " + "open the drawer " * (1 + n % 7) for n in range(200_000 * scale)]
+
+
 def prompts(scale, folder):
-    words = [f"task {n}: " + "open the drawer " * (1 + n % 7) for n in range(200_000 * scale)]
+    words = texts(scale)
     ids = torch.arange(len(words))
     td = TensorDict(ids=ids, text=NonTensorStack(*words), batch_size=[len(words)])
 
@@ -213,6 +223,69 @@ def load_checked(scale, folder):
         lambda: [leaf.sum() for leaf in from_consolidated(folder / "ours", verify=True).values()],
         lambda: [leaf.sum() for leaf in safetensors.torch.load_file(folder / "theirs").values()],
     )
+
+
+def mapping(path):
+    with open(path, "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE))
+
+
+@job
+def floor_message_read_one(scale, folder):
+    message, rows = transition(32 * scale).to_bytes(), 32 * scale
+
+    def run():
+        crc32(message)
+        block = torch.frombuffer(bytearray(message), dtype=torch.float32, count=52 * rows)
+        return block.data.as_strided_((rows, 1), (1, 1), 50 * rows)
+
+    return run, message_read_one(scale, folder)[1]
+
+
+@job
+def floor_save_strings(scale, folder):
+    _, rival = prompts(scale, folder)
+    words, ids = texts(scale), np.arange(200_000 * scale)
+
+    def run():
+        ends = np.fromiter(map(len, words), np.int64, len(words)).cumsum()
+        with open(folder / "ours", "wb") as file:
+            file.write(ids)
+            for start in range(0, len(words), 4096):
+                file.write(text := "".join(words[start : start + 4096]).encode())
+                crc32(text)
+            file.write(ends)
+
+    return each_to_a_new_file((run, rival), folder)
+
+
+@job
+def floor_sample_strings(scale, folder):
+    _, rival = sample_strings(scale, folder)
+    count, rows, size = 200_000 * scale, draws(200_000 * scale), sum(map(len, texts(scale)))
+
+    def run():
+        data, picks = mapping(folder / "ours"), next(rows).numpy()
+        ids, text = np.frombuffer(data, np.int64, count), data[8 * count :]
+        offsets = np.frombuffer(text, np.int64, count + 1, size + -size % ALIGNMENT)
+        spans = zip(offsets[picks].tolist(), offsets[picks + 1].tolist())
+        return torch.from_numpy(ids[picks]), [str(text[a:b], "utf-8") for a, b in spans]
+
+    assert all(row.startswith("task") for row in run()[1])
+    return run, rival
+
+
+@job
+def floor_load_checked(scale, folder):
+    _, rival = load_checked(scale, folder)
+
+    def run():
+        data = mapping(folder / "ours")
+        crc32(data)
+        block = torch.frombuffer(data, dtype=torch.float32, count=32 * scale << 20)
+        return [leaf.sum() for leaf in block.split(1 << 20)]
+
+    return run, rival
 
 
 def cpu_seconds(run, calls):

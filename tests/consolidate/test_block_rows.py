@@ -1,5 +1,7 @@
 """Scattered rows of a large block are read and written as those of any tensordict."""
 
+import tracemalloc
+
 import pytest
 import torch
 
@@ -72,6 +74,19 @@ def test_rows_are_written_as_into_a_plain_tensordict(source, change):
         ]
         found.append(([outcome(write) for write in writes], plain(td)))
     assert found[0] == found[1]
+
+
+def test_a_sample_of_leaves_with_padding_copies_only_its_rows():
+    count = 100_001
+    td = TensorDict(a=grid(count, 3), b=grid(count, 3, start=7), batch_size=[count]).consolidate()
+    index = torch.tensor([5, 0, count - 1])
+    td[index]
+    tracemalloc.start()
+    rows = td[index]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < count
+    assert rows["b"].equal(td["b"][index])
 
 
 def test_the_quick_way_is_taken_and_tells_autograd(monkeypatch):

@@ -277,6 +277,44 @@ def test_a_swap_of_levels_from_a_listing_is_refused_too(make_open):
     assert_holds(td, before)
 
 
+@pytest.mark.parametrize("make_open", ["zarr", "store", "lazy_store"], indirect=True)
+@pytest.mark.parametrize(
+    "new", [lambda: TensorDict(x=[3.0], batch_size=[1]), lambda: torch.ones(1)]
+)
+def test_a_handle_on_a_replaced_level_is_not_stored(make_open, new):
+    td = make_open(TensorDict(a={"x": [1.0]}, b={"x": [2.0]}, batch_size=[1]))
+    with pytest.raises((RuntimeError, KeyError), match="replaced"):
+        td["a"], td["b"] = new(), td["a"]
+    assert td["b", "x"].item() == 2
+    td["b"] = td["a"]
+    assert (td["b"] == new()).all()
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "view", [lambda td: td[0], lambda td: td.unbind()[1], lambda td: td[1][None], lambda td: td[:2]]
+)
+@pytest.mark.parametrize(
+    "write", [lambda td: td.zero_(), lambda td: td.update_(td * 2), lambda td: td.mul_(2)]
+)
+def test_no_view_of_a_stepped_slice_of_nested_rows_takes_half_a_write(layout, mode, view, write):
+    with mode():
+        rows = torch.nested.nested_tensor([torch.ones(n) for n in (1, 2, 3, 4)], layout=layout)
+        td = TensorDict(dense=torch.ones(4), rows=rows, batch_size=[4])
+        with pytest.raises(RuntimeError, match="no view of these rows"):
+            write(view(td[::2]))
+        assert td["dense"].tolist() == [1] * 4
+        write(view(td[::2]).clone())
+
+
+def test_a_view_inside_vmap_over_a_lazy_stack_takes_no_write():
+    stack = lazy_stack([TensorDict(x=torch.ones(2), batch_size=[2]) for _ in range(3)])
+    with pytest.raises(RuntimeError, match="copy of the members"):
+        torch.vmap(lambda row: row[0].zero_())(stack)
+    assert torch.vmap(lambda row: row)(stack).zero_()["x"].sum() == 0
+
+
 def test_a_level_can_be_replaced_by_its_own_rows(make_open):
     td = make_open(TensorDict(a={"x": [1.0, 2.0]}, batch_size=[2]))
     td["a"] = td["a"][[1, 0]]

@@ -170,6 +170,13 @@ def transform_depth() -> int:
     )
 
 
+def without_transforms(tensor: Tensor) -> Tensor:
+    """Return the tensor that holds the data of one that transforms have wrapped."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def mapped_dim(tensor: Tensor, level: int) -> int | None:
     """Return the dimension of ``tensor`` that the vmap at ``level`` runs over, if any."""
     return unwrap_batched(tensor, level)[1]  # type: ignore[no-any-return]

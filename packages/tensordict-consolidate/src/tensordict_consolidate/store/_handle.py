@@ -12,7 +12,7 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.dtypes import CPU
 from tensordict_consolidate.common.errors import TruncatedError, show_key
-from tensordict_consolidate.common.handles import refuse_held
+from tensordict_consolidate.common.handles import handle_of, refuse_held, refuse_outdated
 from tensordict_consolidate.store._reading import Reading
 from tensordict_consolidate.store._records import Branch, Leaf, ObjectLeaf, Path, TensorLeaf
 from tensordict_consolidate.store._session import Session
@@ -60,6 +60,8 @@ class StoreHandle(TensorDictBase):
     _path: Path = ()
     # What a handle still says of itself once its container is deleted.
     _last_seen: Branch
+    # Set when this thread puts something else in the place of its container.
+    _is_outdated = False
 
     @classmethod
     def _over(cls, session: Session, path: Path, branch: Branch) -> Self:
@@ -291,12 +293,21 @@ class StoreHandle(TensorDictBase):
         session, path = self._session, (*self._path, key)
 
         def put(transaction: Transaction) -> None:
-            if getattr(value, "_remote", False) and isinstance(session.known.find(path), Branch):
-                held = [h for h in session.handed_out.values() if h._path[: len(path)] == path]
-                refuse_held(path, held, value)
+            if getattr(value, "_remote", False):
+                refuse_outdated(path, value)
+                if isinstance(session.known.find(path), Branch):
+                    refuse_held(path, self._held_at(path), value)
             put_entry(transaction, path, value)
 
         session.write(put)
+        source = handle_of(value) if getattr(value, "_remote", False) else None
+        held = self._held_at(path)
+        if not any(handle is source and handle._path == path for handle in held):
+            for handle in held:
+                handle._is_outdated = handle is not source  # A retry reads the source again.
+
+    def _held_at(self, path: Path) -> list[Any]:
+        return [h for h in self._session.handed_out.values() if h._path[: len(path)] == path]
 
     def _put_at(self, key: str, index: Index, value: Entry) -> None:
         path = (*self._path, key)

@@ -245,7 +245,9 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
                 return False
             if read is not written and (file := file_of(read)) and file == file_of(written):
                 return False
-        if target.is_inference() or any_replaced(written, (target,)) or id(target) in stand_ins:
+        if target.is_inference() or any_replaced(written, (target,)):
+            return False
+        if stand_ins and any_stand_in((target,)):
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 
 from tensordict_core._node.overlap import has_addresses, overlaps_itself
 from tensordict_core._node.protocol import ORDINARY
-from tensordict_core._stand_ins import any_stand_in, stand_ins
+from tensordict_core._stand_ins import any_stand_in, stand_ins, why_refused
 from tensordict_core._torch_private import forbids_recorded_writes, is_compiling
 
 
@@ -45,8 +45,8 @@ def check_writable(leaf: Tensor, needs_grad: bool, whole: bool = True) -> None:
         needs_grad: Whether what is written requires gradients.
         whole: Whether all of its elements are written by one kernel.
     """
-    if not is_compiling() and id(leaf) in stand_ins:
-        raise WriteError(stand_ins[id(leaf)][1])
+    if not is_compiling() and stand_ins and (reason := why_refused(leaf)):
+        raise WriteError(reason)
     if not has_addresses():
         return
     if leaf.is_inference() and not torch.is_inference_mode_enabled():

@@ -34,7 +34,7 @@ from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import check_broadcasts, check_writable, take_any_write
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
-from tensordict_core._stand_ins import stand_ins
+from tensordict_core._stand_ins import accept_writes
 from tensordict_core._torch_private import foreach, in_transform, is_compiling
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_core._values import without_rounding
@@ -122,8 +122,7 @@ def _compute_in_place(
     copies: list[tuple[Any, Any]] = []
     node._collect(leaves, copies)
     for _, snapshot in () if is_compiling() else copies:
-        for leaf in snapshot._leaves():
-            stand_ins.pop(id(leaf), None)  # It is written back below.
+        accept_writes(snapshot._leaves())  # They are written back below.
     # torch would run over the whole buffer of such a leaf, with the rows that it does not show.
     with_holes = {at: leaf for at, leaf in enumerate(leaves) if has_holes(leaf)}
     for at, leaf in with_holes.items():
