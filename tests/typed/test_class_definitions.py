@@ -239,7 +239,7 @@ def test_reserved_and_free_names():
     with pytest.raises(AttributeError, match="reserved"):
 
         class Clashing(TensorClass["shadow"]):
-            _source: Tensor
+            _tensordict: Tensor
 
 
 @pytest.mark.parametrize(

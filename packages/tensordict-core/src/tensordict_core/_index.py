@@ -39,7 +39,7 @@ class Index(Move):
         source: The batch size that it was read against.
     """
 
-    __slots__ = ("_has_no_negative", "_is_checked", "advanced", "items", "source")
+    __slots__ = ("_has_no_negative", "_is_checked", "_is_mask", "advanced", "items", "source")
 
     def __init__(
         self,
@@ -62,7 +62,12 @@ class Index(Move):
         self.items = items
         self.source = source
         self.advanced = advanced
-        self._is_checked = self._has_no_negative = False
+        self._is_checked = self._has_no_negative = self._is_mask = False
+
+    def of_mask(self) -> Index:
+        """Note that the positions came from one mask: they are in range, and none comes twice."""
+        self._is_checked = self._has_no_negative = self._is_mask = True
+        return self
 
     def over(self, batch_size: Size) -> Index:
         """Return the same index, read against the longer batch size of a nested container."""
@@ -154,7 +159,9 @@ class Index(Move):
 
         Threads write such a row in any order, and so could leave leaves from different values.
         """
-        if is_compiling() or not all(can_be_read(i) for i in self.items if isinstance(i, Tensor)):
+        if self._is_mask or is_compiling():
+            return None
+        if not all(can_be_read(i) for i in self.items if isinstance(i, Tensor)):
             return None
         first = self.items[0]
         if len(self.items) == 1 and isinstance(first, Tensor) and first.numel():
@@ -258,9 +265,7 @@ def parse_index(index: Any, batch_size: Size) -> Index:
     size += batch_size[dim:]
     dims += range(dim, len(batch_size))
     parsed = Index(items, batch_size, Size(size), dims, changed, bool(shapes))
-    # The positions of a mask are in range.
-    parsed._is_checked = kind is Tensor and index.dtype is torch.bool
-    return parsed
+    return parsed.of_mask() if kind is Tensor and index.dtype is torch.bool else parsed
 
 
 def _first_dim_only(item: Any, source: Size) -> Index | None:
@@ -279,7 +284,7 @@ def _first_dim_only(item: Any, source: Size) -> Index | None:
         )
     if item.ndim != 1:
         return None
-    if item.dtype is torch.bool and item.shape[0] == length:
+    if is_mask := item.dtype is torch.bool and item.shape[0] == length:
         item = item.nonzero().view(-1)
     elif item.dtype is not torch.long:
         return None
@@ -287,7 +292,7 @@ def _first_dim_only(item: Any, source: Size) -> Index | None:
     if item.is_cpu and not is_compiling():
         # Several times quicker than indexing. It raises for negative rows, and on other devices.
         index.quick = lambda leaf: torch.index_select(leaf, 0, item)
-    return index
+    return index.of_mask() if is_mask else index
 
 
 def advanced_span(items: Sequence[Any]) -> tuple[int, int]:
@@ -350,23 +355,32 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
     """Return the items of an index, with no ellipsis, mask or sequence left among them."""
     if not isinstance(index, tuple) and not _is_list_read_as_tuple(index):
         index = (index,)
-    given: list[tuple[Any, int]] = []
-    spare = len(batch_size)
+    items: list[Any] = []
+    spare, is_plain = len(batch_size), True
     for item in index:
-        if type(item) is int:
-            given.append((item, 1))
+        if type(item) is int or type(item) is slice:
+            items.append(_slice(item) if type(item) is slice else item)
+            spare -= 1
         else:
-            item = _slice(item) if type(item) is slice else _item(item)
-            given.append((item, _dims_taken(item)))
-        spare -= given[-1][1]
+            items.append(item := _item(item))
+            spare, is_plain = spare - _dims_taken(item), False
     if spare < 0:
         why = "" if batch_size else ": indexing a tensordict with td.batch_dims==0 is not permitted"
         raise DimensionError(
             f"too many indices for a tensordict with batch size {list(batch_size)}{why}"
         )
+    items = items if is_plain else _without_masks(items, batch_size, spare)
+    while len(items) > 1 and items[-1] is EVERYTHING:
+        items.pop()
+    return tuple(items)
+
+
+def _without_masks(given: list[Any], batch_size: Size, spare: int) -> list[Any]:
+    """Return the items with positions for each mask, and ``spare`` slices for the ellipsis."""
     items: list[Any] = []
     dim, has_ellipsis = 0, False
-    for item, taken in given:
+    for item in given:
+        taken = 1 if type(item) is int else _dims_taken(item)
         if item is Ellipsis:
             if has_ellipsis:
                 raise DimensionError("An index can only have one ellipsis at most.")
@@ -382,9 +396,7 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
         else:
             items.append(item)
         dim += taken
-    while items and items[-1] is EVERYTHING and len(items) > 1:
-        items.pop()
-    return tuple(items)
+    return items
 
 
 def _is_list_read_as_tuple(index: Any) -> bool:

@@ -175,7 +175,7 @@ def _from_array(array: np.ndarray[Any, Any]) -> Tensor | None:
         return torch.as_tensor(array)
     if array.dtype.kind not in _NUMERIC_KINDS:
         return None
-    odd_strides = any(step < 0 or step % array.itemsize for step in array.strides)
+    odd_strides = any([step < 0 or step % array.itemsize for step in array.strides])
     if odd_strides or not array.dtype.isnative or not array.flags.writeable:
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)

@@ -166,7 +166,7 @@ _OPERATIONS = """
     _is_shared_object _joined _lock _locked_like _missing _model_of _move_entry _of _on_exit _origin
     _own_cells _parent _plan _plan_tensor _release _rename_dims _renames_keys _require
     _reshape_batch _rows _run _run_job _set_batch_size _set_names _set_path _settle _share_objects
-    _source _stack _stack_lazily _stacked _take _take_over _takes_twins _unpickle_block _update
+    _stack _stack_lazily _stacked _take _take_over _takes_twins _tensordict _unpickle_block _update
     _wrap _write _write_rows _written
 """
 # The private members of containers that a sibling may call or override.

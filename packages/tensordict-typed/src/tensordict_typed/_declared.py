@@ -49,7 +49,7 @@ def _field_property(name: str, unwraps: bool) -> property:
         self._set_field(name, value)
 
     def delete(self: Declared) -> None:
-        self._source.exclude(name, inplace=True)
+        self._tensordict.exclude(name, inplace=True)
 
     read = read_plain_value if unwraps else read_entry
     return property(read, write, delete, f"The field ``{name}``.")
@@ -62,18 +62,8 @@ def _is_field_property(attribute: Any) -> bool:
 
 def _of_source(name: str) -> Any:
     """Return a property that stands for a member of the wrapped container."""
-
-    def read(self: Declared) -> Any:
-        return getattr(self._tensordict, name)
-
-    def write(self: Declared, value: Any) -> None:
-        setattr(self._tensordict, name, value)
-
-    return property(
-        read,
-        write if name.startswith("_") else None,
-        doc=f"``{name}`` of the wrapped container, if it has that member.",
-    )
+    doc = f"``{name}`` of the wrapped container, if it has that member."
+    return property(lambda self: getattr(self._tensordict, name), doc=doc)
 
 
 class Declared(Wrapper):
@@ -90,8 +80,6 @@ class Declared(Wrapper):
     _finishes_results: ClassVar[bool] = False
     # The instance's own copies of the defaults that it has shown without storing them.
     _own_defaults: Mapping[str, Any] = {}
-    # The source. TorchRL reads and replaces it in the instance dictionary under this name.
-    _tensordict: Any
 
     # A ``__getattr__`` would forward these too, but it slows down every attribute of the class.
     stack_dim = _of_source("stack_dim")
@@ -102,23 +90,6 @@ class Declared(Wrapper):
     insert = _of_source("insert")
     get_nestedtensor = _of_source("get_nestedtensor")
     close = _of_source("close")
-
-    # As in ``Wrapper``, but with one call in place of two: every operation reads these.
-    _data = _of_source("_data")
-    _batch_size = _of_source("_batch_size")
-    _device = _of_source("_device")
-    _names = _of_source("_names")
-    _locked = _of_source("_locked")
-    _remote = _of_source("_remote")
-    _stack_dim = _of_source("_stack_dim")
-
-    @property
-    def _source(self) -> Any:
-        return self._tensordict
-
-    @_source.setter
-    def _source(self, source: Any) -> None:
-        object.__setattr__(self, "_tensordict", source)
 
     @classmethod
     def _declare(cls, schema: Schema, may_hide: Collection[str] = ()) -> None:

@@ -236,7 +236,7 @@ def from_dataclass(
             value = from_dataclass(value, batch_size=batch_size, nocast=cls._schema.options.nocast)
         result._set_field(spec.name, value)
     if automatic:
-        result._source.auto_batch_size_(batch_dims)
+        result._tensordict.auto_batch_size_(batch_dims)
     # The dataclass has run its own __post_init__ on these values already.
     if dest_cls is not None:
         result._run_post_init()

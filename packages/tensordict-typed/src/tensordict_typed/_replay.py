@@ -64,13 +64,13 @@ class _FreshReads(Wrapper):
     _data = None
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._tensordict = source
 
     def _wrap(self, source: Any) -> Any:
         return source
 
     def _get(self, key: str) -> Any:
-        entry = self._source._get(key)
+        entry = self._tensordict._get(key)
         return entry.clone() if isinstance(entry, Tensor) else entry
 
 

@@ -112,7 +112,7 @@ class FieldStorage(Declared):
         for name, value in given.items():
             if name in self._keys():
                 raise KeyError(f"{name} is present in both tensor and non-tensor dicts.")
-            node._source.set_non_tensor(name, value)
+            node._tensordict.set_non_tensor(name, value)
         return node._locked_like(self) if given else node
 
     def _run_post_init(self, extras: Sequence[Any] | None = None) -> None:

@@ -151,7 +151,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
             raise TypeError(f"{title} takes a tensordict, not {type(td).__name__}.")
         if check and (missing := cls._schema.missing(td._keys())):
             raise TypeError(_missing_text(title, missing))
-        return cls._around(td._source if type(td) is cls else td)
+        return cls._around(td._tensordict if type(td) is cls else td)
 
     @classmethod
     def from_dict(
@@ -200,7 +200,7 @@ class TypedTensorDict(Declared, TensorDictBase, metaclass=KeywordFields):
     def _constructed(cls, dense: Any) -> Any:
         if isinstance(dense, cls):
             return dense
-        return cls._around(dense._source if isinstance(dense, Declared) else dense)
+        return cls._around(dense._tensordict if isinstance(dense, Declared) else dense)
 
     @classmethod
     def _from_tensordict(cls, tensordict: Any) -> Self:

@@ -56,14 +56,14 @@ class Rows:
         self._length = self._frames[self.layout.root.frame].batch_size[0]
         self._starts = self._length * np.arange(max(map(len, self.arrays), default=0))[:, None]
 
-    def _positions(self, index: Tensor) -> Any:
+    def _in_range(self, index: Tensor) -> Any:
         """Return the index as an array, unless a position is negative or out of range."""
         positions = index.numpy()
         return positions if _largest(positions.view(np.uint64)) < self._length else None
 
     def take(self, index: Tensor) -> Any:
         """Return the rows at some positions, or ``None`` to leave them to the general path."""
-        if (positions := self._positions(index)) is None:
+        if (positions := self._in_range(index)) is None:
             return None
         leaves: list[Tensor] = []
         for array in self.arrays:
@@ -82,7 +82,7 @@ class Rows:
 
     def put(self, index: Tensor, source: Any) -> bool:
         """Write rows, if they fit as they are. Of two for one position, the later stays."""
-        positions = self._positions(index)
+        positions = self._in_range(index)
         values: list[Any] = [None] * self.layout.count
         if positions is None or not self._pair(self.layout.root, source, len(positions), values):
             return False

@@ -73,15 +73,18 @@ _VIEWS = """
 def _keeping_class(name: str) -> Any:
     """Return the tensor method ``name``, whose results keep the class if they are views."""
     method = getattr(Tensor, name)
+    may_copy = name in ("flatten", "reshape")
 
     def run(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
+        result = method(self, *args, **kwargs) if kwargs else method(self, *args)
         if is_compiling() or in_transform():
             return result
-        storage = self.untyped_storage()
-        for part in (result,) if isinstance(result, Tensor) else result:
-            if type(part) is Tensor and part.untyped_storage() is storage:
-                part.__class__ = type(self)
+        if type(result) is not Tensor:
+            for part in () if isinstance(result, Tensor) else result:
+                if type(part) is Tensor:
+                    part.__class__ = type(self)
+        elif not may_copy or result.untyped_storage() is self.untyped_storage():
+            result.__class__ = type(self)
         return result
 
     run.__name__ = name

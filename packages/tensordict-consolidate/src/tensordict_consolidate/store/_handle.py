@@ -302,7 +302,7 @@ class StoreHandle(TensorDictBase):
         session.write(put)
         source = handle_of(value) if getattr(value, "_remote", False) else None
         held = self._held_at(path)
-        if not any(handle is source and handle._path == path for handle in held):
+        if not any(handle._path == path and handle is source for handle in held):
             for handle in held:
                 handle._is_outdated = handle is not source  # A retry reads the source again.
 

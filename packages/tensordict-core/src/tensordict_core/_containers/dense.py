@@ -21,6 +21,7 @@ from tensordict_core._errors import batch_error
 from tensordict_core._interop.pytree import register_pytree
 from tensordict_core._modules.parallel import rebuilds_for_torch, took_tensors
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import row_count
@@ -104,7 +105,7 @@ class TensorDict(DenseTree):
         for key, value in source.items():
             if type(key) is not str:
                 return None
-            if type(value) is Tensor:
+            if type(value) is Tensor or type(value) in ORDINARY:
                 if rows:
                     if row_count(value) != rows:
                         return None

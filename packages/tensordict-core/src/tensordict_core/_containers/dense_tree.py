@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tensordict_core._containers.dense_merge import DenseMerge
 from tensordict_core._node.kernels import is_branch
+from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.listing import IsLeaf
 from tensordict_core._registry import containers
 from tensordict_keys import KeyPath, KeyPattern, NestedKey
@@ -64,13 +65,15 @@ class DenseTree(DenseMerge):
                     value if type(value) is Tensor or not is_branch(value) else value._copy()
                 )
                 continue
+            if type(key) is str and not strict:
+                continue
             if type(key) is tuple and len(key) == 2:
                 outer: Any = key[0]
                 name: Any = key[1]
                 child = data.get(outer) if type(outer) is type(name) is str else None
                 if (
                     type(child) is type(self)
-                    and type(leaf := child._data.get(name)) is Tensor
+                    and type(leaf := child._data.get(name)) in ORDINARY
                     and outer not in entries
                 ):
                     entries[outer] = child._like(
@@ -83,17 +86,23 @@ class DenseTree(DenseMerge):
     def exclude(self, *keys: NestedKey | KeyPattern, inplace: bool = False) -> Self:
         if inplace:
             return super().exclude(*keys, inplace=inplace)
-        result = self._copy()
+        data = self._data.copy()
         for key in keys:
             if type(key) is str:
-                result._data.pop(key, None)
+                data.pop(key, None)
+        for name, value in data.items():
+            if type(value) is not Tensor and (type(value) is type(self) or is_branch(value)):
+                data[name] = value._copy()
+        result = self._rebuild(data, self._device)
+        for key in keys:
+            if type(key) is str:
                 continue
             if type(key) is tuple and len(key) == 2:
                 outer: Any = key[0]
-                name: Any = key[1]
-                child = result._data.get(outer) if type(outer) is type(name) is str else None
+                inner: Any = key[1]
+                child = data.get(outer) if type(outer) is type(inner) is str else None
                 if type(child) is type(self):
-                    child._data.pop(name, None)
+                    child._data.pop(inner, None)
                     continue
             return super().exclude(*keys)
         if self._locked:

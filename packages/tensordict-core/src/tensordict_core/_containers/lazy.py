@@ -443,6 +443,8 @@ class LazyStackedTensorDict(StackBuilders):
             rows: Sequence[Entry] = value
         elif isinstance(value, UnbatchedTensor):
             rows = [value] * len(members)
+        elif type(value) is Tensor and not (torch.is_grad_enabled() or value.is_nested):
+            rows = value.unbind(dim)
         elif isinstance(value, Tensor):
             # Unlike the results of ``unbind``, these may be changed in place under autograd.
             before: Any = (EVERYTHING,) * dim

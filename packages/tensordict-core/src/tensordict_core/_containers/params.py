@@ -47,13 +47,13 @@ def _through_guard(method: Method) -> Method:
 
     @functools.wraps(method)
     def change(self: TensorDictParams, *args: Any, **kwargs: Any) -> Any:
-        if self._locked or not self._source._locked:
+        if self._locked or not self._tensordict._locked:
             return method(self, *args, **kwargs)
-        self._source._unlock()
+        self._tensordict._unlock()
         try:
             return method(self, *args, **kwargs)
         finally:
-            self._source._lock()
+            self._tensordict._lock()
 
     return cast(Method, change)
 
@@ -63,7 +63,7 @@ def _on_source(name: str) -> Any:
 
     @functools.wraps(getattr(TensorDict, name))
     def method(self: TensorDictParams, **kwargs: Any) -> Any:
-        return getattr(self._source, name)(**kwargs)
+        return getattr(self._tensordict, name)(**kwargs)
 
     return method
 
@@ -133,28 +133,28 @@ class TensorDictParams(TreeModule):
 
     @property
     def _locked(self) -> bool:
-        return bool(self._source._locked) and (self._locked_itself or not self._guards)
+        return bool(self._tensordict._locked) and (self._locked_itself or not self._guards)
 
     @_locked.setter
     def _locked(self, value: bool) -> None:
-        self._source._locked = value
+        self._tensordict._locked = value
 
     def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
-        self._source._lock(holder)
+        self._tensordict._lock(holder)
         self._locked_itself = True
 
     def _unlock(self) -> None:
-        self._source._unlock()
+        self._tensordict._unlock()
         self._guard_again()
 
     def _release(self, holder: weakref.ref[Any] | None) -> None:
-        self._source._release(holder)
+        self._tensordict._release(holder)
         self._guard_again()
 
     def _guard_again(self) -> None:
-        self._locked_itself = self._source._locked
+        self._locked_itself = self._tensordict._locked
         if self._guards:
-            self._source._lock()
+            self._tensordict._lock()
 
     # Writes
 
@@ -162,16 +162,16 @@ class TensorDictParams(TreeModule):
     def _set_path(self, path: Any, value: Any, inplace: bool, non_blocking: bool) -> None:
         if inplace and torch.is_grad_enabled():
             with torch.no_grad():
-                self._source._set_path(path, value, inplace, non_blocking)
+                self._tensordict._set_path(path, value, inplace, non_blocking)
         else:
-            self._source._set_path(path, value, inplace, non_blocking)
+            self._tensordict._set_path(path, value, inplace, non_blocking)
         self._register.settle(path)
 
     @_through_guard
     def _update(self, source: Any, options: Any, only: Any) -> None:
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not options.inplace):
-                self._source._update(source, options, only)
+                self._tensordict._update(source, options, only)
         finally:
             self._register.settle()
 
@@ -213,20 +213,20 @@ class TensorDictParams(TreeModule):
 
     def get(self, key: Any, default: Any = None, **ragged: Any) -> Any:
         """Act as :meth:`TensorDict.get`, with the hooks of :meth:`register_get_post_hook`."""
-        value = self._source.get(key, default, **ragged)
+        value = self._tensordict.get(key, default, **ragged)
         return value if value is default else self._hooked(value)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._hooked(self._source[index])
+        return self._hooked(self._tensordict[index])
 
     def items(self, *args: Any, **kwargs: Any) -> Any:
         """Act as :meth:`TensorDict.items`, with the hooks of :meth:`register_get_post_hook`."""
-        pairs = self._source.items(*args, **kwargs)
+        pairs = self._tensordict.items(*args, **kwargs)
         return ((key, self._hooked(value)) for key, value in pairs) if self._read_hooks else pairs
 
     def values(self, *args: Any, **kwargs: Any) -> Any:
         """Act as :meth:`TensorDict.values`, with the hooks of :meth:`register_get_post_hook`."""
-        values = self._source.values(*args, **kwargs)
+        values = self._tensordict.values(*args, **kwargs)
         return map(self._hooked, values) if self._read_hooks else values
 
     # Copies
@@ -240,15 +240,15 @@ class TensorDictParams(TreeModule):
     def copy(self) -> Self:
         """Return another module over the same parameters and buffers."""
         self._register.settle()
-        return self._over(self._source._copy())
+        return self._over(self._tensordict._copy())
 
     def replace(self, *args: Any, **kwargs: Any) -> Self:
         """Act as :meth:`TensorDict.replace`. The result is another module."""
-        return self._settled_over(self._source.replace(*args, **kwargs))
+        return self._settled_over(self._tensordict.replace(*args, **kwargs))
 
     def rename(self, *names: Any, **rename_map: str | None) -> Self:
         """Act as :meth:`TensorDict.rename`. The result is another module."""
-        return self._settled_over(self._source.rename(*names, **rename_map))
+        return self._settled_over(self._tensordict.rename(*names, **rename_map))
 
     def _settled_over(self, tree: Any) -> Self:
         result = self._over(tree)
@@ -272,8 +272,8 @@ class TensorDictParams(TreeModule):
         self._apply(
             lambda t: converted[id(t)].detach() if id(t) in converted else _cast(t, args, kwargs)
         )
-        self._source._set_device(result._device)
-        self._source._set_batch_size(result._batch_size)
+        self._tensordict._set_device(result._device)
+        self._tensordict._set_batch_size(result._batch_size)
         return self
 
     bfloat16 = _on_source("bfloat16")
@@ -284,18 +284,18 @@ class TensorDictParams(TreeModule):
     @property
     def data(self) -> Any:
         """A tensordict of the same tensors, outside of autograd. It can be assigned."""
-        return self._source.data
+        return self._tensordict.data
 
     @data.setter
     def data(self, value: Any) -> None:
-        self._source.data = value
+        self._tensordict.data = value
 
     def _recast(self, convert: Callable[[Any], Any]) -> Self:
         """Return a module of converted leaves, in which each has the role and ties that it had."""
         self._register.settle()
         with torch.no_grad():
-            tree = convert(self._source)
-        if tree is self._source:
+            tree = convert(self._tensordict)
+        if tree is self._tensordict:
             return self
         twins: dict[int, Tensor] = {}
         for old, new in zip(self._leaves(), tree._leaves(), strict=True):
@@ -326,12 +326,12 @@ class TensorDictParams(TreeModule):
         return self.copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = self._over(copy.deepcopy(self._source, memo))
+        twin = memo[id(self)] = self._over(copy.deepcopy(self._tensordict, memo))
         return twin._resume(copy.deepcopy(self._module_state(), memo))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         kind = name_of_class(type(self), protocol)
-        return rebuild_params, (kind, self._source, self._register.trains, self._module_state())
+        return rebuild_params, (kind, self._tensordict, self._register.trains, self._module_state())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Only the pickles of the PyPI release have a state.
@@ -340,7 +340,7 @@ class TensorDictParams(TreeModule):
 
     def _module_state(self) -> dict[str, Any]:
         """Return the attributes in which this module differs from a new one."""
-        fresh = self._over(self._source).__dict__
+        fresh = self._over(self._tensordict).__dict__
         state = {
             name: value
             for name, value in self.__dict__.items()
@@ -351,11 +351,13 @@ class TensorDictParams(TreeModule):
     def _resume(self, state: dict[str, Any]) -> Self:
         self.__dict__.update(state)
         if self._guards or self._locked_itself:
-            self._source._lock()
+            self._tensordict._lock()
         return self
 
 
-_NOT_STATE = frozenset(["_source", "_register", "_parameters", "_buffers", "_undo", "_open_blocks"])
+_NOT_STATE = frozenset(
+    ["_tensordict", "_register", "_parameters", "_buffers", "_undo", "_open_blocks"]
+)
 
 
 def _as_source(parameters: Any, entries: dict[str, Any]) -> Any:
@@ -366,7 +368,7 @@ def _as_source(parameters: Any, entries: dict[str, Any]) -> Any:
             f"parameters cannot be passed along with extra keyword arguments, got {list(entries)}."
         )
     if isinstance(parameters, TensorDictParams):
-        return parameters._source
+        return parameters._tensordict
     if is_branch(parameters):
         if parameters._remote:
             raise TypeError("Parameters have to be in memory. Call to_tensordict() first.")

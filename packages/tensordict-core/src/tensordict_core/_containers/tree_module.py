@@ -29,7 +29,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
 
     def _hold(self, register: Register) -> Self:
         nn.Module.__init__(self)
-        self.__dict__.update(_source=register.tree, _register=register)
+        self.__dict__.update(_tensordict=register.tree, _register=register)
         replace_module_tables(self, Table(register, True), Table(register, False))
         return self
 
@@ -42,7 +42,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
 
     def _submodule(self, key: str) -> Any:
         """Return a nested container as a module, for tools that follow dotted names."""
-        if not is_branch(self._source._describe(key)):
+        if not is_branch(self._tensordict._describe(key)):
             return None
         return object.__new__(containers.params)._hold(self._register.below(key))
 
@@ -50,7 +50,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         return id(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name[0] != "_" and "_source" in self.__dict__:
+        if name[0] != "_" and "_tensordict" in self.__dict__:
             module = self._submodule(name)
             if module is not None:
                 return module
@@ -70,7 +70,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
             nn.Module.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(params={self._source!r})"
+        return f"{type(self).__name__}(params={self._tensordict!r})"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # torch would replace each buffer, and whoever holds one would be left with the old values.
@@ -85,7 +85,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
             return done[id(leaf)]
 
         cast(Any, nn.Module._apply)(self, convert, recurse)
-        _note_move(self._source)
+        _note_move(self._tensordict)
         return self
 
     def state_dict(
@@ -96,7 +96,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         flatten: bool = True,
     ) -> Any:
         """Act as :meth:`TensorDict.state_dict`, without the buffers that are not persistent."""
-        tree, passing = self._source, self._non_persistent_buffers_set
+        tree, passing = self._tensordict, self._non_persistent_buffers_set
         tree = tree.exclude(*passing) if passing else tree
         state = tree.state_dict(destination, prefix, keep_vars, flatten)
         if prefix and hasattr(state, "_metadata") and (objects := _objects_of(tree)):
@@ -115,7 +115,9 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         """Act as :meth:`TensorDict.load_state_dict`. Buffers that are not persistent stay."""
         if passing := self._non_persistent_buffers_set:
             state: Any = copy.copy(state_dict)
-            state.update({name: self._source.get(name) for name in passing if name not in state})
+            state.update(
+                {name: self._tensordict.get(name) for name in passing if name not in state}
+            )
             state_dict = state
         return super().load_state_dict(state_dict, strict, assign, from_flatten)
 
@@ -137,7 +139,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         if _OBJECTS in local_metadata:
             objects: Any = OrderedDict()
             objects._metadata = local_metadata[_OBJECTS]
-            self._source.load_state_dict(objects, strict=False)
+            self._tensordict.load_state_dict(objects, strict=False)
         parameters, buffers = self._register.named(True), self._register.named(False)
         for key in unknown:
             name = key.removeprefix(prefix)

@@ -157,7 +157,7 @@ class IndexView(TensorDictBase):
     def _view_of(self, entry: Any) -> Any:
         """Return the same window on a nested level, with the names that this one was given."""
         if entry._is_tensorclass:
-            return entry._wrap(self._view_of(entry._source))
+            return entry._wrap(self._view_of(entry._tensordict))
         view = IndexView(entry, self._rows)
         if self._names is not None or view._names is not None:
             view._names = view._names_under(self._names, len(self._batch_size))

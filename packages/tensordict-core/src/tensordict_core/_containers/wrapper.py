@@ -26,21 +26,22 @@ def _forwarded(name: str) -> Any:
     """Return a property that reads and writes the attribute ``name`` of the source."""
 
     def read(self: Wrapper) -> Any:
-        return getattr(self._source, name)
+        return getattr(self._tensordict, name)
 
     def write(self: Wrapper, value: Any) -> None:
-        setattr(self._source, name, value)
+        setattr(self._tensordict, name, value)
 
     return property(read, write)
 
 
 class Wrapper(TensorCollection):
-    """Keeps its data in ``_source``, which may be any container, and forwards the protocol to it.
+    """Keeps its data in ``_tensordict``, any container, and forwards the protocol to it.
 
     A subclass writes ``_wrap``, and inherits every operation.
     """
 
-    _source: Any
+    # TorchRL reads and replaces it in the instance dictionary under this name.
+    _tensordict: Any
 
     _data = _forwarded("_data")
     _batch_size = _forwarded("_batch_size")
@@ -58,58 +59,58 @@ class Wrapper(TensorCollection):
         raise NotImplementedError
 
     def _unwrapped(self) -> Any:
-        return self._source._unwrapped()
+        return self._tensordict._unwrapped()
 
     def _keys(self) -> Collection[str]:
-        keys: Collection[str] = self._source._keys()
+        keys: Collection[str] = self._tensordict._keys()
         return keys
 
     def _get(self, key: str) -> Entry | None:
-        return self._source._get(key)
+        return self._tensordict._get(key)
 
     def _put(self, key: str, value: Entry) -> None:
-        self._source._put(key, value)
+        self._tensordict._put(key, value)
 
     def _drop(self, key: str) -> None:
-        self._source._drop(key)
+        self._tensordict._drop(key)
 
     def _entries(self) -> dict[str, Entry]:
-        entries: dict[str, Entry] = self._source._entries()
+        entries: dict[str, Entry] = self._tensordict._entries()
         return entries
 
     def _describe(self, key: str) -> Entry | Stub | None:
-        return self._source._describe(key)
+        return self._tensordict._describe(key)
 
     def _outline(self) -> dict[str, Entry | Stub]:
-        outline: dict[str, Entry | Stub] = self._source._outline()
+        outline: dict[str, Entry | Stub] = self._tensordict._outline()
         return outline
 
     def _skeleton(self) -> dict[str, Entry]:
-        skeleton: dict[str, Entry] = self._source._skeleton()
+        skeleton: dict[str, Entry] = self._tensordict._skeleton()
         return skeleton
 
     def _parts(self) -> Parts:
-        parts: Parts = self._source._parts()
+        parts: Parts = self._tensordict._parts()
         return parts
 
     def _get_at(self, key: str, index: Index) -> Entry:
-        return self._source._get_at(key, index)
+        return self._tensordict._get_at(key, index)
 
     def _check_at(self, key: str, index: Index, value: Entry) -> None:
-        self._source._check_at(key, index, value)
+        self._tensordict._check_at(key, index, value)
 
     def _put_at(self, key: str, index: Index, value: Entry) -> None:
-        self._source._put_at(key, index, value)
+        self._tensordict._put_at(key, index, value)
 
     def _put_zeros(self, key: str, shape: Size, dtype: torch.dtype, device: torch.device) -> None:
-        self._source._put_zeros(key, shape, dtype, device)
+        self._tensordict._put_zeros(key, shape, dtype, device)
 
     def _atomically(self, action: Callable[[], T]) -> T:
-        result: T = self._source._atomically(action)
+        result: T = self._tensordict._atomically(action)
         return result
 
     def _reads_are_copies(self) -> bool:
-        return bool(self._source._reads_are_copies())
+        return bool(self._tensordict._reads_are_copies())
 
     def _like(
         self,
@@ -118,63 +119,63 @@ class Wrapper(TensorCollection):
         device: torch.device | None,
         names: Names | None,
     ) -> Self:
-        return self._wrap(self._source._like(entries, batch_size, device, names))
+        return self._wrap(self._tensordict._like(entries, batch_size, device, names))
 
     def _rebuild(self, parts: Parts, device: torch.device | None) -> Self:
-        return self._wrap(self._source._rebuild(parts, device))
+        return self._wrap(self._tensordict._rebuild(parts, device))
 
     def _admit(self, key: str, value: Any, transfer: Transfer) -> Entry:
-        return self._source._admit(key, value, transfer)
+        return self._tensordict._admit(key, value, transfer)
 
     def _reshape_batch(self, size: Size) -> None:
-        self._source._reshape_batch(size)
+        self._tensordict._reshape_batch(size)
 
     def _rename_dims(self, names: Names | None) -> None:
-        self._source._rename_dims(names)
+        self._tensordict._rename_dims(names)
 
     def _lock(self, holder: weakref.ref[Any] | None = None) -> None:
-        self._source._lock(holder)
+        self._tensordict._lock(holder)
 
     def _unlock(self) -> None:
-        self._source._unlock()
+        self._tensordict._unlock()
 
     def _release(self, holder: weakref.ref[Any] | None) -> None:
-        self._source._release(holder)
+        self._tensordict._release(holder)
 
     def _is_held(self, apart_from: weakref.ref[Any] | None = None) -> bool:
-        return bool(self._source._is_held(apart_from))
+        return bool(self._tensordict._is_held(apart_from))
 
     # The kernels that a backend may have its own way of doing
 
     def _rebatch(self, move: Move) -> Self:
-        return self._wrap(self._source._rebatch(move))
+        return self._wrap(self._tensordict._rebatch(move))
 
     def _read(self, index: Index) -> Self:
-        return self._wrap(self._source._read(index))
+        return self._wrap(self._tensordict._read(index))
 
     def _index(self, index: Index) -> Self:
-        return self._wrap(self._source._index(index))
+        return self._wrap(self._tensordict._index(index))
 
     def _cut(self, dim: int, lengths: Sequence[int] | None) -> list[Self]:
-        return [self._wrap(piece) for piece in self._source._cut(dim, lengths)]
+        return [self._wrap(piece) for piece in self._tensordict._cut(dim, lengths)]
 
     def _write_plainly(self, index: Index, value: Any, non_blocking: bool) -> bool:
-        return bool(self._source._write_plainly(index, value, non_blocking))
+        return bool(self._tensordict._write_plainly(index, value, non_blocking))
 
     def _plan(self, index: Index, source: Any, plan: Plan) -> None:
         if self._stack_dim is None:
             super()._plan(index, source, plan)
         else:
-            self._source._plan(index, source, plan)
+            self._tensordict._plan(index, source, plan)
 
     def _plan_entry(self, key: str, index: Index, value: Any, plan: Plan, aligned: bool) -> None:
         if self._stack_dim is None:
             super()._plan_entry(key, index, value, plan, aligned)
         else:
-            self._source._plan_entry(key, index, value, plan, aligned)
+            self._tensordict._plan_entry(key, index, value, plan, aligned)
 
     def _resize(self, source: Any) -> None:
-        self._source._resize(source)
+        self._tensordict._resize(source)
 
     def _stack(self, items: list[Any], dim: int, lazily_if_needed: bool = False) -> Any:
         return self._join(items, lambda parts: parts[0]._stack(parts, dim, lazily_if_needed))
@@ -209,7 +210,7 @@ class Wrapper(TensorCollection):
         return self._wrap(sources[0]._stack_lazily(sources, dim, name, strict_shape))
 
     def _restack(self, members: list[Any], dim: int, name: str | None) -> Any:
-        return self._wrap(self._source._restack(members, dim, name))
+        return self._wrap(self._tensordict._restack(members, dim, name))
 
 
 def _object_keys(node: Any, keys: Iterable[str]) -> set[str]:
@@ -225,4 +226,4 @@ def _with_nones(node: Any, keys: set[str]) -> Any:
 
 
 def _sources(items: list[Any]) -> list[Any]:
-    return [item._source if isinstance(item, Wrapper) else item for item in items]
+    return [item._tensordict if isinstance(item, Wrapper) else item for item in items]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -85,6 +86,7 @@ def _object_label(leaf: Leaf) -> str:
     return class_of(entry).__name__
 
 
+@functools.cache
 def short_name(dtype: torch.dtype) -> str:
     """Return ``f32`` for ``torch.float32``, and so on."""
     name = str(dtype).removeprefix("torch.")

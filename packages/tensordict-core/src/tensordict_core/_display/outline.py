@@ -114,6 +114,8 @@ def _open_members(level: Level, room: float) -> None:
 
 
 def _stub_of(entry: Entry) -> Stub:
+    if type(entry) is Tensor:
+        return Stub(Tensor, leaf_shape(entry), entry.dtype, entry.device)
     if isinstance(entry, Stub):
         return entry
     if isinstance(entry, Tensor):

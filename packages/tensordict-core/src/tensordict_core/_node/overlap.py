@@ -32,22 +32,29 @@ def has_addresses() -> bool:
     return not (is_compiling() or in_transform())
 
 
-def are_separate(tensors: Sequence[Tensor]) -> bool:
+def are_separate(tensors: Sequence[Tensor], read: Sequence[Tensor] = ()) -> bool:
     """Tell quickly whether ordinary tensors have data, and share none. False may be a mistake.
+
+    Those that are only ``read`` may share theirs with each other.
 
     Raises:
         RuntimeError: If one has no storage, as a sparse tensor has not.
     """
     storages = set(map(_storage, tensors))
-    each_has_one = len(storages) == len(tensors)
+    count = len(tensors)
+    if read:
+        others = set(map(_storage, read))
+        storages, count = storages | others, count + len(others)
+    each_has_one = len(storages) == count
     # A storage that can be resized owns its memory. One that is lent can lie anywhere.
     if each_has_one and all(map(_is_resizable, storages)):
         return all(map(_address, storages))
-    files = [file for file in map(file_of, storages) if file]
+    files = list(filter(None, _file_of_each(storages)))
     if len(set(files)) != len(files):
         return False
     if each_has_one:
-        return len(files) == len(tensors) or _lie_apart(storages)
+        return len(files) == count or _lie_apart(storages)
+    tensors = [*tensors, *read]
     if not all(map(Tensor.is_contiguous, tensors)):
         return False
     return _follow_each_other(list(map(Tensor.data_ptr, tensors)), [t.nbytes for t in tensors])
@@ -58,8 +65,12 @@ def file_of(storage: UntypedStorage) -> object:
     return getattr(storage, "file_identity", None)
 
 
+def _file_of_each(storages: Iterable[UntypedStorage]) -> Iterable[object]:
+    return map(getattr, storages, itertools.repeat("file_identity"), itertools.repeat(None))
+
+
 def _files(storages: Iterable[UntypedStorage]) -> set[object]:
-    return set(map(file_of, storages))
+    return set(_file_of_each(storages))
 
 
 def _lie_apart(storages: set[UntypedStorage]) -> bool:

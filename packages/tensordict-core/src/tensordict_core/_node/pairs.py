@@ -12,21 +12,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
-from tensordict_core._index import EVERYTHING, Index
+from tensordict_core._index import EVERYTHING, Index, check_bounds
 from tensordict_core._node.overlap import are_apart, are_separate, file_of
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._node.writable import any_replaced, take_any_write
 from tensordict_core._stand_ins import any_stand_in, stand_ins
-from tensordict_core._torch_private import any_requires_grad, foreach, in_transform, is_compiling
+from tensordict_core._torch_private import (
+    any_requires_grad,
+    foreach,
+    in_transform,
+    is_compiling,
+    row_count,
+)
 
 NUMBERS = (bool, int, float, complex)
 _copy_each: Any = foreach("copy_")
+_INDEX_DTYPES = (torch.long, torch.bool)
 _clone_each = foreach("clone")
 # Not a subclass's own, which only dress the view up, or repeat the checks made here.
-_view, _copy, _fill = Tensor.__getitem__, Tensor.copy_, Tensor.fill_
+_view, _copy, _fill, _put = Tensor.__getitem__, Tensor.copy_, Tensor.fill_, Tensor.index_put_
 _same_size, _is_grad_enabled = Tensor.is_same_size, torch.is_grad_enabled
 
 
@@ -177,8 +184,8 @@ def copy_each(
     return True
 
 
-def fill_each(targets: list[Any], number: Any) -> bool:
-    """Act as ``copy_each`` with one number, for leaves of one dtype."""
+def fill_each(targets: list[Any], number: Any, index: Any = ...) -> bool:
+    """Act as ``copy_each`` with one number, for a view of leaves of one dtype."""
     if type(number) not in NUMBERS or is_dynamo_compiling():
         return False
     try:
@@ -187,9 +194,9 @@ def fill_each(targets: list[Any], number: Any) -> bool:
                 return False
         if any_requires_grad(targets) or not take_any_write(targets):
             return False
-        for leaf in targets:
-            _fill(leaf, number)  # If the number does not fit, the first leaf refuses it.
-    except (OverflowError, RuntimeError):
+        for leaf in targets:  # If the number does not fit, the first leaf refuses it.
+            _fill(leaf if index is ... else _view(leaf, index), number)
+    except (IndexError, OverflowError, RuntimeError):
         return False
     return True
 
@@ -234,7 +241,10 @@ def _can_scatter(targets: list[Tensor], values: list[Tensor], rows: Index, scala
 
 
 def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
-    """Copy into one tensor, or a view of it, which torch itself takes whole or not at all."""
+    """Copy into one tensor, which torch itself takes whole or not at all.
+
+    ``index`` gives a view, or is one tensor.
+    """
     if type(target) not in ORDINARY or type(value) not in ORDINARY or is_dynamo_compiling():
         return False
     try:
@@ -245,16 +255,31 @@ def copy_one(target: Any, index: Any, value: Any, non_blocking: bool) -> bool:
                 return False
             if read is not written and (file := file_of(read)) and file == file_of(written):
                 return False
-        if target.is_inference() or any_replaced(written, (target,)):
+        if type(written) is not UntypedStorage and any_replaced(written, (target,)):
             return False
-        if stand_ins and any_stand_in((target,)):
+        if target.is_inference() or (stand_ins and any_stand_in((target,))):
             return False
         if _is_grad_enabled() and any_requires_grad(target, value):
             return False
+        if type(index) is Tensor:
+            return _scatter_one(target, index, value)
         rows = target if index is ... else _view(target, index)
         if not _same_size(rows, value):
             return False
         _copy(rows, value, True) if non_blocking else _copy(rows, value)
     except (IndexError, RuntimeError):  # Inside a transform, a tensor has no storage.
         return False
+    return True
+
+
+def _scatter_one(target: Tensor, index: Tensor, value: Tensor) -> bool:
+    """Act as ``copy_one``. torch checks shapes and dtypes first, but positions only on its way."""
+    own = index.untyped_storage()
+    if not (index.is_cpu and target.is_cpu and value.is_cpu and own.resizable()):
+        return False
+    if own is target.untyped_storage() or index.dtype not in _INDEX_DTYPES or not index.ndim:
+        return False
+    if index.dtype is torch.long:
+        check_bounds(index, 0, row_count(target))
+    _put(target, (index,), value)
     return True

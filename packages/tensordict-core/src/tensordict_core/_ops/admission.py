@@ -19,7 +19,7 @@ from tensordict_core._ops.batch import Batch
 from tensordict_core._registry import containers
 from tensordict_core._transfer import BLOCKING, Transfer
 from tensordict_core._unbatched import UnbatchedTensor, for_batch
-from tensordict_core._values import as_entry, table_columns
+from tensordict_core._values import as_entry, as_tensor, is_numeric_array, table_columns
 
 
 class Admission(Batch):
@@ -38,7 +38,9 @@ class Admission(Batch):
         """
         if self._remote:
             transfer = BLOCKING  # The bytes are stored at once, before the caller could wait.
-        if not isinstance(value, (Tensor, Node)):
+        if is_numeric_array(value):
+            value = as_tensor(value)
+        elif not isinstance(value, (Tensor, Node)):
             if isinstance(value, Mapping):
                 return self._admit_mapping(key, value, transfer)
             if is_struct_array(value):

@@ -110,7 +110,7 @@ class Batch(Locking):
         """Return whether any entry had a say in the batch size."""
         shapes = []
         for value in self._outline().values():
-            if is_branch(value) and value._stack_dim is None:
+            if type(value) is not Tensor and is_branch(value) and value._stack_dim is None:
                 kept = keep_compliant and most is not None and len(value._batch_size) >= most
                 if not kept and not value._infer_batch_size(most, keep_compliant):
                     continue
@@ -163,6 +163,8 @@ class Batch(Locking):
         if names is not None:
             self._rename_dims(names_or_none((*names, *[None] * len(size))[: len(size)]))
         for key, value in list(self._outline().items()):
+            if type(value) is Tensor:
+                continue
             if isinstance(value, UnbatchedTensor):
                 self._put(key, for_batch(value, size))
             elif is_branch(value) and value._batch_size[: len(size)] != size:
@@ -344,6 +346,8 @@ class Batch(Locking):
 
 def rows_shape(entry: Any) -> Size | None:
     """Return the shape of an entry, or ``None`` if it fits any batch size."""
+    if type(entry) is Tensor and not entry.is_nested:
+        return entry.shape
     if isinstance(entry, Tensor):
         return None if isinstance(entry, UnbatchedTensor) else leaf_shape(entry)
     if isinstance(entry, Node):

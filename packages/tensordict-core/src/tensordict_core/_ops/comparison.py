@@ -48,18 +48,15 @@ class Comparison(Pointwise, Indexing, Selection):
     def _compared(self, test: Callable[[Any, Any], Any], other: Any) -> Self:
         if not isinstance(other, Node) and isinstance(other, Mapping):
             other = self._as_source(other, self._batch_size)
+        op = Kernel(test, takes_tensor_scalar=True)
         if test not in (operator.eq, operator.ne):
-            return self._computed(Kernel(test), other)
+            return self._computed(op, other)
         objects: list[Any] = []
-        result: Self
-        if (
-            isinstance(other, Node)
-            and pair_plain(self, other, [], [], objects, True)
-            and not objects
-        ):
-            result = compute(self, Kernel(test), (other,), {})
+        is_paired = isinstance(other, Node) and pair_plain(self, other, [], [], objects, True)
+        tensors = self if is_paired and not objects else Selection.filter_non_tensor_data(self)
+        result: Self = compute(tensors, op, (other,), {})
+        if is_paired and not objects:
             return result
-        result = compute(Selection.filter_non_tensor_data(self), Kernel(test), (other,), {})
         if is_branch(other):
             size = result._batch_size
             mine = self if self._batch_size == size else self._expanded(size, spreads=False)

@@ -51,12 +51,14 @@ class Kernel(NamedTuple):
         many: Does it to a list of tensors, if torch can.
         fusable: It raises for no values, so it may also run over the padding between leaves.
         takes_tensor_scalar: A number and a tensor of the leaf's dtype give the same result.
+        overwrites: It reads nothing and takes any dtype, so leaves may share memory.
     """
 
     one: Callable[..., Any]
     many: Callable[..., Any] | None = None
     fusable: bool = False
     takes_tensor_scalar: bool = False
+    overwrites: bool = False
 
 
 class Leading:
@@ -69,14 +71,15 @@ class Leading:
 def kernel(name: str, fusable: bool = True) -> Kernel:
     """Return the kernel of the tensor method ``name``."""
     is_arithmetic = name.rstrip("_") in ("add", "sub", "mul", "div")
-    return Kernel(getattr(Tensor, name), foreach(name), fusable, is_arithmetic)
+    return Kernel(getattr(Tensor, name), foreach(name), fusable, is_arithmetic, name == "zero_")
 
 
 def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return a new tree of results. Batch sizes that differ are broadcast."""
     if node._is_objects and operands and not isinstance(operands[0], Leading):
         raise no_arithmetic_error()
-    if (op.many is None or is_compiling()) and all([type(one) in NUMBERS for one in operands]):
+    is_per_leaf = not (op.many or op.takes_tensor_scalar) or is_compiling()
+    if is_per_leaf and all([type(one) in NUMBERS for one in operands]):
         return node._map(lambda leaf: op.one(leaf, *operands, **options))
     paired = _paired(node, operands)
     if paired is not None and _have_same_ndim(*paired):
@@ -124,7 +127,7 @@ def _compute_in_place(
     for _, snapshot in () if is_compiling() else copies:
         accept_writes(snapshot._leaves())  # They are written back below.
     # torch would run over the whole buffer of such a leaf, with the rows that it does not show.
-    with_holes = {at: leaf for at, leaf in enumerate(leaves) if has_holes(leaf)}
+    with_holes = {at: t for at, t in enumerate(leaves) if type(t) not in ORDINARY and has_holes(t)}
     for at, leaf in with_holes.items():
         check_writable(leaf, False)
         leaves[at] = without_holes(leaf)
@@ -149,20 +152,22 @@ def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], option
     try:
         if not needs_no_graph(tensors) or not take_any_write(leaves):
             return False
+        if op.overwrites:
+            return True
         for column in lists:
             if not all(map(Tensor.is_same_size, leaves, column)):
                 for shape, target in {(v.shape, leaf.shape) for v, leaf in zip(column, leaves)}:
                     if len(shape) != len(target):
                         return False  # torch would line their dimensions up from the right.
                     check_broadcasts(shape, target)
-        if not are_separate(tensors):
+        if not are_separate(leaves, values):
             if not are_separate(leaves) and any_overlap(leaves):
                 return False
             if values and not are_apart(leaves, values):
                 return False
     except RuntimeError:  # There is a sparse or a nested tensor, or one that does not fit.
         return False
-    if not all([tensor.is_cpu for tensor in tensors]) and len({t.device for t in tensors}) > 1:
+    if values and not all([t.is_cpu for t in tensors]) and len({t.device for t in tensors}) > 1:
         return False
     return _accepts_dtypes(op, leaves, columns, options)
 
@@ -251,30 +256,32 @@ def _sample(value: Any) -> Any:
 
 
 def _paired(node: Any, operands: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
-    """Return the leaves and the operands in one walk, for numbers after at most one plain twin."""
-    other = operands[0] if operands and isinstance(operands[0], Node) else None
-    numbers = operands if other is None else operands[1:]
-    for operand in numbers:
-        if type(operand) not in NUMBERS:
-            return None
-    mine: list[Tensor] = []
-    if other is None:
-        copies: list[tuple[Any, Any]] = []
-        if node._remote or is_compiling():
-            return None
-        node._collect(mine, copies)
-        return None if copies or not ORDINARY.issuperset(map(type, mine)) else (mine, [*numbers])
-    theirs: list[Tensor] = []
-    if other._batch_size != node._batch_size or not pair_plain(other, node, theirs, mine, [], True):
+    """Return the leaves and the operands in few steps, if those are numbers and plain twins."""
+    mine: list[Tensor] | None = None
+    columns = list(operands)
+    for at, other in enumerate(operands):
+        if type(other) not in NUMBERS:
+            if not isinstance(other, Node) or other._batch_size != node._batch_size:
+                return None
+            mine, columns[at] = [], []
+            if not pair_plain(other, node, columns[at], mine, [], True):
+                return None
+    if mine is not None:
+        return mine, columns
+    if node._remote or is_compiling():
         return None
-    return mine, [theirs, *numbers]
+    mine = []
+    copies: list[tuple[Any, Any]] = []
+    node._collect(mine, copies)
+    return None if copies or not ORDINARY.issuperset(map(type, mine)) else (mine, columns)
 
 
 def _have_same_ndim(leaves: list[Tensor], columns: list[Any]) -> bool:
     """Tell whether torch would pair no batch dimension with a feature dimension."""
-    if not columns or type(columns[0]) is not list:
-        return True
-    return [leaf.ndim for leaf in leaves] == [value.ndim for value in columns[0]]
+    for column in columns:
+        if type(column) is list and [t.ndim for t in leaves] != [t.ndim for t in column]:
+            return False
+    return True
 
 
 def _as_operand(node: Any, operand: Any) -> Any:
@@ -377,6 +384,12 @@ def _run(
             if not any(leaf.is_nested or leaf.layout is not torch.strided for leaf in leaves):
                 _blame_by_trial(error, node, op, leaves, columns, options)
                 raise
+    if (
+        ordinary
+        and op.takes_tensor_scalar
+        and not (is_compiling() or any([t.is_nested for t in leaves]))
+    ):
+        columns = _with_tensor_scalar(op, leaves, columns, may_mix=True)
     order = range(len(leaves)) if chosen is None else chosen
     lists = [leaves, *[c if type(c) is list else [c] * len(leaves) for c in columns]]
     rows = zip(*lists) if chosen is None else [[items[at] for items in lists] for at in chosen]
@@ -390,14 +403,24 @@ def _run(
     return results
 
 
-def _with_tensor_scalar(op: Kernel, leaves: list[Tensor], columns: list[Any]) -> list[Any]:
-    """Make a tensor of a number once. A list kernel would do so for each leaf on the CPU."""
+def _with_tensor_scalar(
+    op: Kernel, leaves: list[Tensor], columns: list[Any], may_mix: bool = False
+) -> list[Any]:
+    """Make a tensor of a number once. torch would do so, and cast it, for each leaf on the CPU.
+
+    With ``may_mix``, the leaves that cannot take such a tensor keep the number.
+    """
     if not op.takes_tensor_scalar or type(number := columns[0]) not in (int, float):
         return columns
-    dtypes = {leaf.dtype for leaf in leaves}
-    if dtypes not in _FULL_PRECISION or not leaves[0].is_cpu or not abs(number) < 2**63:
+    dtypes = [leaf.dtype for leaf in leaves]
+    kinds = set(dtypes)
+    if not (dtypes and leaves[0].is_cpu and abs(number) < 2**63):
         return columns
-    return [[torch.scalar_tensor(number, dtype=dtypes.pop(), device="cpu")] * len(leaves)]
+    if not (may_mix or kinds in _FULL_PRECISION):
+        return columns
+    exact = [kind for kind in kinds if {kind} in _FULL_PRECISION]
+    scalars = {kind: torch.scalar_tensor(number, dtype=kind, device="cpu") for kind in exact}
+    return [list(map(scalars.get, dtypes, itertools.repeat(number)))]
 
 
 def _row(columns: list[Any], at: int) -> list[Any]:

@@ -19,7 +19,7 @@ from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
-from tensordict_core._node.pairs import NUMBERS, copy_one
+from tensordict_core._node.pairs import NUMBERS, copy_one, fill_each
 from tensordict_core._node.protocol import Stub
 from tensordict_core._node.tree import can_replace_leaves, replace_leaves
 from tensordict_core._ops.admission import starts_with
@@ -154,8 +154,12 @@ class Indexing(Listing):
             return self
         parent, name = self._parent_of(key)
         data = None if parent is None else parent._data
-        if data and is_basic(index) and copy_one(data.get(name), index, value, non_blocking):
-            return self
+        if data and ((is_view := is_basic(index)) or type(index) is Tensor):
+            leaf = data.get(name)
+            if copy_one(leaf, index, value, non_blocking):
+                return self
+            if is_view and fill_each([leaf], value, index):
+                return self
         entry = self._require_outline(key_path(key))
         if is_branch(entry):
             entry._write_rows(index, value, may_add=False, non_blocking=non_blocking)

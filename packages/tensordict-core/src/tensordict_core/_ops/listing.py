@@ -267,10 +267,12 @@ class TopKeys(Keys):
 
     def __iter__(self) -> Iterator[Any]:
         # A copy lets the caller add and remove entries on the way.
-        return iter([*(self._node._data or self._node._keys())])
+        data = self._node._data
+        return iter([*(self._node._keys() if data is None else data)])
 
     def __len__(self) -> int:
-        return len(self._node._data or self._node._keys())
+        data = self._node._data
+        return len(self._node._keys() if data is None else data)
 
 
 class LeafKeys(Keys):

@@ -122,12 +122,16 @@ class Masks(Pointwise, Update):
             mine, theirs = _padded_level(self, other, pad), _padded_level(other, self, pad)
         else:
             mine, theirs = self._dense_entries(), {}
-        entries, shaped = {}, shaper(rows)
+        entries, shaped, scalar = {}, shaper(rows), other
+        if type(other) in (int, float) and abs(other) < 2**63:  # Or torch casts it for each leaf.
+            scalar = torch.scalar_tensor(other, dtype=torch.float32, device="cpu")
         try:
             for key, value in mine.items():
                 partner = theirs.get(key, other)
                 if key in theirs and isinstance(value, Tensor) and isinstance(partner, Tensor):
                     value, partner = _by_row(value, partner, len(self._batch_size))
+                elif partner is other and type(value) in ORDINARY and value.dtype is torch.float32:
+                    partner = scalar
                 is_plain = type(value) in ORDINARY and type(partner) in ORDINARY
                 if is_plain and value.is_cpu and rows.is_cpu and not value.is_nested:
                     entries[key] = torch.where(shaped(value.ndim), value, partner)

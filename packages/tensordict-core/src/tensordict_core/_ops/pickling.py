@@ -8,11 +8,15 @@ from typing import Any, Self, cast
 from torch import Tensor, nn
 
 from tensordict_core._node.kernels import Node
+from tensordict_core._node.pairs import clone_each
 from tensordict_core._node.protocol import ORDINARY
 from tensordict_core._ops.locking import Locking
 from tensordict_core._pickle.pypi_release import restore
 from tensordict_core._pickle.trees import is_torch_save, own_attributes, reduce_tree
 from tensordict_core._unbatched import UnbatchedTensor
+
+# With more, one list kernel is quicker than a call for each.
+_FEW_LEAVES = 4
 
 
 class Pickling(Locking):
@@ -36,12 +40,13 @@ class Pickling(Locking):
         if self._is_objects:
             return cast(Self, cast(Any, self)._with(lambda rows: copy.deepcopy(rows, memo)))
         originals = self._parts()
+        if len(originals) > _FEW_LEAVES:
+            new = {id(v): v for v in originals.values() if id(v) not in memo and _is_bare(v)}
+            memo.update(zip(new, clone_each(list(new.values()))))
         parts = {}
         for key, value in originals.items():
-            if (made := memo.get(mark := id(value))) is None:
-                is_plain = type(value) in ORDINARY and type(value) is not nn.Parameter
-                is_bare = is_plain and not (value.requires_grad or value.__dict__)
-                made = memo[mark] = value.clone() if is_bare else _copied(value, memo)
+            if (made := memo.get(id(value))) is None:
+                made = memo[id(value)] = value.clone() if _is_bare(value) else _copied(value, memo)
             parts[key] = made
         # The memo must keep the originals alive, or other objects could get their ids.
         memo.setdefault(id(memo), []).append(list(originals.values()))
@@ -49,6 +54,12 @@ class Pickling(Locking):
         if type(twin) is type(self) and (attributes := own_attributes(self)):
             vars(twin).update(copy.deepcopy(attributes, memo))
         return twin
+
+
+def _is_bare(leaf: Any) -> bool:
+    """Tell whether a clone is a deep copy of an entry."""
+    is_plain = type(leaf) is Tensor or (type(leaf) in ORDINARY and type(leaf) is not nn.Parameter)
+    return is_plain and not (leaf.requires_grad or leaf.__dict__)
 
 
 def _copied(leaf: Any, memo: dict[int, Any]) -> Any:

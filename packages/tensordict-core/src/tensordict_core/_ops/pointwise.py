@@ -165,7 +165,7 @@ class Pointwise(Listing):
     __itruediv__ = binary_in_place("div_")
     __pow__ = binary("pow")
     __ipow__ = binary_in_place("pow_", kernel("pow_", fusable=False))
-    __rsub__ = operator(lambda leaf, other: other - leaf)
+    __rsub__ = operator(lambda leaf, other: other - leaf, takes_tensor_scalar=True)
     __rtruediv__ = operator(lambda leaf, other: other / leaf)
     __rpow__ = operator(lambda leaf, other: other**leaf)
     __mod__ = operator(lambda leaf, other: leaf % other)

@@ -148,9 +148,11 @@ def scaled_in_place(name: str) -> ScaledInPlaceMethod:
     return cast(ScaledInPlaceMethod, _named(method, name, _OTHER + _ALPHA + _RAISES))
 
 
-def operator(fn: Callable[[Tensor, Any], Any]) -> Callable[[T, Any], T]:
+def operator(
+    fn: Callable[[Tensor, Any], Any], takes_tensor_scalar: bool = False
+) -> Callable[[T, Any], T]:
     """Return the special method that runs ``fn(leaf, other)`` on every tensor."""
-    op = Kernel(fn)
+    op = Kernel(fn, takes_tensor_scalar=takes_tensor_scalar)
 
     def method(self: Any, other: Any) -> Any:
         return compute(self, op, (other,), {})

@@ -351,7 +351,7 @@ def _unflatten(leaf: Tensor, dim: int, sizes: Size) -> Tensor:
 
 
 def _with_features_of(level: Node, leaf: Any, model: Any) -> Any:
-    if not (is_dense_tensor(leaf) and is_dense_tensor(model)):
+    if not (is_dense_tensor(leaf) and is_dense_tensor(model)) or leaf.shape == model.shape:
         return leaf
     return with_ndim(leaf, model.ndim, len(level._batch_size)).expand_as(model)
 

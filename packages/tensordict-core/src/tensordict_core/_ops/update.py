@@ -138,15 +138,18 @@ class Update(Indexing, Selection):
             ...     list(td.keys())
             []
         """
-        source = as_it_is_now(self, with_keywords(input_dict_or_td, kwargs), inplace)
+        source = with_keywords(input_dict_or_td, kwargs)
         only = None if keys_to_update is None else chosen_keys(keys_to_update)
+        options = Options(clone, inplace, non_blocking, is_leaf, update_batch_size)
+        is_plain = options == PLAIN and isinstance(source, Node) and not self._remote
+        if is_plain and self._merge_quickly(source, PLAIN, only):
+            return self
+        source = as_it_is_now(self, source, inplace)
         written = keys_of(source) if only is None else only
         undo: list[Callable[[], object]] = []
         remember(self, written, inplace, undo)
         try:
-            self._update(
-                source, Options(clone, inplace, non_blocking, is_leaf, update_batch_size), only
-            )
+            self._update(source, options, only)
         except BaseException:
             with torch.no_grad():
                 for step in undo:

@@ -53,7 +53,7 @@ def reduce_tree(node: Any, protocol: int) -> tuple[Any, ...]:
     if node._unwrapped() is not node:
         return rebuild_wrapper, (
             name_of_class(type(node), protocol),
-            node._source,
+            node._tensordict,
             own_attributes(node),
         )
     if node._stack_dim is not None:
@@ -86,7 +86,6 @@ _STORAGE = frozenset(
         "_device",
         "_names",
         "_locked",
-        "_source",
         "_tensordict",
         "_cells",
         "_rows",
