@@ -276,7 +276,7 @@ def _first_dim_only(item: Any, source: Size) -> Index | None:
             return None
         return Index((item,), source, Size(rest) if rest else NO_BATCH, range(1, ndim), (0,), False)
     if type(item) is slice:
-        item = _slice(item)
+        item = plain_slice(item)
         if item is EVERYTHING:
             return Index((item,), source, source, range(ndim), (), False)
         return Index(
@@ -359,7 +359,7 @@ def _written_out(index: Any, batch_size: Size) -> tuple[Any, ...]:
     spare, is_plain = len(batch_size), True
     for item in index:
         if type(item) is int or type(item) is slice:
-            items.append(_slice(item) if type(item) is slice else item)
+            items.append(plain_slice(item) if type(item) is slice else item)
             spare -= 1
         else:
             items.append(item := _item(item))
@@ -420,7 +420,7 @@ def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, (int, torch.SymInt)):
         return item
     if isinstance(item, slice):
-        return _slice(item)
+        return plain_slice(item)
     if not isinstance(item, Tensor):
         if isinstance(item, np.integer):
             return int(item)
@@ -434,7 +434,8 @@ def _item(item: Any) -> Any:
     return item.long()
 
 
-def _slice(item: slice) -> slice:
+def plain_slice(item: slice) -> slice:
+    """Return a slice whose bounds are integers, or ``EVERYTHING``."""
     start, stop, step = item.start, item.stop, item.step
     if step is None:
         if start is None and stop is None:

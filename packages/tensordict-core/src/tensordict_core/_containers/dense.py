@@ -61,6 +61,7 @@ class TensorDict(DenseTree):
         _like, _rebuild, _parts = DenseTree._like, DenseTree._rebuild, DenseTree._parts
         _map, _rebatch, _index = DenseTree._map, DenseTree._rebatch, DenseTree._index
         _is_objects, _remote, _stack_dim, copy = False, False, None, DenseTree.copy
+        _copy, __getitem__, _take = DenseTree._copy, DenseTree.__getitem__, DenseTree._take
 
     @rebuilds_for_torch
     def __init__(

@@ -13,7 +13,7 @@ from torch import Size, Tensor
 
 from tensordict_core._arguments import NO_BATCH
 from tensordict_core._containers.dense_storage import DenseStorage
-from tensordict_core._index import check_bounds, parse_index
+from tensordict_core._index import check_bounds, parse_index, plain_slice, slice_length
 from tensordict_core._move import Names, names_or_none
 from tensordict_core._node.kernels import move_entry
 from tensordict_core._node.protocol import ORDINARY
@@ -38,13 +38,13 @@ class DenseRows(DenseStorage):
             size = NO_BATCH if len(old) == 1 else old[1:]
             names = names and names_or_none(names[1:])
         else:
-            if is_compiling():
-                return None
-            if type(index) is slice:
+            if type(index) is slice and not is_compiling():
                 if index.step is not None and index.step <= 0:
                     return None
                 length = len(range(old[0])[index])
-            elif index.ndim != 1:
+            elif type(index) is slice:  # A range would fix a length that is symbolic.
+                length = slice_length(index := plain_slice(index), old[0])
+            elif is_compiling() or index.ndim != 1:
                 return None
             elif self._packed and (rows := self._packed.take(self, index)) is not None:
                 return cast(Self, rows)

@@ -38,13 +38,6 @@ class DenseTree(DenseMerge):
             value = value._data.get(key)
         return value is not None
 
-    def _copy(self) -> Self:
-        data = self._data.copy()
-        for key, value in data.items():
-            if type(value) is not Tensor and (type(value) is type(self) or is_branch(value)):
-                data[key] = value._copy()
-        return self._rebuild(data, self._device)
-
     def select(
         self,
         *keys: NestedKey | KeyPattern,
