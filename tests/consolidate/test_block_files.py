@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import pickle
 import sys
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
 import fsspec
@@ -19,6 +20,7 @@ from tensordict import (
     MemoryMappedTensor,
     NonTensorStack,
     TensorDict,
+    UnbatchedTensor,
     from_consolidated,
     from_module,
     from_safetensors,
@@ -348,3 +350,30 @@ def test_a_url_that_was_replaced_gives_no_mixture(key, url):
 def test_a_url_is_no_target():
     with pytest.raises(ValueError, match="is a URL"):
         robot().consolidate("memory://bucket/data.td")
+
+
+def test_saving_a_loaded_file_again_hides_no_damage(tmp_path):
+    path = tmp_path / "a.td"
+    TensorDict(x=torch.arange(5.0), note="old").consolidate(path, checksum=True)
+    from_consolidated(path).set_("note", "new").consolidate(path)
+    assert from_consolidated(path, verify=True)["note"] == "new"
+    with open(path, "r+b") as file:
+        file.write(b"\x7f")
+    before, loaded = path.read_bytes(), from_consolidated(path)
+    with pytest.raises(stored.ChecksumError, match="(?s)'x'.*checksum=True"):
+        loaded.consolidate(path)
+    assert path.read_bytes() == before
+    loaded.consolidate(path, checksum=True)
+    assert from_consolidated(path, verify=True)["x"].equal(loaded["x"])
+
+
+@pytest.mark.parametrize("entry", [NonTensorStack(b"a", b"b"), UnbatchedTensor(torch.ones(3))])
+def test_the_portable_form_is_refused_where_the_pypi_release_could_not_read_it(tmp_path, entry):
+    td, path = TensorDict(x=torch.ones(2), odd=entry, batch_size=[2]), tmp_path / "a.td"
+    mapped = td.consolidate(path)
+    before = path.read_bytes()
+    for write in (td.to_bytes, partial(td.consolidate, path), partial(mapped.consolidate, path)):
+        with pytest.raises(stored.UnstorableError, match="portable"):
+            write(portable=True)
+    assert path.read_bytes() == before
+    assert mapped.consolidate(path) is mapped

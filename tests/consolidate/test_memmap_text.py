@@ -5,6 +5,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -192,3 +193,13 @@ def test_a_column_is_read_before_the_files_that_it_shows_change(tmp_path):
     rows = [{"old": row} for row in old["n"].as_subclass(torch.Tensor)]
     table(rows).save(tmp_path, atomic=False, portable=False)
     assert load_memmap(tmp_path)["s"] == [{"old": 5}, {"old": 6}]
+
+
+@pytest.mark.parametrize("count", [50, 20_000])
+@pytest.mark.parametrize("index", [3, slice(3, 5)], ids=str)
+def test_a_pickle_of_loaded_rows_holds_no_others(tmp_path, count, index):
+    td = captions(count)
+    td.save(tmp_path / "d")
+    data = pickle.dumps(TensorDict.load(tmp_path / "d")[index])
+    assert b"caption 0000040" not in data
+    assert pickle.loads(data)["s"] == td[index]["s"]

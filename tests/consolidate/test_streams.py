@@ -137,3 +137,13 @@ def test_a_compressed_log_that_was_never_closed_gives_its_messages():
     assert [next(messages)["note"] for _ in range(2)] == ["n0", "n1"]
     with pytest.raises(stored.TruncatedError, match=f"at byte {stream_of(steps(2))[1][-1]} "):
         next(messages)
+
+
+def test_writing_holds_a_message_once(tmp_path):
+    td = TensorDict(x=torch.ones(1 << 20))
+    with open(tmp_path / "log", "wb") as file:
+        tracemalloc.start()
+        write_stream(file, td)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 1.2 * td["x"].nbytes

@@ -422,3 +422,12 @@ def test_a_region_with_options_keeps_them():
     assert_close(run(0), 2 * grid(2).sin())
     with pytest.raises(RuntimeError, match="constant integer"):
         run("text")
+
+
+def test_a_number_that_changes_needs_no_graph_for_each_value():
+    counter = CompileCounterWithBackend("aot_eager")
+    scale = torch.compile(lambda td, rate: td * rate, backend=counter, fullgraph=True)
+    td = TensorDict(a=grid(2), n={"b": grid(2)}, batch_size=[2])
+    for rate in (0.5, 0.25, 0.125, 1.5, 2.5):
+        assert_close(scale(td, rate), td * rate)
+    assert counter.frame_count <= 2

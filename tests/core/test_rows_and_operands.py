@@ -208,3 +208,55 @@ def test_refused_detach_changes_nothing():
     with pytest.raises(RuntimeError, match="detach"):
         td.detach_()
     assert td["a"].requires_grad
+
+
+@pytest.mark.parametrize(
+    "index",
+    [tensor([2, 0]), tensor([-1, 1]), tensor([[0], [2]]), tensor([True, False, True]), 1, slice(2)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "value", [7, 0.5, tensor(7.0), tensor([7, 8]), tensor([7.0, 8.0])], ids=str
+)
+def test_set_at_writes_what_torch_would(index, value):
+    td, expected = TensorDict(x=torch.zeros(3, 2), batch_size=[3]), torch.zeros(3, 2)
+    expected[index] = torch.as_tensor(value).float()
+    assert td.set_at_("x", value, index)["x"].equal(expected)
+
+
+@pytest.mark.parametrize("index", [tensor([0, 3]), tensor([0, -4]), tensor([True, False])], ids=str)
+def test_set_at_with_a_bad_index_writes_no_row(index):
+    td = TensorDict(x=torch.zeros(3), batch_size=[3])
+    with pytest.raises(IndexError):
+        td.set_at_("x", ones(2), index)
+    assert not td["x"].any()
+
+
+def test_set_at_reads_its_index_and_its_value_as_they_were():
+    td = TensorDict(x=tensor([1, 2, 0]), batch_size=[3])
+    assert td.set_at_("x", tensor([0, 1, 2]), td["x"])["x"].tolist() == [2, 0, 1]
+    assert td.set_at_("x", td["x"], tensor([1, 2, 0]))["x"].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("number", [0.1, 3, 2**24 + 1, 1e30, float("nan")])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x > n,
+        lambda x, n: x == n,
+        lambda x, n: n - x,
+        lambda x, n: x * n,
+        lambda x, n: x / n,
+        lambda x, n: x.where(tensor([True, False, False]), n),
+    ],
+)
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_number_meets_each_dtype_as_it_does_in_torch(fn, number, needs_grad):
+    dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.int64]
+    leaves = {
+        str(dtype): tensor([0.1, 3, 2**24], dtype=torch.float64).to(dtype) for dtype in dtypes
+    }
+    leaves["torch.float32"].requires_grad_(needs_grad)
+    result = fn(TensorDict(leaves, [3]), number)
+    for key, leaf in leaves.items():
+        torch.testing.assert_close(result[key], fn(leaf, number), rtol=0, atol=0, equal_nan=True)

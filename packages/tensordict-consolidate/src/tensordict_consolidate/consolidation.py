@@ -15,9 +15,16 @@ from tensordict_consolidate.block.layout import Description
 from tensordict_consolidate.block.memory import BackingFile, map_block
 from tensordict_consolidate.block.packed import PackedBlock, packed_block, taken_apart
 from tensordict_consolidate.common.dtypes import CPU, byte_view
+from tensordict_consolidate.common.errors import ChecksumError
 from tensordict_consolidate.common.files import PathLike, identity_of, local_path
 from tensordict_consolidate.common.future import in_background, wait_for_devices
-from tensordict_consolidate.formats.consolidated import column_cells, reader_of
+from tensordict_consolidate.common.sources import open_source
+from tensordict_consolidate.formats.consolidated import (
+    column_cells,
+    read_stored,
+    reader_of,
+    verify_data,
+)
 from tensordict_consolidate.formats.trailer import Trailer
 from tensordict_consolidate.formats.writing import exchange_trailer, writing
 from tensordict_core import TensorCollection
@@ -194,8 +201,23 @@ def _saves_to_own_file(td: Any, packed: PackedBlock, path: str, options: _Option
         sums = description.layout.checksums(byte_view(data)) if checksum else None
         packed.file = file._replace(has_checksums=checksum)
         return exchange_trailer(path, file.identity, description, sums, options.portable)
+    if file.has_checksums and not options.checksum:
+        _check_before_renewing(path, file)
     trailer = Trailer(description, options.portable)
     with writing(path, trailer, data, checksum, atomic=options.atomic) as name:
         identity = identity_of(name)
     packed.file = BackingFile(path, identity, False, checksum, file.was_locked)
     return True
+
+
+def _check_before_renewing(path: str, file: BackingFile) -> None:
+    """Raise if the data that was loaded fails its checksums: new ones would hide the damage."""
+    if identity_of(path) != file.identity:
+        return
+    try:
+        with open_source(path) as source:
+            if (stored := read_stored(source)).checksums is not None:
+                verify_data(stored, source.read_at, path)
+    except ChecksumError as error:
+        error.add_note("Nothing was saved. If that data is right, save with checksum=True.")
+        raise

@@ -13,7 +13,13 @@ import numpy as np
 from tensordict_consolidate.block.cache import recall, remember
 from tensordict_consolidate.block.layout import LEVEL, Description, Entry, Frame, Layout, Tree
 from tensordict_consolidate.common import checks
-from tensordict_consolidate.common.errors import ForeignDataError, KeyPath, LimitError, brief
+from tensordict_consolidate.common.errors import (
+    ForeignDataError,
+    KeyPath,
+    LimitError,
+    UnstorableError,
+    brief,
+)
 from tensordict_core.backend import Kind, class_name
 
 MAX_STACKED_OBJECTS = 10_000_000
@@ -27,8 +33,12 @@ class _CannotHold(Exception):
     """The PyPI release has no way to express this."""
 
 
-def write_index(description: Description, room: int) -> bytes:
-    """Return the index, or one that the PyPI release refuses if it would misread the content."""
+def write_index(description: Description, room: int, required: bool) -> bytes:
+    """Return the index, or one that the PyPI release refuses if it would misread the content.
+
+    Raises:
+        UnstorableError: In place of the latter, if one that it reads is ``required``.
+    """
     layout, frames, objects = description
     try:
         pieces = recall((_Writer, layout, frames)) or _Writer(layout, frames).pieces()
@@ -38,6 +48,10 @@ def write_index(description: Description, room: int) -> bytes:
         if len(index := b"".join(pieces)) > room:
             raise _CannotHold("this much metadata")
     except _CannotHold as error:
+        if required:
+            raise UnstorableError(
+                f"Cannot write the portable form: the PyPI release reads no file with {error}."
+            ) from None
         return refusal(str(error))
     return index
 

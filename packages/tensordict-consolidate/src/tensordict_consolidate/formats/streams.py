@@ -18,7 +18,7 @@ from tensordict_consolidate.common.errors import (
     brief,
 )
 from tensordict_consolidate.formats.consolidated import from_bytes
-from tensordict_consolidate.formats.writing import to_bytes
+from tensordict_consolidate.formats.writing import message_parts
 from tensordict_core import TensorCollection
 
 MAX_MESSAGE_BYTES = 4 << 30
@@ -57,15 +57,16 @@ def write_stream(
     if not isinstance(td, TensorCollection):
         raise TypeError(f"write_stream takes a file and a tensordict, got {type(td).__name__}.")
     _check_file(file, "write")
-    message = to_bytes(td, checksum=False, portable=None)
-    if len(message) > max_bytes:
+    parts = message_parts(td, False, None)
+    if (length := sum(map(len, parts))) > max_bytes:
         raise UnstorableError(
-            f"The message takes {len(message)} bytes, and max_bytes is {max_bytes}. Send fewer "
+            f"The message takes {length} bytes, and max_bytes is {max_bytes}. Send fewer "
             "rows at once, or raise that limit on both sides."
         )
-    fields = _MAGIC, len(message), crc32(message)
     # One write, so that threads which share a buffered file do not mix their messages.
-    rest = memoryview(_HEADER.pack(*fields, crc32(_HEADER.pack(*fields, 0)[:_CHECKED])) + message)
+    rest = memoryview(bytearray().join([bytes(_HEADER.size), *parts]))
+    fields = _MAGIC, length, crc32(rest[_HEADER.size :])
+    _HEADER.pack_into(rest, 0, *fields, crc32(_HEADER.pack(*fields, 0)[:_CHECKED]))
     while rest:
         rest = rest[_unblocked(file.write(rest)) :]
     file.flush()

@@ -63,17 +63,22 @@ class Trailer:
         layout, frames, objects = self.description = description
         self.head, self.end = document.write_head(layout, frames), layout.nbytes
         self.records: list[Any] = []
+        # A file that is mapped gains no column unless it is asked to.
+        stays_json = portable if kept is None else portable is not False
         for at, (_, entry) in enumerate(layout.objects):
             if kept is not None and type(kept[at]) is dict:
                 self.records.append(kept[at])
                 self.end = column_spans(kept[at])[1].stop
-            elif entry.kind == Kind.COLUMN and goes_in_column(objects[at], portable):
+            elif entry.kind == Kind.COLUMN and goes_in_column(objects[at], stays_json):
                 self.records.append(None)
             else:
                 self.records.append(document.write_values(description, at))
         self.version = 2 if objects and not {list}.issuperset(map(type, self.records)) else 1
         room = checks.MAX_METADATA_BYTES - len(_MARK)
-        index = write_index(description, room) if self.version == 1 else refusal("string columns")
+        if self.version == 1:
+            index = write_index(description, room, portable is True)
+        else:
+            index = refusal("string columns")
         self.index = index + _MARK
 
     def columns(self) -> Iterator[bytes]:

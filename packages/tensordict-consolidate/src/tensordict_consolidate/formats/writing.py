@@ -94,11 +94,16 @@ def _data(layout: Layout, data: Any, checksum: bool) -> tuple[Iterable[Any], lis
 
 def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> bytes:
     """Do the work of :meth:`tensordict.TensorDictBase.to_bytes`."""
+    return b"".join(message_parts(td, checksum, portable))
+
+
+def message_parts(td: TensorCollection, checksum: bool, portable: bool | None) -> list[Any]:
+    """Return the buffers of bytes that make up a message."""
     description, data = capture(td) if td._packed is None else taken_apart(td)
     layout = description[0]
     block = _small_block(layout, data) if type(data) is list else None
-    if block is not None and checksum and not layout.objects:
-        return small_message(description, block)
+    if block is not None and checksum and not (layout.objects or portable):
+        return [small_message(description, block)]
     if block is None and type(data) is list:
         check_sources(layout, data)
     trailer = Trailer(description, portable)
@@ -107,7 +112,7 @@ def to_bytes(td: TensorCollection, *, checksum: bool, portable: bool | None) -> 
     else:
         chunks, sums = [block], layout.checksums(memoryview(block)) if checksum else None
     columns = trailer.columns() if trailer.version == 2 else ()
-    return b"".join([*chunks, *columns, trailer.finish(sums)[1]])
+    return [*chunks, *columns, trailer.finish(sums)[1]]
 
 
 def _small_block(layout: Layout, leaves: list[Tensor]) -> bytes | None:
@@ -233,7 +238,7 @@ def exchange_trailer(
         if old.identity != identity:
             return False
         stored = read_trailer(old.read_at, old.size, path)
-        trailer = Trailer(description, portable is not False, stored.records)
+        trailer = Trailer(description, portable, stored.records)
         if (
             None in trailer.records
             or trailer.end != stored.end

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
@@ -83,6 +83,11 @@ class FolderCells(StoredCells):
             return super().__reduce__()
         unmapped = {"_stamp": None, "_objects": None} if self._objects.kind == TEXT else {}
         return _reopened, ({**vars(self), **unmapped},)
+
+    def for_pickle(self, rows: Callable[[], list[Any]], to_process: bool) -> list[Any] | None:
+        """Return just the rows, unless the pickle can refer to the folder."""
+        can_refer = to_process or self._tree.writes_through()
+        return None if can_refer and self._tree.is_current() else rows()
 
     def __iter__(self) -> Iterator[Any]:
         objects, count = self._current(), len(self)

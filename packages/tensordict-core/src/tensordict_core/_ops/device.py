@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -238,20 +239,18 @@ class Device(Indexing, WriteBack):
         source = self._snapshot()
         columns: list[Any] = []
 
-        def copy(column: Any) -> Any:
+        def note(column: Any) -> Any:
             columns.append(column)
-            return column._copy()
+            return column
 
-        result = source._map(convert, device, copy)
+        result = source._map(convert, device, note)
         if not columns:
             return result
         pairs = list(zip(source._leaves(), result._leaves(), strict=True))
-        kept = [new is old for old, new in pairs]
-        if all(kept):
+        if all([new is old for old, new in pairs]):
             return source._map(lambda leaf: leaf, device, view_of_objects)
-        if not any(kept):
-            return result
-        return result._refill(iter([new.clone() if new is old else new for old, new in pairs]))
+        own = iter([new.clone() if new is old else new for old, new in pairs])
+        return source._map(partial(next, own), device)
 
     def cpu(self, **kwargs: Any) -> Self:
         """Act as ``to("cpu", **kwargs)``."""

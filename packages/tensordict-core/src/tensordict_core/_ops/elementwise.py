@@ -35,7 +35,11 @@ from tensordict_core._node.writable import check_broadcasts, check_writable, tak
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._stand_ins import accept_writes
-from tensordict_core._torch_private import foreach, in_transform, is_compiling
+from tensordict_core._torch_private import (
+    foreach,
+    in_transform,
+    is_compiling,
+)
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_core._values import without_rounding
 
@@ -78,8 +82,9 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     """Return a new tree of results. Batch sizes that differ are broadcast."""
     if node._is_objects and operands and not isinstance(operands[0], Leading):
         raise no_arithmetic_error()
-    is_per_leaf = not (op.many or op.takes_tensor_scalar) or is_compiling()
-    if is_per_leaf and all([type(one) in NUMBERS for one in operands]):
+    is_per_leaf = not (op.many or op.takes_tensor_scalar)
+    if (is_per_leaf or is_compiling()) and all([type(one) in NUMBERS for one in operands]):
+        # In a graph, a list kernel would be compiled again for each new value of a number.
         return node._map(lambda leaf: op.one(leaf, *operands, **options))
     paired = _paired(node, operands)
     if paired is not None and _have_same_ndim(*paired):
