@@ -49,7 +49,7 @@ from tensordict_core._node.tree import (
     restore_class,
     split,
 )
-from tensordict_core._node.walks import levels
+from tensordict_core._node.walks import levels, walk
 from tensordict_core._node.writable import check_writable
 from tensordict_core._pickle.leaves import bytes_to_pickle
 from tensordict_core._pickle.trees import is_torch_save, name_of_class
@@ -145,6 +145,7 @@ __all__ = [
     "split",
     "spread_like",
     "took_tensors",
+    "walk",
     "whole",
     "window",
     "write_count",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tensordict_core.backend import Node, class_of, is_branch
+from tensordict_core.backend import Node, class_of, is_branch, walk
 from tensordict_keys import NestedKey, shortest_key
 from tensordict_typed._annotations import runtime_class
 from tensordict_typed._schema import Field, Schema
@@ -48,13 +48,12 @@ def validate(root: Any) -> None:
 
 
 def _problems_in(node: Any) -> Problems:
-    schema = getattr(type(node), "_schema", None)
-    problems = _own_problems(node, schema) if isinstance(schema, Schema) else {}
-    for key, entry in node._layout().items():
-        if is_branch(entry):
+    problems: Problems = {}
+    for path, level in walk(node):
+        if is_branch(level) and isinstance(schema := getattr(type(level), "_schema", None), Schema):
             # The members of a lazy stack are numbered, and have no key of their own.
-            prefix = (key,) if isinstance(key, str) else ()
-            problems |= {prefix + path: p for path, p in _problems_in(entry).items()}
+            prefix = tuple([key for key in path if isinstance(key, str)])
+            problems |= {prefix + key: p for key, p in _own_problems(level, schema).items()}
     return problems
 
 

@@ -7,26 +7,21 @@ from torch import Tensor
 
 from tensordict_consolidate.common.errors import KeyPath, show_key
 from tensordict_core import LazyStackedTensorDict, TensorDict
-from tensordict_core.backend import Node, is_branch
+from tensordict_core.backend import Node, is_branch, levels
 
 
 def check_inplace(td: Node, writes_through: bool) -> None:
     """Refuse a tensordict that cannot take new leaves, or whose writes would miss the file."""
-    if is_branch(td):
-        _check_replaceable(td)
-        if writes_through:
-            _check_untied(td, (), {}, False)
-
-
-def _check_replaceable(node: Node) -> None:
-    if not isinstance(node._unwrapped(), (TensorDict, LazyStackedTensorDict)):
-        raise RuntimeError(
-            f"A {type(node._unwrapped()).__name__} does not hold its own leaves, so inplace=True "
-            "cannot replace them. Call consolidate() without it."
-        )
-    for child in node._parts().values():
-        if type(child) is not Tensor and is_branch(child):
-            _check_replaceable(child)
+    if not is_branch(td):
+        return
+    for level in levels(td):
+        if not isinstance(inner := level._unwrapped(), (TensorDict, LazyStackedTensorDict)):
+            raise RuntimeError(
+                f"A {type(inner).__name__} does not hold its own leaves, so inplace=True cannot "
+                "replace them. Call consolidate() without it."
+            )
+    if writes_through:
+        _check_untied(td, (), {}, False)
 
 
 def _check_untied(node: Node, path: KeyPath, seen: dict[int, KeyPath], in_module: bool) -> None:

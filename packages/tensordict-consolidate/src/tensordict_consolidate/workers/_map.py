@@ -21,6 +21,7 @@ from tensordict_core.backend import (
     is_dense_tensor,
     overlapping,
     overlaps_itself,
+    walk,
     whole,
     window,
 )
@@ -159,10 +160,7 @@ def _is_shared(leaf: Tensor) -> bool:
 
 def _workers_can_write(out: Node) -> bool:
     """Tell whether a write in another process is seen in this one. Python objects are not."""
-    return not out._remote and all(
-        _workers_can_write(part) if is_branch(part) else _is_common_memory(part)
-        for part in out._parts().values()
-    )
+    return all(not e._remote if is_branch(e) else _is_common_memory(e) for _, e in walk(out))
 
 
 def _is_common_memory(leaf: Any) -> bool:

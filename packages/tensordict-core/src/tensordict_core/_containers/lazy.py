@@ -91,14 +91,14 @@ class LazyStackedTensorDict(StackBuilders):
         strict_shape: bool = False,
     ) -> None:
         members = list(tensordicts)
-        _check_members(members, strict_shape)
+        are_alike = _check_members(members, strict_shape)
         inner = members[0]._batch_size if members else as_size(batch_size)
         self._stack_dim = dim = batch_dim(stack_dim, len(inner) + 1)
         self._stack_dim_name = stack_dim_name
         if not members:
             self._batch_size = Size((*inner[:dim], 0, *inner[dim:]))
             self._device = as_device(device)
-        self._hold(members)
+        self._hold(members, are_alike)
         if (
             members
             and batch_size is not None
@@ -131,13 +131,13 @@ class LazyStackedTensorDict(StackBuilders):
         stackable = members and dense._stack_dim is None and all(map(is_branch, members))
         return cls(*members) if stackable else dense
 
-    def _hold(self, members: list[Any]) -> None:
+    def _hold(self, members: list[Any], are_alike: bool = False) -> None:
         """Take ``members``, and the batch size and the device that follow from them."""
         self._stacked_members = members
         dim = self._stack_dim
         if members:
             inner: Sequence[int] = members[0]._batch_size
-            for member in members:
+            for member in () if are_alike else members:
                 if member._batch_size != inner:
                     inner = common_shape([member._batch_size for member in members])
                     break
@@ -321,7 +321,7 @@ class LazyStackedTensorDict(StackBuilders):
 
         def __getitem__(self, index):
             members = self._stacked_members
-            if self._stack_dim == 0:
+            if self._stack_dim == 0 and type(index) is not tuple:
                 if type(index) is int and -len(members) <= index < len(members):
                     return members[index]
                 index = lazy_rows.allow_backwards(index, len(members))
@@ -564,24 +564,27 @@ def _refuse_cycles(key: str, members: list[Any], rows: Sequence[Entry]) -> None:
                 level._refuse_cycle(key, row)
 
 
-def _check_members(members: list[Any], strict_shape: bool) -> None:
+def _check_members(members: list[Any], strict_shape: bool) -> bool:
+    """Raise unless they can be stacked, and tell whether they have one batch size."""
     for kind in set(map(type, members)):
         if default_is_leaf(kind):
             raise TypeError(
                 f"Expected new value to be TensorDictBase instance, not {kind.__name__}."
             )
     if not members:
-        return
-    first, device = members[0]._batch_size, members[0]._device
+        return True
+    first, device, are_alike = members[0]._batch_size, members[0]._device, True
     for member in members:
-        size = member._batch_size
-        if size != first and (strict_shape or len(size) != len(first)):
-            raise RuntimeError(
-                f"batch sizes in tensordicts differs: {list(first)} and {list(size)} are not "
-                "congruent batch sizes."
-            )
+        if (size := member._batch_size) != first:
+            are_alike = False
+            if strict_shape or len(size) != len(first):
+                raise RuntimeError(
+                    f"batch sizes in tensordicts differs: {list(first)} and {list(size)} are not "
+                    "congruent batch sizes."
+                )
         if member._device != device:
             raise RuntimeError(f"devices differ, got {device} and {member._device}")
+    return are_alike
 
 
 containers.lazy = LazyStackedTensorDict

@@ -14,6 +14,7 @@ from tensordict_core._containers.wrapper import Wrapper
 from tensordict_core._modules.registered import Register, Table, as_buffer
 from tensordict_core._node.kernels import is_branch
 from tensordict_core._node.tree import forget_block
+from tensordict_core._node.walks import levels
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import replace_module_tables, takes_data_of
 
@@ -85,7 +86,10 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
             return done[id(leaf)]
 
         cast(Any, nn.Module._apply)(self, convert, recurse)
-        _note_move(self._tensordict)
+        for level in levels(self._tensordict):  # torch has replaced the data of their leaves.
+            forget_block(level)
+            if level._device is not None:
+                level.auto_device_()
         return self
 
     def state_dict(
@@ -157,13 +161,3 @@ def _converted_in_place(old: Tensor, new: Tensor) -> Tensor:
         old.data = new
         return old
     return as_buffer(new)
-
-
-def _note_move(node: Any) -> None:
-    """Bring what each level knows of its leaves up to date, after torch has replaced their data."""
-    forget_block(node)
-    for value in node._parts().values():
-        if is_branch(value):
-            _note_move(value)
-    if node._device is not None:
-        node.auto_device_()

@@ -251,11 +251,10 @@ def _check_writes(
 
 def _same_shape(first: Any, second: Any) -> bool:
     """Tell whether these are two ordinary tensors, or two columns of objects, of one shape."""
-    if isinstance(second, Node) and second._is_objects and is_non_tensor(class_of(first)):
-        return bool(first.shape == second._batch_size)
-    if type(first) not in ORDINARY or type(second) not in ORDINARY:
-        return False
-    return not (first.is_nested or second.is_nested) and first.shape == second.shape
+    if type(first) in ORDINARY and type(second) in ORDINARY:
+        return not (first.is_nested or second.is_nested) and bool(first.is_same_size(second))
+    is_column = isinstance(second, Node) and second._is_objects and is_non_tensor(class_of(first))
+    return is_column and bool(first.shape == second._batch_size)
 
 
 def _check_batch(path: Path, size: Size, leaf: Any) -> None:

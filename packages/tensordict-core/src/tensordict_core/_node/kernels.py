@@ -41,6 +41,13 @@ class Node(Storage):
         """Return the members of a lazy stack."""
         return list(self._parts().values())
 
+    def _keyed_levels(self) -> list[Any]:
+        """Return the levels that hold these keys: this one, or those in a stack, however deep."""
+        if self._stack_dim is None:
+            return [self]
+        members = self._members()
+        return [x for m in members for x in ([m] if m._stack_dim is None else m._keyed_levels())]
+
     def _each_member(self, fn: Callable[[Any], Any]) -> Self:
         """Return a lazy stack like this one, of what ``fn`` makes of each member."""
         return self._rebuild(dict(enumerate([fn(m) for m in self._members()])), self._device)
@@ -70,7 +77,7 @@ class Node(Storage):
 
     def _copy(self) -> Self:
         """Return a new, unlocked tree over the same leaves."""
-        parts = self._parts().copy()
+        parts = (self._data or self._parts()).copy()
         for key, value in parts.items():
             if type(value) is not Tensor and isinstance(value, Node) and not value._is_objects:
                 parts[key] = value._copy()
@@ -99,10 +106,8 @@ class Node(Storage):
         """Act as ``_leaves``, with the path of each."""
         found: list[tuple[PartPath, Tensor]] = []
         for key, value in self._parts().items():
-            if isinstance(value, Node):
-                found += value._named_leaves((*prefix, key))
-            else:
-                found.append(((*prefix, key), value))
+            path = (*prefix, key)
+            found += value._named_leaves(path) if isinstance(value, Node) else [(path, value)]
         return found
 
     def _refill(self, leaves: Iterator[Tensor]) -> Self:

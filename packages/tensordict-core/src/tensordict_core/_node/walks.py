@@ -35,7 +35,10 @@ def walk(
 
 def levels(node: Node, parts_of: Callable[[Any], Parts] = stored_parts) -> Iterator[Any]:
     """Yield ``node``, and every level below it."""
-    return (entry for path, entry in walk(node, parts_of) if not path or is_branch(entry))
+    yield node
+    for value in parts_of(node).values():
+        if type(value) is not Tensor and is_branch(value):
+            yield from levels(value, parts_of)
 
 
 def map_entries(fn: Callable[[str, Any], Any], entries: dict[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Aliases(Apply):
         filter_empty: bool | None = False,
         **options: Any,
     ) -> Any:
-        return self._apply_nest(fn, *others, filter_empty=filter_empty, **options)
+        return self.apply(fn, *others, filter_empty=filter_empty, **options)
 
     def clear_refs_for_compile_(self) -> Self:
         """Return this container, which holds nothing that ``torch.compile`` cannot trace.

@@ -111,12 +111,10 @@ class Apply(Update):
         changes_tree = (
             others or inplace or call_on_nested or is_leaf or propagate_lock or lock or named
         )
-        if (
-            not changes_tree
-            and device is names is NO_DEFAULT
-            and batch_size is filter_empty is out is None
-        ):
-            result: Self = self._applied(Job(fn), (), ())
+        if not changes_tree and device is names is NO_DEFAULT and batch_size is out is None:
+            job = Job(fn)
+            job.filter_empty = filter_empty
+            result: Self = self._applied(job, (), ())
             return result
         size = None if batch_size is None else as_size(batch_size)
         job = Job(fn, size, device, inplace, default, filter_empty, call_on_nested, is_leaf)

@@ -231,12 +231,10 @@ class Entries(Writes):
 
     def _holders_of(self, path: KeyPath) -> list[Any]:
         """Return the levels that really store ``path``: one, or one per member of a lazy stack."""
-        if self._stack_dim is not None:
-            return [found for member in self._members() for found in member._holders_of(path)]
         if len(path) == 1:
-            return [self] if path[0] in self._keys() else []
-        child = self._describe(path[0])
-        return child._holders_of(path[1:]) if is_branch(child) else []
+            return [level for level in self._keyed_levels() if path[0] in level._keys()]
+        children = [level._describe(path[0]) for level in self._keyed_levels()]
+        return [found for one in children if is_branch(one) for found in one._holders_of(path[1:])]
 
     def _stores(self, path: KeyPath) -> bool:
         return len(self._holders_of(path)) > 0

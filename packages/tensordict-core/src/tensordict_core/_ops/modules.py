@@ -12,6 +12,8 @@ from tensordict_core._modules.parallel import FieldsForTorch, tensors_for_torch
 from tensordict_core._modules.reading import Stacker, read_module, tree_of_state
 from tensordict_core._modules.swap import Swap
 from tensordict_core._node.kernels import Node, is_branch
+from tensordict_core._node.walks import walk
+from tensordict_core._ops.entries import content_of
 from tensordict_core._ops.listing import Listing
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import run_load_hooks, run_loaded_hooks
@@ -200,20 +202,14 @@ class Modules(Listing):
 
 def _as_loaded(tree: Node, module: nn.Module) -> Any:
     """Return ``tree`` as the module's hooks for loading a state dict leave it."""
-    state = _dotted(tree, "")
+    state = {
+        ".".join(path): content_of(entry)
+        for path, entry in walk(tree, lambda level: level._entries())
+        if not is_branch(entry)
+    }
     for name, child in module.named_modules(remove_duplicate=False):
         run_load_hooks(child, state, f"{name}." if name else "")
     return tree_of_state(state)
-
-
-def _dotted(tree: Node, prefix: str) -> dict[str, Any]:
-    state = {}
-    for key, value in tree._entries().items():
-        if is_branch(value):
-            state.update(_dotted(value, f"{prefix}{key}."))
-        else:
-            state[prefix + key] = value if isinstance(value, Tensor) else value._content()
-    return state
 
 
 def _detached_copy(leaf: Tensor) -> Tensor:

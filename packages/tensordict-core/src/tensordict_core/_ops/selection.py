@@ -104,9 +104,7 @@ class Selection(Listing):
 
     def _all_keys(self) -> list[str]:
         """Return the keys, with those that only some members of a lazy stack have."""
-        if self._stack_dim is None:
-            return list(self._keys())
-        return list(dict.fromkeys([key for m in self._members() for key in m._all_keys()]))
+        return list(dict.fromkeys([key for one in self._keyed_levels() for key in one._keys()]))
 
     def _drop_paths(self, paths: list[KeyPath]) -> Self:
         return self._drop_all(
@@ -234,16 +232,11 @@ class Selection(Listing):
                     continue
                 if (
                     level._data
-                    or not level._is_bare()
+                    or level._all_keys()
                     or self._branch(path[: end - 1])._is_tensorclass
                 ):
                     break
                 self._delete(path[:end])
-
-    def _is_bare(self) -> bool:
-        if self._stack_dim is None:
-            return not self._keys()
-        return all(member._is_bare() for member in self._members())
 
     def _select(self, tree: KeyTree, strict: bool) -> Self:
         if self._stack_dim is not None:

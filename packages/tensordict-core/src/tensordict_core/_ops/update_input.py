@@ -58,11 +58,10 @@ def keys_of(source: Any) -> KeyTree:
 
 
 def _add_paths(source: Any, prefix: KeyPath, paths: list[KeyPath]) -> None:
-    if isinstance(source, Node) and source._stack_dim is not None:
-        for member in source._members():
-            _add_paths(member, prefix, paths)
-        return
-    for key, value in (source._outline() if isinstance(source, Node) else source).items():
+    tables = (
+        [one._outline() for one in source._keyed_levels()] if isinstance(source, Node) else [source]
+    )
+    for key, value in [item for table in tables for item in table.items()]:
         path, count = (*prefix, *key_path(key)), len(paths)
         if is_branch(value) or isinstance(value, Mapping):
             _add_paths(value, path, paths)

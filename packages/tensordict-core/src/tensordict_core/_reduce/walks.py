@@ -55,15 +55,9 @@ def over_elements(node: Any, fn: LeafFunction, levels: Sequence[Node] | None = N
 def _pooled(levels: Sequence[Node]) -> dict[str, list[Entry]]:
     pools: dict[str, list[Entry]] = {}
     for level in levels:
-        if level._stack_dim is None:
-            for key, value in level._parts().items():
-                if key in pools:
-                    pools[key].append(value)
-                else:
-                    pools[key] = [value]
-        else:
-            for key, values in _pooled(level._members()).items():
-                pools.setdefault(key, []).extend(values)
+        for one in level._keyed_levels():
+            for key, value in one._parts().items():
+                pools.setdefault(key, []).append(value)
     return pools
 
 
@@ -111,7 +105,7 @@ def distinct_tensors(node: Node) -> list[Tensor]:
 
 def some_leaf_gives(node: Node, fn: LeafFunction, answer: bool) -> bool:
     """Tell whether ``fn`` gives ``answer`` for a tensor. It stops at the first that does."""
-    for value in node._parts().values() if node._stack_dim is None else node._members():
+    for value in node._parts().values():
         if type(value) is not Tensor and isinstance(value, Node):
             if some_leaf_gives(value, fn, answer):
                 return True
