@@ -313,3 +313,22 @@ def test_a_write_to_parameters_is_whole_and_reads_its_source_first():
     params.update_({"a": params["b"], "b": params["a"]})
     params[1:] = params[:2]
     assert (params["a"].tolist(), params["b"].tolist()) == ([3, 3, 4], [0, 0, 1])
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_owner_of_a_lazy_stack_of_parameters_loads_its_own_state(dim, nested):
+    def owner(count=3):
+        rows = [
+            TensorDict(w=torch.rand(2), n={"b": torch.rand(2)}, batch_size=[2])
+            for _ in range(count)
+        ]
+        stack, module = lazy_stack(rows, dim), nn.Module()
+        module.p = TensorDictParams(TensorDict(s=stack) if nested else stack)
+        return module
+
+    saved, loaded = owner(), owner()
+    loaded.load_state_dict(saved.state_dict())
+    assert (loaded.p == saved.p).all()
+    with pytest.raises(RuntimeError, match="Missing key"):
+        loaded.load_state_dict(owner(4).state_dict())

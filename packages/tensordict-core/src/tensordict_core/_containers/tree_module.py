@@ -17,6 +17,7 @@ from tensordict_core._node.tree import forget_block
 from tensordict_core._node.walks import levels
 from tensordict_core._registry import containers
 from tensordict_core._torch_private import replace_module_tables, takes_data_of
+from tensordict_keys import key_path
 
 # Keys that older PyPI releases wrote into a state dict beside the tensors.
 _OLD_METADATA = ("__batch_size", "__device")
@@ -135,6 +136,7 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        _cut_by_member(self._tensordict, state_dict, prefix)
         # torch takes a dotted name for that of a submodule, and so reports ours as unexpected.
         unknown: list[str] = []
         cast(Any, nn.Module._load_from_state_dict)(
@@ -153,6 +155,20 @@ class TreeModule(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]
 
 def _objects_of(tree: Any) -> list[Any]:
     return [key for key, _ in tree.non_tensor_items(True)]
+
+
+def _cut_by_member(level: Any, state: dict[str, Any], prefix: str) -> None:
+    """Give each member of a lazy stack its rows of the stacked entries, under its own names."""
+    if (dim := level._stack_dim) is not None:
+        count = level._batch_size[dim]
+        for path in map(key_path, level.keys(True, True)):
+            value = state.get(name := prefix + ".".join(path))
+            if isinstance(value, Tensor) and value.shape[dim:][:1] == (count,):
+                for at, row in enumerate(state.pop(name).unbind(dim)):
+                    state[f"{prefix}{at}.{'.'.join(path)}"] = row
+    for key, part in level._parts().items():
+        if is_branch(part):
+            _cut_by_member(part, state, f"{prefix}{key}.")
 
 
 def _converted_in_place(old: Tensor, new: Tensor) -> Tensor:
