@@ -431,3 +431,14 @@ def test_a_number_that_changes_needs_no_graph_for_each_value():
     for rate in (0.5, 0.25, 0.125, 1.5, 2.5):
         assert_close(scale(td, rate), td * rate)
     assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("alias", [lambda td: td.data, TensorDict.detach, lambda td: td[:2]])
+def test_tied_weights_change_once_in_a_graph(alias):
+    def step(params, grads):
+        alias(params).sub_(grads)
+
+    weight = torch.ones(2)
+    params = TensorDict(embedding=weight, head=weight, batch_size=[2])
+    torch.compile(step, backend="aot_eager", fullgraph=True)(params, params / 4)
+    assert weight.tolist() == [0.75, 0.75]

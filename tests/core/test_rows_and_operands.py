@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 ones, tensor = torch.ones, torch.tensor
 
@@ -260,3 +260,61 @@ def test_a_number_meets_each_dtype_as_it_does_in_torch(fn, number, needs_grad):
     result = fn(TensorDict(leaves, [3]), number)
     for key, leaf in leaves.items():
         torch.testing.assert_close(result[key], fn(leaf, number), rtol=0, atol=0, equal_nan=True)
+
+
+MIXED = {
+    "mul": lambda td, other, number: td * other,
+    "number": lambda td, other, number: td * number,
+    "compare": lambda td, other, number: td == other * 228,
+    "addcmul": lambda td, other, number: td.addcmul(other, number),
+    "where": lambda td, other, number: td.where(tensor([True, False]), other),
+    "where a number": lambda td, other, number: td.where(tensor([True, False]), number),
+}
+
+
+@pytest.mark.parametrize("fn", MIXED.values(), ids=MIXED)
+@pytest.mark.parametrize(("narrow", "wide"), [("uint8", "int64"), ("bfloat16", "float32")])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_lazy_stack_gives_the_dtypes_of_a_dense_one(fn, narrow, wide, nested):
+    narrow, wide = getattr(torch, narrow), getattr(torch, wide)
+    leaves = {"one": torch.full((2,), 200, dtype=narrow), "row": torch.full((2, 3), 200).to(narrow)}
+    dense = TensorDict(n=leaves, batch_size=[2])
+    other = TensorDict(n=dict.fromkeys(leaves, tensor([2, 3], dtype=wide)), batch_size=[2])
+    lazy = lazy_stack(list(dense))
+    if nested:
+        lazy = TensorDict(n=lazy["n"], batch_size=[2])
+    want, got = (fn(td, other, tensor(3, dtype=wide)) for td in (dense, lazy))
+    for key in leaves:
+        torch.testing.assert_close(got["n", key], want["n", key], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "want"),
+    [(slice(1, None), slice(-1), [5, 5, 7]), ([0, 1], [1, 0], [5, 5, 7])],
+)
+def test_members_of_a_stack_are_moved_within_it_with_the_keys_they_had(target, source, want):
+    stack = lazy_stack([TensorDict(x=0, e=5), TensorDict(x=1), TensorDict(x=2, e=7)])
+    x = stack["x"]
+    x[target] = x[source].clone()
+    stack[target] = stack[source]
+    assert stack["x"].equal(x)
+    assert stack["e"].tolist() == want
+
+
+@pytest.mark.parametrize("operand", ["tree", "itself", "scalar", "own element"])
+@pytest.mark.parametrize("alias", [lambda w: w, torch.detach, lambda w: w[:]])
+def test_a_tied_leaf_changes_once_by_the_operand_as_it_was(alias, operand):
+    w = tensor([2.0, 3.0])
+    td = TensorDict(a=w, b=tensor([4.0, 5.0]), c=alias(w))
+    other = {"tree": td.clone(), "itself": td, "scalar": tensor(2.0), "own element": w[0]}[operand]
+    want = td * other
+    assert (td.mul_(other) == want).all()
+
+
+def test_a_bad_operand_of_a_tied_leaf_is_named():
+    w = ones(2)
+    td = TensorDict(a=w, b=w, c=ones(2))
+    with pytest.raises(RuntimeError, match="must match") as caught:
+        td.add_(TensorDict(a=ones(3), b=ones(2), c=ones(2)))
+    assert "'a'" in "".join(caught.value.__notes__) + str(caught.value)
+    assert (td == 1).all()

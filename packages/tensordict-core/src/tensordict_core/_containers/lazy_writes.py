@@ -69,7 +69,12 @@ def plan_rows(stack: Any, index: Index, source: Any, plan: Plan) -> None:
         Writes._plan(stack, index, source, plan)
         return
     members = stack._stacked_members
-    for position, rows, part in route(stack, index, source):
+    # The source may be members of this stack, which gain keys as the write is planned.
+    writes = [
+        (at, rows, part._copy() if is_branch(part) and not part._remote else part)
+        for at, rows, part in route(stack, index, source)
+    ]
+    for position, rows, part in writes:
         try:
             members[position]._plan(rows, part, plan)
         except Exception as error:

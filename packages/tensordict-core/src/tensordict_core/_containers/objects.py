@@ -356,7 +356,7 @@ class ObjectColumn(TensorCollection):
         column._device = self._device
         return column
 
-    def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Any:
+    def _chosen(self, rows: Tensor, other: Any, pad: float | None, in_stack: bool = False) -> Any:
         if not isinstance(other, ObjectColumn):
             return self._copy()
         if (

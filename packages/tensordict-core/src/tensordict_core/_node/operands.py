@@ -15,28 +15,31 @@ from tensordict_core._node.walks import counterparts, walk
 from tensordict_core._unbatched import UnbatchedTensor
 
 
-def match(node: Node, other: Any, mine: list[Tensor], found: list[Tensor]) -> None:
+def match(
+    node: Node, other: Any, mine: list[Tensor], found: list[Tensor], in_stack: bool = False
+) -> None:
     """Add to ``found`` the tensor of ``other`` that has the key of each leaf of ``node``.
 
     Where two leaves differ in their number of dimensions, the shorter gets more after its batch
-    dimensions, in ``mine`` too: torch would pair a batch dimension with a feature dimension.
+    dimensions, in ``mine`` too: torch would pair a batch dimension with a feature dimension. That
+    holds ``in_stack`` without batch dimensions too, where a leaf would lose its say on the dtype.
 
     Raises:
         KeyError: If only one of the two has a tensor under some key.
     """
     theirs, ndim, paired = counterparts(node, other), len(node._batch_size), 0
-    parts = node._layout()
+    parts, has_rows = node._layout(), in_stack or ndim > 0
     try:
         for key, value in parts.items():
             partner = theirs.get(key)
             if type(value) is Tensor and type(partner) is Tensor:
-                if ndim and value.ndim != partner.ndim:
-                    partner = _aligned(mine, len(found), partner, ndim)
+                if has_rows and value.ndim != partner.ndim:
+                    partner = _aligned(mine, len(found), partner, ndim, True)
                 found.append(partner)
             elif is_branch(value) and is_branch(partner):
-                match(value, partner, mine, found)
+                match(value, partner, mine, found, has_rows)
             elif _is_tensor(value) and isinstance(partner, Tensor):
-                found.append(_aligned(mine, len(found), partner, ndim))
+                found.append(_aligned(mine, len(found), partner, ndim, has_rows))
             elif _holds_tensors(value):
                 raise _mismatch(key, "second")
             else:
@@ -92,7 +95,9 @@ def with_ndim(leaf: Tensor, ndim: int, after: int) -> Tensor:
     return leaf[(slice(None),) * after + (None,) * (ndim - leaf.ndim)]
 
 
-def _aligned(mine: list[Tensor], position: int, partner: Tensor, ndim: int) -> Tensor:
+def _aligned(
+    mine: list[Tensor], position: int, partner: Tensor, ndim: int, has_rows: bool
+) -> Tensor:
     leaf = mine[position]
     if isinstance(leaf, UnbatchedTensor) or isinstance(partner, UnbatchedTensor):
         return partner
@@ -104,7 +109,7 @@ def _aligned(mine: list[Tensor], position: int, partner: Tensor, ndim: int) -> T
                 return partner
             leaf = mine[position] = without_holes(leaf)
         return on_offsets_of(leaf, without_holes(partner) if has_holes(partner) else partner)
-    if not ndim:
+    if not has_rows:
         return partner
     mine[position] = with_ndim(leaf, partner.ndim, min(ndim, leaf.ndim))
     return with_ndim(partner, leaf.ndim, min(ndim, partner.ndim))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -133,6 +134,18 @@ def window(leaf: Tensor) -> Any:
     if leaf.is_nested or leaf.layout is not torch.strided:
         return start, stop, leaf.dtype
     return start, leaf.device, leaf.dtype, leaf.shape, leaf.stride(), leaf.is_conj(), leaf.is_neg()
+
+
+def windows(leaves: Sequence[Tensor]) -> list[Any]:
+    """Return a mark for each tensor that is equal where ``window`` is, in fewer steps."""
+    try:
+        if ORDINARY.issuperset(map(type, leaves)):
+            starts = list(map(Tensor.data_ptr, leaves))
+            counts = Counter(starts)
+            return [at if counts[at] == 1 else window(leaf) for at, leaf in zip(starts, leaves)]
+    except RuntimeError:
+        pass  # A sparse tensor has no address.
+    return list(map(window, leaves))
 
 
 def same_window(first: Tensor, second: Tensor) -> bool:

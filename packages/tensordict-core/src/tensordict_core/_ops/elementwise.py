@@ -28,6 +28,7 @@ from tensordict_core._node.overlap import (
     independent,
     overlapping,
     window,
+    windows,
 )
 from tensordict_core._node.pairs import NUMBERS, needs_no_graph, pair_plain
 from tensordict_core._node.protocol import ORDINARY
@@ -95,8 +96,27 @@ def compute(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, A
     source = source._snapshot()
     leaves = source._leaves()
     columns = [_column(source, operand, leaves) for operand in operands]
-    results = _run(source, op, leaves, columns, options, None)
+    lifted = _lift_scalars_of_members(source, leaves, columns)
+    results = list(_run(source, op, leaves, columns, options, None))
+    for at in lifted:
+        results[at] = results[at][0]
     return source._refill(iter(results))
+
+
+def _lift_scalars_of_members(node: Any, leaves: list[Tensor], columns: list[Any]) -> list[int]:
+    """Give a dimension to the leaves that only lack one as they lie in a member of a lazy stack.
+
+    Otherwise an operand without dimensions would decide on their dtype. Returns their positions.
+    """
+    if not any([isinstance(column, Tensor) for column in columns]):
+        return []
+    lifted = [at for at, leaf in enumerate(leaves) if type(leaf) in ORDINARY and not leaf.ndim]
+    paths = node._named_leaves() if lifted else []
+    lifted = [at for at in lifted if any([type(key) is int for key in paths[at][0]])]
+    for column in (leaves, *columns):
+        for at in lifted if type(column) is list else ():
+            column[at] = column[at][None]
+    return lifted
 
 
 def compute_in_place(
@@ -117,8 +137,7 @@ def _compute_in_place(
     if node._packed is not None and op.fusable and _run_fused(node, op, operands, options):
         return
     paired = _paired(node, operands)
-    if paired is not None and _is_plain_write(op, *paired, options):
-        _run(node, op, *paired, options, None, True, True)
+    if paired is not None and _run_plainly(node, op, *paired, options):
         return
     operands = [_as_operand(node, operand) for operand in operands]
     if (size := _common_size(node, operands)) != node._batch_size:
@@ -137,9 +156,10 @@ def _compute_in_place(
         check_writable(leaf, False)
         leaves[at] = without_holes(leaf)
     columns = [_column(node, operand, leaves) for operand in operands]
-    if _suits_foreach(leaves, columns, False) and _is_plain_write(op, leaves, columns, options):
-        _run(node, op, leaves, columns, options, None, True, True)
-    else:
+    lists = [[c] * len(leaves) if isinstance(c, Tensor) else c for c in columns]
+    if not (
+        _suits_foreach(leaves, lists, False) and _run_plainly(node, op, leaves, lists, options)
+    ):
         _run_checked(node, op, leaves, columns, options)
     for at, leaf in with_holes.items():
         rows = range(leaf.size(0))
@@ -149,32 +169,39 @@ def _compute_in_place(
         remote._write(whole(remote._batch_size), Selection.filter_non_tensor_data(snapshot), False)
 
 
-def _is_plain_write(op: Kernel, leaves: list[Tensor], columns: list[Any], options: Any) -> bool:
-    """Tell quickly whether ordinary leaves are all taken or all refused, and share no memory."""
+def _run_plainly(
+    node: Any, op: Kernel, leaves: list[Tensor], columns: list[Any], options: dict[str, Any]
+) -> bool:
+    """Change ordinary leaves if quick checks show that all are taken or all refused."""
     lists = [column for column in columns if type(column) is list]
     values = lists[0] if len(lists) == 1 else [value for column in lists for value in column]
-    tensors = leaves + values
+    tensors, chosen = leaves + values, None
     try:
         if not needs_no_graph(tensors) or not take_any_write(leaves):
             return False
-        if op.overwrites:
-            return True
         for column in lists:
             if not all(map(Tensor.is_same_size, leaves, column)):
                 for shape, target in {(v.shape, leaf.shape) for v, leaf in zip(column, leaves)}:
-                    if len(shape) != len(target):
+                    if shape and len(shape) != len(target):
                         return False  # torch would line their dimensions up from the right.
                     check_broadcasts(shape, target)
-        if not are_separate(leaves, values):
-            if not are_separate(leaves) and any_overlap(leaves):
+        if not (op.overwrites or are_separate(leaves, values)):
+            chosen = _last_of_each(leaves)
+            written, read = _picked(leaves, chosen), []
+            for column in lists:  # Each element of a leaf is read just before it is written.
+                read += [v for v, leaf in zip(_picked(column, chosen), written) if v is not leaf]
+            if not are_separate(written) and any_overlap(written):
                 return False
-            if values and not are_apart(leaves, values):
+            if read and not are_apart(written, read):
                 return False
     except RuntimeError:  # There is a sparse or a nested tensor, or one that does not fit.
         return False
     if values and not all([t.is_cpu for t in tensors]) and len({t.device for t in tensors}) > 1:
         return False
-    return _accepts_dtypes(op, leaves, columns, options)
+    if not (op.overwrites or _accepts_dtypes(op, leaves, columns, options)):
+        return False
+    _run(node, op, leaves, columns, options, chosen, True, True)
+    return True
 
 
 def _accepts_dtypes(op: Kernel, leaves: list[Tensor], columns: list[Any], options: Any) -> bool:
@@ -201,8 +228,14 @@ def _run_checked(
     chosen = _last_of_each(leaves)
     if not is_compiling():
         _rehearse(node, op, leaves, columns, options)
+    if not has_addresses():  # Leaves may share memory unseen, so all are read before any write.
+        copies = [leaf.clone() for leaf in leaves]
+        _run(node, op, copies, columns, options, chosen)
+        for leaf, result in zip(_picked(leaves, chosen), _picked(copies, chosen)):
+            leaf.copy_(result)
+        return
     columns = [_as_it_is_now(leaves, column) for column in columns]
-    if has_addresses() and any_overlap(leaves):
+    if any_overlap(leaves):
         distinct = {window(leaf): leaf for leaf in leaves}
         if any_overlap(list(distinct.values())):
             # As with observations and the next ones, cut from one buffer: no element changes twice.
@@ -363,9 +396,17 @@ def _drop_added_ones(before: list[Tensor], leaves: list[Tensor], found: list[Ten
 
 def _last_of_each(leaves: list[Tensor]) -> list[int] | None:
     """Return the positions to run, if a leaf comes again. Its last operands count."""
-    marks = leaves if is_compiling() else map(window if has_addresses() else id, leaves)
-    last = {mark: position for position, mark in enumerate(marks)}
+    marks: list[Any] = leaves
+    if has_addresses():
+        marks = windows(leaves)
+    elif not is_compiling():
+        marks = list(map(id, leaves))
+    last = dict(zip(marks, range(len(marks))))
     return None if len(last) == len(leaves) else list(last.values())
+
+
+def _picked(column: Any, chosen: list[int] | None) -> Any:
+    return column if chosen is None or type(column) is not list else [column[at] for at in chosen]
 
 
 def _run(
@@ -378,10 +419,10 @@ def _run(
     ordinary: bool = False,
     needs_no_check: bool = False,
 ) -> Any:
-    is_whole = chosen is None and len(leaves) > 0
-    if op.many and is_whole and (needs_no_check or _suits_foreach(leaves, columns, ordinary)):
+    if op.many and leaves and (needs_no_check or _suits_foreach(leaves, columns, ordinary)):
+        lists = [leaves, *_with_tensor_scalar(op, leaves, columns)]
         try:
-            return op.many(leaves, *_with_tensor_scalar(op, leaves, columns), **options)
+            return op.many(*[_picked(one, chosen) for one in lists] if chosen else lists, **options)
         except TypeError:
             pass  # No such overload: nothing has run.
         except RuntimeError as error:

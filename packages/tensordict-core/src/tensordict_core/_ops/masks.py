@@ -107,14 +107,14 @@ class Masks(Pointwise, Update):
             )
         return with_ndim(mask, len(size), mask.ndim) if mask.ndim else mask
 
-    def _chosen(self, rows: Tensor, other: Any, pad: float | None) -> Self:
+    def _chosen(self, rows: Tensor, other: Any, pad: float | None, in_stack: bool = False) -> Self:
         dim = self._stack_dim
         if dim is not None and not (isinstance(other, Tensor) and other.ndim):
             size = self._batch_size
             masks = with_ndim(rows, len(size), rows.ndim).unbind(dim)
             others = counterparts(self, other) if isinstance(other, Node) else {}
             parts = {
-                at: member._chosen(masks[at % len(masks)], others.get(at, other), pad)
+                at: member._chosen(masks[at % len(masks)], others.get(at, other), pad, True)
                 for at, member in self._parts().items()
             }
             return self._rebuild(parts, self._device)
@@ -129,14 +129,18 @@ class Masks(Pointwise, Update):
             for key, value in mine.items():
                 partner = theirs.get(key, other)
                 if key in theirs and isinstance(value, Tensor) and isinstance(partner, Tensor):
-                    value, partner = _by_row(value, partner, len(self._batch_size))
+                    if in_stack or self._batch_size:
+                        value, partner = _by_row(value, partner, len(self._batch_size))
+                elif in_stack and type(value) in ORDINARY and isinstance(other, Tensor):
+                    # With the dimension of its stack, the leaf has its say on the dtype.
+                    partner = other.to(torch.result_type(value[None], other))
                 elif partner is other and type(value) in ORDINARY and value.dtype is torch.float32:
                     partner = scalar
                 is_plain = type(value) in ORDINARY and type(partner) in ORDINARY
                 if is_plain and value.is_cpu and rows.is_cpu and not value.is_nested:
                     entries[key] = torch.where(shaped(value.ndim), value, partner)
                 else:
-                    entries[key] = _choose(rows, value, partner, pad)
+                    entries[key] = _choose(rows, value, partner, pad, in_stack)
         except Exception as error:
             blame(error, key, value, theirs.get(key))
             raise
@@ -145,16 +149,16 @@ class Masks(Pointwise, Update):
 
 def _by_row(first: Tensor, second: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
     """Give two leaves equally many dimensions, or torch would pair rows with features."""
-    if first.ndim == second.ndim or not ndim:
+    if first.ndim == second.ndim:
         return first, second
     if any(leaf.is_nested or isinstance(leaf, UnbatchedTensor) for leaf in (first, second)):
         return first, second
     return with_ndim(first, second.ndim, ndim), with_ndim(second, first.ndim, ndim)
 
 
-def _choose(rows: Tensor, value: Any, other: Any, pad: float | None) -> Any:
+def _choose(rows: Tensor, value: Any, other: Any, pad: float | None, in_stack: bool) -> Any:
     if isinstance(value, Masks):
-        return value._chosen(rows, other, pad)
+        return value._chosen(rows, other, pad, in_stack)
     if isinstance(value, UnbatchedTensor):
         return value
     if value.dtype is torch.bool and not isinstance(other, Tensor):
