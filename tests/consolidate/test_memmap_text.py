@@ -178,9 +178,7 @@ def test_processes_that_write_rows_and_append_at_once_lose_nothing(tmp_path, mon
 
 
 def test_an_archive_of_an_edited_column_verifies_by_its_own_checksums(tmp_path):
-    captions(3).memmap(tmp_path / "run", checksum=True, portable=False)[1] = {"n": 7, "s": "new"}
-    with pytest.raises(ChecksumError):
-        load_memmap(tmp_path / "run", verify=True)
+    captions(3).memmap(tmp_path / "run", portable=False)[1] = {"n": 7, "s": "new"}
     archive = pack_memmap(tmp_path / "run", tmp_path / "run.tdz")
     assert load_memmap(archive, verify=True)[1]["s"] == "new"
     archive.write_bytes(archive.read_bytes().replace(b"new\0", b"old\0"))

@@ -367,3 +367,23 @@ def test_a_null_is_refused_at_any_depth(value):
     assert read(text, from_json)["a"] == [value]
     with pytest.raises(ValueError, match="1 null"):
         read(text, from_json, nulls="raise")
+
+
+@pytest.mark.parametrize("options", [{}, {"float_format": "%.1f"}])
+def test_added_rows_get_no_second_header(tmp_path, options):
+    path = tmp_path / "log.csv"
+    TensorDict(a=["x"], b=[2], batch_size=[1]).to_csv(path, mode="a", **options)
+    TensorDict(b=[20], a=["y"], batch_size=[1]).to_csv(path, mode="a", **options)
+    with pytest.raises(ValueError, match=r"which has \['a', 'b'\]"):
+        TensorDict(c=[1], d=[2], batch_size=[1]).to_csv(path, mode="a", **options)
+    assert path.read_text() == "a,b\nx,2\ny,20\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"header": False}])
+def test_rows_with_another_separator_are_not_added(tmp_path, options):
+    td, path = TensorDict(a=[1], b=[2], batch_size=[1]), tmp_path / "log.csv"
+    td.to_csv(path, sep=";")
+    with pytest.raises(ValueError, match="it uses ';'"):
+        td.to_csv(path, mode="a", **options)
+    td.to_csv(path, mode="a", sep=";", **options)
+    assert path.read_text() == "a;b\n1;2\n1;2\n"

@@ -16,7 +16,7 @@ def encode(entry, key):
     if is_dense_tensor(entry):
         dtypes.check_storable(entry, key)
         return values.encode_value(entry.detach().as_subclass(torch.Tensor), key)
-    level, parts = split(entry)
+    level, parts = split(entry, compact=True)
     fields = values.encode_value(list(level._replace(cls=level.cls and class_name(level.cls))), key)
     if level.kind in Kind.OBJECTS:
         return [fields, values.encode_value(list(parts["cells"]), key)]

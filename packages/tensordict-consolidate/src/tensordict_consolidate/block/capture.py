@@ -164,7 +164,7 @@ class _Walker:
             return self.dense(leaf)
         if isinstance(leaf, UnbatchedTensor):
             return Kind.UNBATCHED, self.dense(leaf)  # Itself, since a fused write has to reach it.
-        level, parts = split(leaf)
+        level, parts = split(leaf, compact=True)
         if level.kind == Kind.JAGGED:
             return level.kind, level.dim, tuple(map(self.dense, parts.values()))
         return level.kind, self.dense(parts["values"]), tuple(map(tuple, parts["sizes"].tolist()))

@@ -102,7 +102,7 @@ class Encoder:
         return [tag, extra, names, *items]
 
     def _level(self, entry: Any, key: KeyPath) -> list[Any]:
-        level, parts = split(entry, read=False)
+        level, parts = split(entry, read=False, compact=True)
         if level.kind in Kind.OBJECTS:
             parts = {"cells": list(parts["cells"])}
         elif level.kind == Kind.DENSE:

@@ -78,7 +78,7 @@ class StructureWriter:
             return {"tensor": self._add(entry, path)}
         if is_branch(entry):
             return {"td": self._container(entry, path)}
-        level, parts = split(entry)
+        level, parts = split(entry, compact=True)
         if level.kind == Kind.UNBATCHED:
             return {"tensor": self._add(parts["data"], path), "unbatched": True}
         if level.kind == Kind.NESTED:

@@ -64,6 +64,7 @@ def pack_memmap(
 
     Raises:
         ValueError: If no whole tensordict is saved there, or the archive would lie inside it.
+        ChecksumError: If the directory has checksums, and its data does not match them.
 
     Examples:
         >>> import torch
@@ -84,7 +85,8 @@ def pack_memmap(
         own = {identity_of(f"{tree}/{name}") for name in names}
         if Path(target).resolve().is_relative_to(root) or identity_of(target) in own:
             raise ValueError(f"The archive {target} must be outside the directory {root}.")
-        _check_loads(Directory(tree, "r"))
+        # The archive's own checksums would vouch for whatever goes into it.
+        _check_loads(Directory(tree, "r"), compare=True)
 
         def fill(put: Put) -> None:
             for name in names:
@@ -106,10 +108,10 @@ def _files_below(root: str, folder: str, seen: set[object]) -> Iterator[str]:
             yield from _files_below(root, f"{folder}{name}/", seen)
 
 
-def _check_loads(files: Files) -> None:
+def _check_loads(files: Files, compare: bool = False) -> None:
     """Refuse a damaged tree before it replaces a good one. Pickles stay unread."""
     with contextlib.suppress(PickleRefusedError):
-        Reader(files, blank="meta").tree()
+        Reader(files, blank="meta", compare=compare).tree()
 
 
 def unpack_memmap(archive_path: PathLike, prefix: PathLike) -> Path:

@@ -91,7 +91,8 @@ class Plan:
         if suffixes(value) == (TENSOR_SUFFIX,):
             return self._dense(value, stem, path, old, self._with_data)
         check_write_depth(len(path))
-        level, parts = split(value, read=False)
+        has_holes = getattr(old, "layout", 0) is torch.jagged and old.lengths() is not None
+        level, parts = split(value, read=False, compact=not has_holes)
         _check_shape(level.batch_size, path)
         if level.kind in Kind.OBJECTS:
             return self._objects(level, parts["cells"], stem, path, ndim, old)

@@ -11,7 +11,13 @@ from torch import Size, Tensor
 
 from tensordict_consolidate.common.checks import check_batch, malformed, read_names
 from tensordict_consolidate.common.checksums import damaged_leaf, missing_checksum, no_checksum
-from tensordict_consolidate.common.errors import KeyPath, TruncatedError, brief, show_key
+from tensordict_consolidate.common.errors import (
+    KeyPath,
+    PickleRefusedError,
+    TruncatedError,
+    brief,
+    show_key,
+)
 from tensordict_consolidate.common.ragged import check_jagged_rows, jagged_shape, stack_level
 from tensordict_consolidate.memmap._files import Files
 from tensordict_consolidate.memmap._folder import Folder, Leaf
@@ -29,15 +35,20 @@ class Reader:
         files: The files.
         verify: Whether to compare all data with its checksums.
         blank: Give tensors without data, on this device.
+        compare: Compare what has a checksum, for a caller that only wants the errors. Pickles
+            that are not allowed are passed over.
 
     Attributes:
         version: The highest format version that was met, or ``None`` if none of ours.
         checksums: For each entry that was read, whether it has a checksum.
     """
 
-    def __init__(self, files: Files, verify: bool = False, blank: str | None = None) -> None:
+    def __init__(
+        self, files: Files, verify: bool = False, blank: str | None = None, compare: bool = False
+    ) -> None:
         self._files, self._verify, self._blank = files, verify, blank
-        self._compares = verify and not files.has_checksums
+        self._compares = (verify or compare) and not files.has_checksums
+        self._skips_pickles = compare
         self._seen: set[object] = set()
         self._names: dict[str, str] = {}
         self._only: tuple[str, ...] = ()
@@ -216,10 +227,16 @@ class Reader:
 
     def _objects(self, folder: Folder, parent: Size) -> Entry:
         self._visit(folder)
-        kind, size, cells, extension = objects = read_objects(folder, self._verify)
+        try:
+            objects = read_objects(folder, self._verify or self._compares)
+        except PickleRefusedError:
+            if not self._skips_pickles:
+                raise
+            return build(Level(Kind.OBJECT, parent), {"cells": [None]})
+        kind, size, cells, extension = objects
         self.checksums[folder.path] = "crc32" in extension
         if kind == TEXT:
-            if self._verify:
+            if self._verify or self._compares:
                 self._verify_text(folder, cells)
             kind, size = Kind.COLUMN, _committed(size, folder, parent)
             cells.offsets = cells.offsets[: size.numel() + 1]

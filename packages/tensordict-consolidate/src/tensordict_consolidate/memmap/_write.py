@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensordict_consolidate.common.dtypes import is_wrapper
+from tensordict_consolidate.common.errors import UnstorableError, show_key
 from tensordict_consolidate.common.files import sync_file
 from tensordict_consolidate.common.future import run_jobs
 from tensordict_consolidate.common.mapped import FileOrigin, mapped_inodes, origin_of
@@ -23,8 +24,8 @@ from tensordict_consolidate.common.streaming import (
 from tensordict_consolidate.common.strings import encode_rows
 from tensordict_consolidate.memmap._draft import Draft, link
 from tensordict_consolidate.memmap._inventory import Inventory
-from tensordict_consolidate.memmap._meta import encoded, sealed
-from tensordict_consolidate.memmap._names import META, below
+from tensordict_consolidate.memmap._meta import TYPES, encoded, sealed, type_of
+from tensordict_consolidate.memmap._names import EXTENSION, META, below
 from tensordict_consolidate.memmap._objects import is_text, json_files
 from tensordict_consolidate.memmap._plan import Plan, TensorFile
 from tensordict_consolidate.memmap._raw import (
@@ -80,6 +81,8 @@ class Writer:
         self._texts: dict[str, bytes] = {}
         self._columns: list[str] = []
         self.names = {file.name for file in plan.tensors if file.nbytes}
+        if options.portable:
+            _check_portable(plan)
         limit = _JSON_BYTES if options.portable is None else -1
         for folder, (objects, path) in plan.objects.items():
             may_be_text = objects.kind == Kind.COLUMN and not options.portable
@@ -239,3 +242,18 @@ class Writer:
 
 def _within(put: Put, folder: str, name: str, pieces: Pieces) -> int | None:
     return put(below(folder, name), pieces)
+
+
+def _check_portable(plan: Plan) -> None:
+    """Refuse what the PyPI release would not load, or would load under another key."""
+    for meta, path in plan.levels.values():
+        if aliases := meta.get(EXTENSION, {}).get("keys"):
+            path, what = (*path, *[*aliases.values()][:1]), "a key that is no file name"
+        elif type_of(meta) in (TYPES[Kind.JAGGED], TYPES[Kind.UNBATCHED]):
+            what = "a jagged or an unbatched tensor"
+        else:
+            continue
+        raise UnstorableError(
+            f"Cannot write the portable form of {show_key(path)}: the PyPI release reads no "
+            f"directory with {what}."
+        )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensordict_consolidate.common.files import local_path
 from tensordict_consolidate.tables._columns import Path, no_column, with_rows
-from tensordict_consolidate.tables._csv_layout import SEPARATORS, first_rows
+from tensordict_consolidate.tables._csv_layout import SEPARATORS, find_separator, first_rows
 from tensordict_consolidate.tables._frames import flat_entries, single_values
 from tensordict_consolidate.tables._io import first_line, pa, pc, take_file_options, write_text
 from tensordict_consolidate.tables._json import plain_value
@@ -36,22 +36,25 @@ def write_csv(
 ) -> None:
     """Write a header and the rows. With ``options``, pandas lays them out."""
     found, file_options = flat_entries(with_rows(td), separator), take_file_options(options)
-    if file_options.get("mode") == "a" and isinstance(options.get("header", True), bool):
-        stored = _stored_names(path, sep, file_options)
-        if {*stored} == {*found}:
+    if file_options.get("mode") == "a" and (stored := _stored_names(path, sep, file_options)):
+        header = options.get("header")
+        if {*stored} == {*found} and not isinstance(header, (list, tuple)):
             found = {name: found[name] for name in stored}
-        elif options == {"header": False} and any(n in found and not n.isdigit() for n in stored):
+        elif (header is None and not {"columns", "index"} & {*options}) or (
+            options == {"header": False} and any(n in found and not n.isdigit() for n in stored)
+        ):
             raise ValueError(f"Cannot add the columns {[*found]} to {path}, which has {stored}.")
+        options.setdefault("header", False)  # A second one would be read as a row.
     columns = [_cells(single_values(entry, path), path) for path, entry in found.values()]
     # The numbers of the columns are what pandas writes for a frame with no names.
     is_numbered = list(found) == list(map(str, range(len(found))))
     names = pa.array(list(found), pa.large_string())
     names = names if is_numbered else _guarded(names)
-    if options:
+    if options and options != {"header": False}:
         frame = pa.table(columns, names=names.to_pylist()).to_pandas(integer_object_nulls=True)
         write_text(path, frame.to_csv(**{"sep": sep, "index": False} | options), **file_options)
         return
-    lines = [sep.join(_quoted(names, sep).to_pylist())]
+    lines = [] if options else [sep.join(_quoted(names, sep).to_pylist())]
     if columns:
         texts = [_text(column, sep) for column in columns]
         is_void = functools.reduce(pc.and_, [text.is_null() for text in texts[1:] or texts])
@@ -60,7 +63,7 @@ def write_csv(
             *texts, pa.scalar(sep, pa.large_string()), null_handling="replace"
         )
         lines += joined.to_numpy(zero_copy_only=False).tolist()
-    write_text(path, "\n".join(lines) + "\n", **file_options)
+    write_text(path, "\n".join([*lines, ""]), **file_options)
 
 
 def _stored_names(path: Any, sep: str, file_options: dict[str, Any]) -> list[str]:
@@ -69,6 +72,9 @@ def _stored_names(path: Any, sep: str, file_options: dict[str, Any]) -> list[str
         return []
     how = {key: value for key, value in file_options.items() if key != "mode"}
     line = first_line(path, **how) if os.path.getsize(path) else ""
+    found, _ = find_separator(line, sep[0] + SEPARATORS, 0)
+    if found != sep[0] and len(first_rows(line, sep[0], 0)[0].cells) == 1:
+        raise ValueError(f"Cannot add rows to {path} with sep={sep!r}: it uses {found!r}.")
     cells = [cell for row in first_rows(line, sep[0], 0) for cell in row.cells]
     return list(unguarded(pa.array(cells, pa.string())).to_pylist())
 

@@ -14,7 +14,13 @@ import torch
 from torch import Size, Tensor, nn
 
 from tensordict_core._arguments import NO_BATCH
-from tensordict_core._jagged import jagged_from_parts, jagged_parts, nested_over, nested_values
+from tensordict_core._jagged import (
+    jagged_from_parts,
+    jagged_parts,
+    nested_over,
+    nested_values,
+    without_holes,
+)
 from tensordict_core._move import Names
 from tensordict_core._node.kernels import Node, is_branch
 from tensordict_core._node.protocol import Entry, Parts
@@ -69,15 +75,17 @@ def is_dense_tensor(entry: object) -> bool:
     return isinstance(entry, Tensor) and not (entry.is_nested or isinstance(entry, UnbatchedTensor))
 
 
-def split(entry: Entry, *, read: bool = True) -> tuple[Level, Parts]:
+def split(entry: Entry, *, read: bool = True, compact: bool = False) -> tuple[Level, Parts]:
     """Take apart any entry but a dense tensor. Callers do not change the parts.
 
     Args:
         entry: A container, a non-tensor entry, or a nested or unbatched tensor.
         read: If false, a ``Stub`` stands for each leaf of a file or a server.
+        compact: Leave out what lies between the rows of a jagged tensor, in a copy. For writers.
     """
     if not isinstance(entry, Node):
-        return _split_tensor(entry)
+        is_compacted = compact and entry.layout is torch.jagged and not entry.is_meta
+        return _split_tensor(without_holes(entry) if is_compacted else entry)
     node: Any = entry
     if node._is_objects:
         level = Level(Kind.COLUMN, node._batch_size, node._names, node._device)
