@@ -1,6 +1,7 @@
 """Rows, gradients and dtypes where torch alone would pair, share or round them otherwise."""
 
 import pickle
+import random
 from copy import deepcopy
 
 import numpy as np
@@ -318,3 +319,49 @@ def test_a_bad_operand_of_a_tied_leaf_is_named():
         td.add_(TensorDict(a=ones(3), b=ones(2), c=ones(2)))
     assert "'a'" in "".join(caught.value.__notes__) + str(caught.value)
     assert (td == 1).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_views_that_interleave_change_once_by_operands_as_they_were(seed):
+    rng = random.Random(seed)
+    for _ in range(300):
+        shape = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
+        strides = [rng.choice([1, 2, 3, 4, 6, 8, 12]) for _ in shape]
+        buffer, numbers = torch.arange(128.0), torch.arange(128)
+        offsets = [rng.randrange(14) for _ in range(4)]
+        a, b, c, d = [buffer.as_strided(shape, strides, at) for at in offsets]
+        places = [numbers.as_strided(shape, strides, at).flatten() for at in offsets]
+        if len(places[0].unique()) < len(places[0]):
+            continue
+        shifted, copied = buffer.clone(), buffer.clone()
+        shifted[torch.cat(places[:2])] += 1000
+        copied[places[0]], copied[places[1]] = places[2].float(), places[3].float()
+        TensorDict(x=a, y=b).add_(1000)
+        assert buffer.equal(shifted)
+        if torch.isin(*places[:2]).any():
+            continue  # Two values for one place.
+        buffer.copy_(numbers)
+        TensorDict(x=a, y=b).update_(TensorDict(x=c, y=d))
+        assert buffer.equal(copied)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_block_takes_a_scalar_tensor_as_its_leaves_do(dtype, inside):
+    td = TensorDict(a=tensor(1.3), b=tensor([0.7, 2.1])).to(dtype)
+    block = td.consolidate()
+    for one in (td, block):
+        one.add_(one["a"] if inside else tensor(0.123))
+    assert (td == block).all()
+
+
+@pytest.mark.parametrize("index", [[3, -1, 3], tensor([3, -1, 3]), [True] + [False] * 7])
+@pytest.mark.parametrize("value", [7, tensor([1.0, 2.0])])
+def test_a_few_rows_of_one_entry_of_a_lazy_stack(index, value):
+    dense = TensorDict(n={"x": torch.arange(16.0).view(8, 2)}, batch_size=[8])
+    lazy = lazy_stack(list(dense.clone())).lock_()
+    assert lazy.get_at(("n", "x"), index).equal(dense["n", "x"][index])
+    assert (lazy.set_at_(("n", "x"), value, index) == dense.set_at_(("n", "x"), value, index)).all()
+    with pytest.raises(IndexError):
+        lazy.set_at_(("n", "x"), 0, [0, 8])
+    assert (lazy == dense).all()

@@ -1,12 +1,13 @@
 """Tells whether tensors share memory, so that a write can read its source as it was.
 
-The answers err on the side of sharing: columns of one matrix count as overlapping. That costs a
-copy, and never a wrong value.
+The answers err on the side of sharing: views of unlike shapes that interleave count as overlapping.
+That costs a copy, and never a wrong value.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from bisect import bisect_left
 from collections import Counter
@@ -57,8 +58,31 @@ def are_separate(tensors: Sequence[Tensor], read: Sequence[Tensor] = ()) -> bool
         return len(files) == count or _lie_apart(storages)
     tensors = [*tensors, *read]
     if not all(map(Tensor.is_contiguous, tensors)):
-        return False
+        return _lie_apart(storages) and _take_turns(tensors, len(storages))
     return _follow_each_other(list(map(Tensor.data_ptr, tensors)), [t.nbytes for t in tensors])
+
+
+def _take_turns(tensors: Sequence[Tensor], storages: int) -> bool:
+    """Tell whether the views of each storage have one form, and interleave as columns do."""
+    groups: dict[Any, list[Any]] = {}
+    for view in tensors:
+        form = _storage(view), view.shape, view.stride(), view.itemsize
+        groups.setdefault(form, []).append(view.storage_offset())
+    if len(groups) != storages:
+        return False
+    for (_, shape, strides, _), starts in groups.items():
+        # Each view is runs of adjacent elements, which start at multiples of a period.
+        run, period = 1, 0
+        for step, size in sorted(zip(strides, shape)):
+            if step == run and not period:
+                run *= size
+            elif size > 1:
+                period = math.gcd(period, step)
+        places = sorted([start % period for start in starts] if period else starts)
+        ends = places[1:] + [places[0] + period] * bool(period)
+        if len(starts) > 1 and min(map(operator.sub, ends, places)) < run:
+            return False
+    return True
 
 
 def file_of(storage: UntypedStorage) -> object:
@@ -109,17 +133,20 @@ def _span(storage: UntypedStorage) -> tuple[int, int]:
 
 def _extent(leaf: Any) -> tuple[int, int]:
     """Return the address of the first byte of any tensor, and that after its last."""
-    if type(leaf) not in ORDINARY and hasattr(leaf, "__tensor_flatten__"):
+    is_ordinary = type(leaf) in ORDINARY
+    if not is_ordinary and hasattr(leaf, "__tensor_flatten__"):
         # It wraps others, of which the first holds the values.
         return _extent(getattr(leaf, leaf.__tensor_flatten__()[0][0]))
-    if leaf.layout is not torch.strided or type(leaf).__torch_dispatch__ is not _PLAIN_DISPATCH:
+    is_plain = is_ordinary or type(leaf).__torch_dispatch__ is _PLAIN_DISPATCH
+    if not is_plain or leaf.layout is not torch.strided:
         return id(leaf), id(leaf) + 1
     if leaf.is_nested:
         return _span(leaf.untyped_storage())
     start = leaf.data_ptr()
     if not start or leaf.is_contiguous():
         return start, start and start + leaf.nbytes
-    last = sum([(size - 1) * step for size, step in zip(leaf.shape, leaf.stride())])
+    strides = leaf.stride()
+    last = sum(map(operator.mul, leaf.shape, strides)) - sum(strides)
     return start, start + (last + 1) * leaf.itemsize
 
 

@@ -507,20 +507,25 @@ def _blame_by_trial(
 def _run_fused(node: Any, op: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> bool:
     if is_compiling() or in_transform():
         return False
-    blocks = []
+    blocks, scalars = [], []
     for operand in operands:
         if isinstance(operand, Node) and operand._packed is not None:
             blocks.append(operand._packed)
+        elif type(operand) is Tensor and not operand.ndim and needs_no_graph([operand]):
+            scalars.append(operand)
         elif type(operand) not in NUMBERS:
             return False
     runs = node._packed.runs(blocks)
-    if runs is None:
+    # With another dtype, a leaf that has no dimensions would be promoted and its run would not.
+    if runs is None or any([one.dtype != run.dtype for one in scalars for run in runs[0]]):
         return False
     # In half precision, torch scales by alpha differently in the last elements of a tensor.
     if "alpha" in options and any(run.itemsize == 2 for run in runs[0]):
         return False
     theirs = iter(runs[1:])
     columns = [next(theirs) if isinstance(operand, Node) else operand for operand in operands]
+    if scalars:  # One may lie in the block.
+        columns = [one.clone() if type(one) is Tensor else one for one in columns]
     if len(runs[0]) > 1 and not _accepts_dtypes(op, runs[0], columns, options):
         return False
     for at, run in enumerate(runs[0]):

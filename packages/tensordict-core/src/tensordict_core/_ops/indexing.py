@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from tensordict_core._arguments import check_tensor
 from tensordict_core._errors import MixedKindsError
 from tensordict_core._first_class_dims import bound_to_dims
-from tensordict_core._index import EVERYTHING, Index, is_basic, parse_index
+from tensordict_core._index import EVERYTHING, Index, can_be_read, is_basic, parse_index
 from tensordict_core._kinds import class_of, is_non_tensor, is_tensor_class
 from tensordict_core._move import Move
 from tensordict_core._node.kernels import Node, is_branch
@@ -120,8 +120,8 @@ class Indexing(Listing):
         """
         if ragged and key in self:
             return self.get(key, **ragged)[index]
-        if self._stack_dim == 0 and (member := _member_with(self, key, index)) is not None:
-            return member.get(key).clone()
+        if self._stack_dim == 0 and (picked := _members_with(self, key, index)) is not None:
+            return picked.get(key).clone()
         parent, name = self._parent_of(key)
         is_remote = parent is not None and parent._remote
         entry = (
@@ -149,8 +149,8 @@ class Indexing(Listing):
             KeyError: If the key is missing.
             RuntimeError: If the value does not fit.
         """
-        if self._stack_dim == 0 and (member := _member_with(self, key, index)) is not None:
-            member.set_at_(key, value, ..., non_blocking=non_blocking)
+        if self._stack_dim == 0 and (picked := _members_with(self, key, index)) is not None:
+            picked.set_at_(key, value, ..., non_blocking=non_blocking)
             return self
         parent, name = self._parent_of(key)
         data = None if parent is None else parent._data
@@ -294,12 +294,28 @@ class Indexing(Listing):
         return self._on_exit(None)
 
 
-def _member_with(stack: Any, key: NestedKey, index: Any) -> Any:
-    """Return the member that an integer picks, if it has such a tensor. No other is looked at."""
-    if type(index) is not int or not -len(stack) <= index < len(stack):
+def _members_with(stack: Any, key: NestedKey, index: Any) -> Any:
+    """Return the member, or a stack of the few, that ``index`` picks, if each has such a tensor.
+
+    No other is looked at, so the cost does not grow with the stack.
+    """
+    count, path, picks = stack._batch_size[0], key_path(key), None
+    if type(index) is int:
+        picks = [index]
+    elif can_be_read(index) and index.ndim == 1 and 2 * len(index) < count:
+        picks = index.tolist() if index.dtype is torch.long else None
+    elif type(index) is list and 2 * len(index) < count:
+        picks = index
+    members = []
+    for at in picks or ():
+        if type(at) is not int or not -count <= at < count:
+            return None
+        members.append(member := stack._unwrapped()[at])
+        if not member._data or type(member._look_at(path)) is not Tensor:
+            return None
+    if not members:
         return None
-    member = stack._unwrapped()[index]
-    return member if member._data and type(member._look_at(key_path(key))) is Tensor else None
+    return members[0] if type(index) is int else containers.lazy._of(members, 0, None)
 
 
 def _check_replaceable(node: Any, new: Any) -> None:
