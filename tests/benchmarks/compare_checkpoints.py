@@ -2,6 +2,7 @@
 
 Both sides take turns in one run, at equal durability: a new file is not synced, and one that
 replaces another is synced and renamed into place. Loading ends with the objects restored.
+Times are means: a median would hide the full garbage collections that some calls start.
 """
 
 import statistics
@@ -15,7 +16,7 @@ from torch import nn
 from tensordict import load_checkpoint, save_checkpoint
 from tensordict_consolidate.common.files import replacing, sync_file
 
-ROUNDS = 7
+ROUNDS = 21
 # Layers, and the width of each.
 MODELS = {"38 MB tensors": (2, 3072), "9 MB tensors": (8, 1536), "16 kB tensors": (300, 64)}
 
@@ -64,7 +65,7 @@ def main():
         print(f"{name}, {megabytes:.0f} MB")
         for job in rounds[0][0]:
             (ours, our_cpu), (theirs, their_cpu) = (
-                map(statistics.median, zip(*[pair[side][job] for pair in rounds], strict=True))
+                map(statistics.fmean, zip(*[pair[side][job] for pair in rounds], strict=True))
                 for side in (0, 1)
             )
             times = f"{ours * 1e3:5.0f} ms against {theirs * 1e3:5.0f} ms"

@@ -50,7 +50,7 @@ def write_file(
 ) -> None:
     """Write one file, atomically."""
     text = json.dumps({"version": VERSION, **structure}, separators=(",", ":"))
-    checks.parse_json(text.encode(), path)  # What a reader would refuse replaces nothing.
+    checks.check_json_limits(text.encode(), path)  # What a reader would refuse replaces nothing.
     sums = dict.fromkeys(sorted(tensors), 0)
     # Of the narrowest dtype and added last, so it comes last.
     table = streaming.source_of(torch.empty(4 * len(sums) + 4, dtype=torch.uint8, device="meta"))
@@ -96,7 +96,7 @@ def write_file(
 
 
 def _header_checksum(text: str, records: Mapping[str, Any]) -> int:
-    layouts = sorted([name, str(record.dtype), *record.shape] for name, record in records.items())
+    layouts = sorted((name, str(record.dtype), *record.shape) for name, record in records.items())
     return json_checksum([text, layouts])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,10 +57,12 @@ class Encoder:
         self.tensors: dict[str, Source] = {}
         self.sharded: dict[str, Tensor] = {}
         self._taken = {METADATA, CHECKSUMS}
-        # With the tensor, whose memory must not be used again meanwhile.
-        self._seen: dict[Any, tuple[Tensor, list[Any]]] = {}
+        # What is kept for each tensor is flat tuples, which the garbage collector stops tracking.
+        # Thousands of lists would start a full collection, which takes longer than the save.
+        self._seen: dict[Any, Sequence[Any]] = {}
+        self._alive: list[Tensor] = []  # Their memory must not be used again meanwhile.
 
-    def encode(self, value: Any, key: KeyPath) -> list[Any]:
+    def encode(self, value: Any, key: KeyPath) -> Sequence[Any]:
         """Return ``[tag, ...]``, which ``Decoder.decode`` undoes."""
         if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
             return self._tensor(value, key)
@@ -110,39 +112,40 @@ class Encoder:
         fields = list(level._replace(cls=level.cls and class_name(level.cls)))
         return self._mapping("level", encode_value(fields), parts, key)
 
-    def _tensor(self, tensor: Tensor, key: KeyPath) -> list[Any]:
+    def _tensor(self, tensor: Tensor, key: KeyPath) -> Sequence[Any]:
         check_storable(tensor, key)
         if is_dtensor(tensor):
             identity: Any = id(tensor)
         elif is_wrapper(tensor):
             raise UnstorableError(f"Cannot store {show_key(key)}: it is a {type(tensor).__name__}.")
         else:
-            view = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-            identity = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, view
+            view = *tensor.shape, *tensor.stride(), tensor.is_conj(), tensor.is_neg()
+            identity = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, *view
         if identity not in self._seen:
             plain = tensor.detach() if tensor.requires_grad else tensor
-            self._seen[identity] = tensor, self.add(source_of(plain), key)
-        return self._seen[identity][1]
+            self._seen[identity] = self.add(source_of(plain), key)
+            self._alive.append(tensor)
+        return self._seen[identity]
 
-    def add(self, source: Source, key: KeyPath) -> list[Any]:
+    def add(self, source: Source, key: KeyPath) -> Sequence[Any]:
         """Take a dense tensor, under a name of its own that is made from its key."""
         name = ".".join(map(str, key)).encode(errors="backslashreplace").decode()
         while name in self._taken:
             name += f"#{len(self._taken)}"
         self._taken.add(name)
         device = "cpu" if source.tensor is None else str(source.tensor.device)
-        record = [name, str(source.dtype), list(source.shape), device]
+        record = name, str(source.dtype), tuple(source.shape), device
         if self._snapshot:
             source = source_of(source.read(()).to("cpu", copy=True))
         if is_dtensor(source.tensor):
             self.sharded[name] = source.read(())
-            return ["sharded", *record]
+            return ("sharded", *record)
         try:
             check_tensor(name, source, key)
         except UnstorableError:  # Such as complex128, which safetensors lacks.
             source = source_of(as_bytes(source.read(())))
         self.tensors[name] = source
-        return ["tensor", *record]
+        return ("tensor", *record)
 
 
 class Decoder:

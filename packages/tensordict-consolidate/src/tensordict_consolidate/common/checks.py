@@ -97,11 +97,16 @@ def check_write_depth(depth: int) -> None:
         )
 
 
-def parse_json(text: bytes, source: object) -> Any:
-    """Parse metadata, after checking its size and its depth."""
+def check_json_limits(text: bytes, source: object) -> None:
+    """Refuse metadata that is too large or too deep."""
     check_metadata_size(len(text), source)
     if _is_too_deep(text):
         raise LimitError(source, f"it is nested more than {MAX_DEPTH} levels deep")
+
+
+def parse_json(text: bytes, source: object) -> Any:
+    """Parse metadata, after checking its size and its depth."""
+    check_json_limits(text, source)
     try:
         return json.loads(text.decode(errors="surrogatepass"))
     except RecursionError:

@@ -6,6 +6,7 @@ import itertools
 import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,7 +43,12 @@ class Source(NamedTuple):
 
 def source_of(tensor: Tensor) -> Source:
     """Return a dense tensor as a source."""
-    return Source(tensor.dtype, tensor.shape, lambda at: tensor[at] if at else tensor, tensor)
+    # A closure would give the garbage collector three objects to track for each leaf.
+    return Source(tensor.dtype, tensor.shape, MethodType(_window_of, tensor), tensor)
+
+
+def _window_of(tensor: Tensor, at: Window) -> Tensor:
+    return tensor[at] if at else tensor
 
 
 def chunks_of(leaf: Tensor | Source) -> Iterable[memoryview]:

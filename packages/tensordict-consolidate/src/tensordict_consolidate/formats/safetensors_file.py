@@ -166,8 +166,8 @@ def plan_file(
     end = 0
     for name, (dtype, shape, *_) in ordered:
         start, end = end, end + shape.numel() * dtype.itemsize
-        sizes = [*shape[:-1], 2 * shape[-1]] if _CODES[dtype] == _HALVES else shape
-        header[name] = {"dtype": _CODES[dtype], "shape": sizes, "data_offsets": [start, end]}
+        sizes = (*shape[:-1], 2 * shape[-1]) if _CODES[dtype] == _HALVES else tuple(shape)
+        header[name] = {"dtype": _CODES[dtype], "shape": sizes, "data_offsets": (start, end)}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     checks.check_write_size(len(text), ())
