@@ -87,12 +87,15 @@ def test_packing_hides_no_damage(tmp_path, name):
     assert (tmp_path / "run.tdz").read_bytes() == whole
 
 
-def test_a_directory_that_was_written_to_is_packed_once_it_has_new_checksums(tmp_path):
+@pytest.mark.parametrize(("row", "x"), [({"x": 7.0, "text": "new"}, 7), ({"text": "new"}, 0)])
+def test_a_directory_that_was_written_to_is_packed_once_it_has_new_checksums(tmp_path, row, x):
     td = TensorDict(x=torch.zeros(2), text=NonTensorStack("a", "b"), batch_size=[2])
     td = td.memmap(tmp_path / "run", checksum=True, portable=False)
-    td[1] = {"x": 7.0, "text": "new"}
+    td[1] = row
+    with pytest.raises(ChecksumError):
+        TensorDict.load_memmap(tmp_path / "run", verify=True)
     with pytest.raises(ChecksumError, match="written in place"):
         pack_memmap(tmp_path / "run", tmp_path / "run.tdz")
     td.memmap_(checksum=True)
     packed = TensorDict.load(pack_memmap(tmp_path / "run", tmp_path / "run.tdz"), verify=True)
-    assert (packed["x"].tolist(), packed["text"]) == ([0, 7], ["a", "new"])
+    assert (packed["x"].tolist(), packed["text"]) == ([0, x], ["a", "new"])

@@ -72,10 +72,10 @@ def _stored_names(path: Any, sep: str, file_options: dict[str, Any]) -> list[str
         return []
     how = {key: value for key, value in file_options.items() if key != "mode"}
     line = first_line(path, **how) if os.path.getsize(path) else ""
-    found, _ = find_separator(line, sep[0] + SEPARATORS, 0)
-    if found != sep[0] and len(first_rows(line, sep[0], 0)[0].cells) == 1:
-        raise ValueError(f"Cannot add rows to {path} with sep={sep!r}: it uses {found!r}.")
     cells = [cell for row in first_rows(line, sep[0], 0) for cell in row.cells]
+    found, _ = find_separator(line, sep[0] + SEPARATORS, 0)
+    if found != sep[0] and len(cells) == 1:
+        raise ValueError(f"Cannot add rows to {path} with sep={sep!r}: it uses {found!r}.")
     return list(unguarded(pa.array(cells, pa.string())).to_pylist())
 
 

@@ -67,6 +67,9 @@ class PendingEntries(MutableMapping[str, Entry]):
             level._data = entries
         return entries
 
+    def _keys(self) -> Collection[str]:
+        return self.parts if not is_dynamo_compiling() and self.complete is None else self._all()
+
     def made_for(self, level: Any) -> Collection[Entry]:
         """Return the entries that exist. ``level`` holds the lock of those that are made later."""
         if is_dynamo_compiling() or self.complete is not None:
@@ -92,19 +95,13 @@ class PendingEntries(MutableMapping[str, Entry]):
         return entry
 
     def __contains__(self, key: object) -> bool:
-        return key in (
-            self._all() if is_dynamo_compiling() or self.complete is not None else self.parts
-        )
+        return key in self._keys()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(
-            self._all() if is_dynamo_compiling() or self.complete is not None else self.parts
-        )
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(
-            self._all() if is_dynamo_compiling() or self.complete is not None else self.parts
-        )
+        return len(self._keys())
 
     def __setitem__(self, key: str, value: Entry) -> None:
         self._all()[key] = value

@@ -36,11 +36,7 @@ from tensordict_core._node.writable import check_broadcasts, check_writable, tak
 from tensordict_core._ops.selection import Selection
 from tensordict_core._registry import containers
 from tensordict_core._stand_ins import accept_writes
-from tensordict_core._torch_private import (
-    foreach,
-    in_transform,
-    is_compiling,
-)
+from tensordict_core._torch_private import foreach, in_transform, is_compiling
 from tensordict_core._unbatched import UnbatchedTensor
 from tensordict_core._values import without_rounding
 

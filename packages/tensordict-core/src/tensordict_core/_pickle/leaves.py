@@ -16,7 +16,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from tensordict_core._jagged import jagged_from_parts, jagged_parts, without_holes
+from tensordict_core._jagged import jagged_from_parts
+from tensordict_core._node.tree import split
 from tensordict_core._unbatched import UnbatchedTensor
 
 # A leaf loads as a tensor, or as a tuple that starts with one of these. Only version 1 has _RAW.
@@ -103,12 +104,10 @@ def _special(tensor: Tensor, raw: bool, handles: bool) -> Any:
         plain = tensor.detach().as_subclass(Tensor).requires_grad_(tensor.requires_grad)
         return _UNBATCHED, _records([plain], raw, handles), tensor.batch_size
     if is_jagged:
-        values, offsets, lengths, dim = jagged_parts(
-            tensor if handles or tensor.is_meta else without_holes(tensor)
-        )
+        level, parts = split(tensor, compact=not handles)
+        values, *bounds = parts.values()
         values = values.detach().requires_grad_(tensor.requires_grad)
-        parts = [values, offsets] if lengths is None else [values, offsets, lengths]
-        return _JAGGED, _records(parts, raw, handles), dim
+        return _JAGGED, _records([values, *bounds], raw, handles), level.dim
     return tensor
 
 
